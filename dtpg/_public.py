@@ -33,6 +33,7 @@ from dtpg.model.errors import (
     SchemaMismatchError,
     TaskCancelledError,
     TransactionError,
+    UnknownOperationError,
 )
 from dtpg.model.failures import (
     FailureDetails,
@@ -193,6 +194,7 @@ __all__ = [
     "TimerFiredEvent",
     "TimerTask",
     "TransactionError",
+    "UnknownOperationError",
     "Wait",
     "WhenAllTask",
     "WhenAnyTask",

@@ -81,6 +81,10 @@ class NotRegisteredError(NonRetryableError):
     """The cause of a failure on an unfiltered worker that has no code for the name."""
 
 
+class UnknownOperationError(DtpgError, AttributeError):
+    """The entity's class has no such operation. A signal then waits for a worker that has it."""
+
+
 class PoisonError(DtpgError):
     """The cause of a failure when a work item keeps killing its workers."""
 

@@ -24,7 +24,15 @@ def is_suspect(rank: int) -> bool:
 
 
 MessageType = Literal[
-    "completed", "failed", "timed_out", "dropped", "timer", "event", "cancel", "operation"
+    "completed",
+    "failed",
+    "timed_out",
+    "dropped",
+    "timer",
+    "event",
+    "cancel",
+    "operation",
+    "waiting_signal",
 ]
 
 
@@ -113,6 +121,14 @@ class Continuation(_Sent):
     events: str | None = None
 
 
+class FailedSignal(_Sent):
+    name: str
+    failure: str
+    payload: str | None = None
+    sender_key: int | None = None
+    awaits_operation: bool = False
+
+
 class Actions(_Sent):
     timers: list[Timer] = []
     starts: list[Start] = []
@@ -120,6 +136,9 @@ class Actions(_Sent):
     cancels: list[int] = []
     section: Section | None = None
     continuation: Continuation | None = None
+    failed_signals: list[FailedSignal] = []
+    resumed_signals: list[int] = []
+    """The ids of the waiting signals that the turn has run."""
 
 
 class Aftermath(_Sent):
@@ -166,6 +185,8 @@ class Slots(_Sent):
     transactions: int | None = None
     """The most activities of the names in `transactional`."""
     transactional: list[str] = []
+    bytes: int | None = None
+    """The most payload to claim. The last item may go past it."""
 
 
 class Batch(_Sent):

@@ -20,6 +20,8 @@ class Registration(msgspec.Struct):
     """A worker of Microsoft's SDKs, behind the gateway."""
     lacks_entities: bool = False
     """An unfiltered one of those, whose SDK would drop an entity's work item."""
+    operations: dict[str, list[str]] = {}
+    """Those of each entity class."""
 
 
 class Lease(msgspec.Struct):

@@ -1,23 +1,18 @@
-"""Runs an entity's operations, one at a time. Each commits or rolls back by itself."""
+"""What an entity's code is given, and how one of its operations is called."""
 
-import contextvars
 import inspect
-import logging
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from dtpg.model import limits, payloads
 from dtpg.model.entities import EntityInstanceId, entity_id_text
-from dtpg.model.errors import ConfigurationError
-from dtpg.model.exchange import Actions, Message, Send, Start, Turn
-from dtpg.model.failures import encode_failure
+from dtpg.model.errors import ConfigurationError, UnknownOperationError
+from dtpg.model.exchange import Send, Start
 from dtpg.model.names import input_decoder, target_of
 
 T = TypeVar("T")
-
-logger = logging.getLogger("dtpg.entity")
 
 
 class EntityContext:
@@ -149,25 +144,30 @@ def operate_with(code: Callable[..., object]) -> Operate:
         decode = input_decoder(code)
         return lambda ctx, payload: code(ctx, decode(payload, f'input of "{ctx.operation}"'))
 
-    # The helpers are no operations: a sender must not be able to overwrite the state.
-    helpers = set(vars(DurableEntity)) - {"delete"}
-    methods = {
-        name: method
-        for name, method in inspect.getmembers(code, inspect.isroutine)
-        if not name.startswith("_")
-        and (name not in helpers or method is not getattr(DurableEntity, name))
-    }
+    methods = methods_of(code)
     operations = {name: _method_operation(code, name, method) for name, method in methods.items()}
 
     def operate(ctx: EntityContext, payload: str | None) -> object:
         if ctx.operation not in operations:
-            raise AttributeError(
+            raise UnknownOperationError(
                 f'The entity {code.__name__} has no operation "{ctx.operation}". '
                 f"It has: {', '.join(operations)}."
             )
         return operations[ctx.operation](ctx, payload)
 
     return operate
+
+
+def methods_of(cls: type) -> dict[str, Callable[..., object]]:
+    """Return an entity class's operations."""
+    # The helpers are no operations: a sender must not be able to overwrite the state.
+    helpers = set(vars(DurableEntity)) - {"delete"}
+    return {
+        name: method
+        for name, method in inspect.getmembers(cls, inspect.isroutine)
+        if not name.startswith("_")
+        and (name not in helpers or method is not getattr(DurableEntity, name))
+    }
 
 
 def _method_operation(cls: type, name: str, method: Callable[..., object]) -> Operate:
@@ -197,47 +197,3 @@ def _refuse_async(fn: Callable[..., object]) -> None:
             f"{fn.__qualname__} must be a plain `def`: an entity's operations run in a thread, "
             "and cannot await. To wait for something, start an orchestration."
         )
-
-
-def run_operations(
-    operate: Operate,
-    entity_id: EntityInstanceId,
-    state: str | None,
-    messages: Sequence[Message],
-    is_time_up: Callable[[], bool],
-) -> Turn:
-    """Run a prefix of the messages, and return the turn that commits them."""
-    turn, actions, size = Turn(output=state), Actions(), 0
-    for message in messages:
-        ctx = EntityContext(entity_id, message.name or "", turn.output)
-        answer = Send(
-            type="completed",
-            target_key=message.sender_key,
-            execution=message.execution,
-            task=message.task,
-        )
-        try:
-            result = contextvars.Context().run(operate, ctx, message.payload)
-            if inspect.iscoroutine(result):  # behind a decorator, where registering cannot see it
-                result.close()
-                raise TypeError(f'The operation "{ctx.operation}" must be a plain `def`.')
-            if message.task is not None:
-                answer.payload = ctx._encode(result, f'result of "{ctx.operation}"')
-        except BaseException as error:
-            answer.type, answer.payload = "failed", encode_failure(error)
-            size += len(answer.payload)
-            if message.task is None:
-                logger.error('Signal "%s" to %s failed', ctx.operation, entity_id, exc_info=error)
-        else:
-            turn.output = ctx._state
-            actions.sends += ctx._sends
-            actions.starts += ctx._starts
-        if message.task is not None:
-            actions.sends.append(answer)
-        turn.read_to = message.id
-        size += ctx._bytes
-        if size > limits.PAYLOAD_BYTES or is_time_up():
-            break
-    if actions.sends or actions.starts:
-        turn.actions = actions
-    return turn

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from dtpg.model import tracing
 from dtpg.model.failures import decode_failure
+from dtpg.model.leases import Lease
+from dtpg.store.session import Session
 from dtpg.worker.attempts import ActivityContext, Attempt
 from dtpg.worker.executors import EventLoop, Threads
 from dtpg.worker.transactional import Transactional
@@ -30,6 +32,9 @@ class Activities(ABC):
 
     @abstractmethod
     def start(self, attempts: list[Attempt]) -> None: ...
+
+    def after_beat(self, session: Session, lease: Lease) -> None:  # noqa: B027
+        """Called from the heartbeat's thread, with its connection."""
 
     def running(self) -> list[Attempt]:
         """Safe from any thread."""

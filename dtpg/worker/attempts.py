@@ -52,6 +52,10 @@ class Attempt:
         item = self.item
         return Report(item.key, item.execution, item.task, self.token, payload, self.is_retryable)
 
+    def cancel(self) -> None:
+        """From any thread: its outcome is no longer wanted."""
+        self.is_cancelled = True
+
     def fail(self, error: BaseException, *, retryable: bool) -> None:
         self.is_failed, self.is_retryable = True, retryable
         self.outcome = encode_failure(error)

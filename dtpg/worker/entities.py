@@ -8,7 +8,8 @@ from functools import partial
 from dtpg.model import tracing
 from dtpg.model.entities import stored_entity_id
 from dtpg.model.exchange import ClaimedTurn, Message, Turn
-from dtpg.replay.entities import EntityContext, run_operations
+from dtpg.replay.entities import EntityContext
+from dtpg.replay.operations import run_operations
 from dtpg.worker.executors import Threads
 from dtpg.worker.outbox import Outbox, TurnEntry
 from dtpg.worker.registry import Hosted

@@ -43,13 +43,21 @@ class Outage:
 
 
 class Link:
-    def __init__(self, settings: Settings, name: str, filtered: bool, declared: Declared) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        filtered: bool,
+        declared: Declared,
+        operations: dict[str, list[str]] | None = None,
+    ) -> None:
         self.name = name
         self.outage = Outage(f'Worker "{name}"')
         self._settings = settings
         self._registration = Registration(
             str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
         )
+        self._registration.operations = operations or {}
         self._session: Session | None = None
         self._lease: Lease | None = None
         self.answered_at = 0.0

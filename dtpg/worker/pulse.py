@@ -182,7 +182,8 @@ class Pulse:
             took = time.monotonic() - began
             session.timeout = self._timeout = min(max(_BEAT_TIMEOUT, 3 * took), 45)
         for found in reply.unwanted or ():
-            running[found.key, found.execution, found.task, found.token].is_cancelled = True
+            running[found.key, found.execution, found.task, found.token].cancel()
+        self._activities.after_beat(session, lease)
         # For one beat more, since an item that has just been taken back is yet to be claimed.
         self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
         if beat.survey:

@@ -13,7 +13,7 @@ from dtpg.model.errors import ConfigurationError, NotRegisteredError, PayloadErr
 from dtpg.model.filters import Kind, WorkItemFilters
 from dtpg.model.leases import Declared
 from dtpg.replay.context import OrchestrationContext
-from dtpg.replay.entities import Operate, operate_with
+from dtpg.replay.entities import Operate, methods_of, operate_with
 from dtpg.replay.execution import Execution
 
 _KINDS: tuple[Kind, ...] = ("orchestration", "activity", "entity")
@@ -116,6 +116,11 @@ class Registry:
             earlier = declared[kind].get(name, versions)
             declared[kind][name] = sorted({*earlier, *versions}) if earlier and versions else []
         return declared
+
+    def operations(self) -> dict[str, list[str]]:
+        """Return those of each entity class. A function's are not known."""
+        entities = (hosted for hosted in self if hosted.kind == "entity")
+        return {e.name: list(methods_of(e.code)) for e in entities if isinstance(e.code, type)}
 
     def _versions(self, kind: Kind, name: str, given: tuple[str, ...]) -> list[str]:
         registered = self._hosted.get((kind, name))

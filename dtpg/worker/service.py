@@ -56,7 +56,11 @@ class Service:
         self._blueprint, self._on_end = blueprint, on_end
         self.serving = serving
         self._link = Link(
-            blueprint.settings, blueprint.name, blueprint.filtered, blueprint.declared
+            blueprint.settings,
+            blueprint.name,
+            blueprint.filtered,
+            blueprint.declared,
+            blueprint.registry.operations(),
         )
         self._idle_timeout = idle_timeout
         self._connect_by = time.monotonic() + connect_timeout
@@ -219,7 +223,7 @@ class Service:
             else:
                 loop.close()
         for attempt in (running := loop.activities.running()):
-            attempt.is_cancelled = True
+            attempt.cancel()
         if running:
             logger.warning("Handing back %d activities that did not finish in time", len(running))
 

@@ -22,7 +22,7 @@ begin
             select c.*, array(select worker_name from dtpg.routes r
                               where r.kind = c.kind::dtpg.kind and r.name = c.name
                                 and dtpg.covers(r.versions, coalesce(c.version, ''))
-                              order by r.last_seen_at desc) as hosts
+                              group by worker_name order by max(r.last_seen_at) desc) as hosts
             from dtpg.count_routes(p_cap) c) c),
         'workers', (select coalesce(json_object_agg(name, live), '{}') from (
             select name, count(*) as live from dtpg.leases where dtpg.is_live(seen_at) group by name) l),

@@ -123,7 +123,7 @@ begin
         return null;
     end if;
     return (
-        with hosts as materialized (select * from dtpg.current_routes()),
+        with hosts as materialized (select * from dtpg.current_routes() where is_certain),
         narrowed as materialized (
             select * from hosts where worker_name = p_worker_name
               and p_filters #> array[kind::text, name] is distinct from '[]'

@@ -118,7 +118,7 @@ begin
                                  where key = k.key::bigint and execution = 0 and task = 0));
     end if;
     if cardinality(v_held) > 0 then
-        v_mail := dtpg.read_mail(v_held);
+        v_mail := dtpg.read_mail(v_lease, v_held);
     end if;
 
     return json_build_object(

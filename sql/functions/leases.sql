@@ -8,9 +8,12 @@ declare
 begin
     perform dtpg.check_name('worker name', p_worker ->> 'name');
     perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
+    perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
     insert into dtpg.leases
-        (request_id, name, host, pid, filtered, filters, sdk, refused, started_at, seen_at, steady_since)
-    select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters, w.sdk is true,
+        (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
+         started_at, seen_at, steady_since)
+    select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
+           coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
@@ -20,12 +23,7 @@ begin
     on conflict (request_id) do update set seen_at = excluded.seen_at
     returning * into v_lease;
 
-    insert into dtpg.routes (kind, name, worker_name, versions, last_seen_at, declared_at)
-    select f.kind, f.name, v_lease.name, f.versions, dtpg.now(), dtpg.now()
-    from dtpg.filters_of(v_lease.filters) f order by f.kind, f.name
-    on conflict (kind, name, worker_name) do update
-    set versions = excluded.versions, last_seen_at = excluded.last_seen_at,
-        declared_at = greatest(routes.declared_at, excluded.declared_at);
+    perform dtpg.record_routes(v_lease);
 
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
@@ -93,6 +91,7 @@ begin
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
+    perform dtpg.wake_for_waiting_signals(v_lease) where v_lease.operations <> '{}';
 
     return json_build_object(
         'due_in', dtpg.next_chore_in(),
@@ -193,10 +192,5 @@ end $$;
 create function dtpg.end_lease(p_lease dtpg.leases) returns void language plpgsql as $$
 begin
     delete from dtpg.leases where worker_id = p_lease.worker_id;
-    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_lease.seen_at)
-    where ctid = any (array(
-        select r.ctid from dtpg.filters_of(p_lease.filters) f, lateral (
-            select ctid from dtpg.routes
-            where kind = f.kind and name = f.name and worker_name = p_lease.name
-            for update skip locked) r));
+    perform dtpg.touch_routes(p_lease);
 end $$;

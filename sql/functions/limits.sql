@@ -128,6 +128,12 @@ begin
                    else true end);
 end $$;
 
+-- Waits for a limit that is being set or removed, and keeps the next out until this commits.
+create function dtpg.hold_limits_steady() returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
+end $$;
+
 create function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
 declare
     v_newest bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0);
@@ -144,10 +150,7 @@ begin
     end if;
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
-    -- The second round is for workers that registered during the first.
-    for v_round in 1 .. 2 loop
-        perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg.leases;
-    end loop;
+    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg.leases;
     insert into dtpg.fleet_limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update

@@ -1,15 +1,3 @@
--- What each worker name hosts today: what its newest replica declared, also once that has gone,
--- and what older replicas declare for as long as they live.
-create function dtpg.current_routes()
-returns table (worker_name text, kind dtpg.kind, name text, versions jsonb) language sql stable as $$
-    select r.worker_name, r.kind, r.name, r.versions
-    from (select *, max(declared_at) over (partition by worker_name) as newest from dtpg.routes) r
-    where r.declared_at = r.newest
-    union
-    select l.name, f.kind, f.name, f.versions
-    from dtpg.leases l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)
-$$;
-
 -- dtpg.demand for all that the workers of one name host, also while none of them is alive.
 create function dtpg.worker_demand(worker_name text, cap integer default 10000)
 returns bigint language plpgsql stable security definer as $$

@@ -40,7 +40,12 @@ create table dtpg.orchestrations (
     parent_task integer,
     parent_id text,
     locked_by bigint,                      -- the orchestration that holds this entity
-    one_by_one_to bigint                   -- operations up to this id may have killed a worker
+    one_by_one_to bigint,                  -- operations up to this id may have killed a worker
+    former_id text collate "C",            -- set once it is retired: see functions/purging.sql
+    all_at_once_to bigint,                 -- the next turn must see the mail up to this id
+    unread_events jsonb,                   -- {name: count}
+    cancelled_at timestamptz,              -- the last request to cancel it, until it ends
+    first_execution integer                -- the one in which a retry or a rewind last started it over
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index orchestrations_children on dtpg.orchestrations (parent_key, parent_task)

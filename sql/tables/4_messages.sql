@@ -54,3 +54,32 @@ create table dtpg.receipts (
 );
 
 create index receipts_expiry on dtpg.receipts (expires_at);
+
+-- The unread events of an instance that has continued as new, beyond the first few of each name.
+-- They keep the ids that they had in the inbox. See functions/events.sql.
+create table dtpg.saved_events (
+    key bigint,
+    id bigint,
+    folded_name text collate "C",
+    name text not null,
+    payload text,
+    primary key (key, folded_name, id)
+);
+
+-- What was accepted and could not be carried out. It stays until someone resends or drops it.
+create table dtpg.undelivered (
+    id bigint generated always as identity primary key,
+    created_at timestamptz not null default dtpg.now(),
+    awaits_operation boolean not null default false,  -- a signal that its worker had no code for
+    type text not null check (type in ('signal', 'event', 'start')),
+    target_id text collate "C" not null,
+    name text collate "C" not null,
+    version text collate "C" not null default '',
+    sender_id text collate "C",
+    payload text,
+    failure text not null
+);
+
+create index undelivered_by_target on dtpg.undelivered (target_id, id);
+create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
+    where awaits_operation;

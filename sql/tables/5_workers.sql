@@ -17,17 +17,6 @@ create table dtpg.leases (
     -- refused. Shaped as the filters are, and null for any other worker. It is offered nothing
     -- of a kind that is absent.
     refused jsonb,
-    filters jsonb not null                 -- {kind: {name: [version, ...]}}; [] takes every version
+    filters jsonb not null,                -- {kind: {name: [version, ...]}}; [] takes every version
+    operations jsonb not null default '{}' -- of its entity classes: {name: [operation, ...]}
 ) with (fillfactor = 20);
-
--- What was ever declared, and under which worker name. It outlives the workers, so that work
--- whose host has scaled to zero can be told from a misspelled name.
-create table dtpg.routes (
-    last_seen_at timestamptz not null,
-    declared_at timestamptz not null,      -- a worker name's latest rows are what it declares today
-    kind dtpg.kind,
-    name text collate "C",
-    worker_name text collate "C",
-    versions jsonb not null,
-    primary key (kind, name, worker_name)
-);

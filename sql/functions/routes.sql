@@ -1,0 +1,62 @@
+-- What each worker name hosts, remembered also while none of its workers is alive.
+--
+-- Workers of one name may differ, as when a region comes from the environment, so a name can have
+-- several declarations. One that is new to the hub is a deploy, and supersedes those that no live
+-- worker has. One that the hub knows supersedes nothing.
+
+create function dtpg.declaration_of(p_filters jsonb) returns uuid
+language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
+
+create function dtpg.record_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+declare
+    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_live uuid[];
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
+    if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
+        v_live := array(select dtpg.declaration_of(filters) from dtpg.leases
+                        where name = p_lease.name and dtpg.is_live(seen_at));
+        -- What is declared again in the same way needs no second row.
+        delete from dtpg.routes
+        where worker_name = p_lease.name and declaration <> all (v_live)
+          and versions = p_lease.filters #> array[kind::text, name];
+        update dtpg.routes set superseded = true
+        where worker_name = p_lease.name and declaration <> all (v_live) and not superseded;
+    end if;
+
+    insert into dtpg.routes (kind, name, worker_name, declaration, versions, last_seen_at, declared_at)
+    select f.kind, f.name, p_lease.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
+    from dtpg.filters_of(p_lease.filters) f
+    on conflict (kind, name, worker_name, declaration) do update
+    set last_seen_at = excluded.last_seen_at, superseded = false,
+        declared_at = greatest(routes.declared_at, excluded.declared_at);
+end $$;
+
+-- Notes when a worker that is leaving was last seen.
+create function dtpg.touch_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+declare
+    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+begin
+    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_lease.seen_at)
+    where ctid = any (array(
+        select r.ctid from dtpg.filters_of(p_lease.filters) f, lateral (
+            select ctid from dtpg.routes
+            where kind = f.kind and name = f.name and worker_name = p_lease.name
+              and declaration = v_declaration
+            for update skip locked) r));
+end $$;
+
+-- What each worker name hosts today. `is_certain` is false for a declaration that a later one has
+-- overlapped and outlived: it is either a deploy's old code, or a variant that has scaled to zero.
+create function dtpg.current_routes()
+returns table (worker_name text, kind dtpg.kind, name text, versions jsonb, is_certain boolean)
+language sql stable as $$
+    select r.worker_name, r.kind, r.name, r.versions, bool_or(r.is_certain) from (
+        select worker_name, kind, name, versions,
+               declared_at = max(declared_at) over (partition by worker_name) as is_certain
+        from dtpg.routes where not superseded
+        union all
+        select l.name, f.kind, f.name, f.versions, true
+        from dtpg.leases l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
+    group by r.worker_name, r.kind, r.name, r.versions
+$$;
