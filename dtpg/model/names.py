@@ -106,16 +106,34 @@ def get_name(fn: Callable[..., object]) -> str:
 
 def input_decoder(fn: Callable[..., object], position: int = 1) -> payloads.Decoder:
     """Return the decoder of a parameter. An absent input is None, whatever the annotation."""
+    return lenient_about_absence(_parameter_annotation(fn, position))
+
+
+def _parameter_annotation(fn: Callable[..., object], position: int) -> Any:
     parameters = list(inspect.signature(fn).parameters.values())[position : position + 1]
-    annotation = _resolved(fn, parameters[0].annotation) if parameters else Any
-    return lenient_about_absence(annotation)
+    return _resolved(fn, parameters[0].annotation) if parameters else Any
+
+
+def input_annotation(target: object) -> Any:
+    """Return the annotation by which a call's input will be decoded, or Any if it is unknown."""
+    if isinstance(target, ActivityRef):
+        return target.types[0]
+    return _input_annotation(target) if callable(target) else Any
+
+
+@functools.lru_cache(maxsize=4096)
+def _input_annotation(fn: Callable[..., object]) -> Any:
+    try:
+        return _parameter_annotation(fn, 1)
+    except (PayloadError, ValueError):  # the worker that hosts it reports that
+        return Any
 
 
 def lenient_about_absence(annotation: Any) -> payloads.Decoder:
     decode = payloads.decoder(annotation)
     if decode is payloads.decode:
         return decode
-    return lambda payload, what: None if payload is None else decode(payload, what)
+    return lambda payload, what: None if payload in (None, "null") else decode(payload, what)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -20,6 +20,15 @@ Decoder = Callable[[str | None, str], Any]
 """Takes a payload, and the words that name it in an error."""
 
 
+class _NoInput:
+    def __repr__(self) -> str:
+        return "NO_INPUT"
+
+
+NO_INPUT: Any = _NoInput()
+"""The default of every `input` argument. The receiver then gets its parameter's default."""
+
+
 def _is_model(value: object) -> bool:
     return hasattr(type(value), "__pydantic_core_schema__")
 
@@ -41,7 +50,12 @@ _encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
 _decode = msgspec.json.Decoder().decode
 
 
-def encode(value: object, what: str) -> str | None:
+def encode_input(value: object, what: str, annotation: Any = Any) -> str | None:
+    """Like `encode`, but None is stored as "null", since no payload means that none was given."""
+    return None if value is NO_INPUT else encode(value, what, annotation) or "null"
+
+
+def encode(value: object, what: str, annotation: Any = Any) -> str | None:
     """Return the value as JSON, or raise an error that names the field."""
     if value is None:
         return None
