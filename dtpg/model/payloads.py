@@ -28,6 +28,9 @@ class _NoInput:
 NO_INPUT: Any = _NoInput()
 """The default of every `input` argument. The receiver then gets its parameter's default."""
 
+UNCHECKED: Any = object()
+"""In place of an annotation: the value was accepted before, so it is not checked again."""
+
 
 def _is_model(value: object) -> bool:
     return hasattr(type(value), "__pydantic_core_schema__")
