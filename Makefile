@@ -53,8 +53,8 @@ lock: $(UV) ## Pin the dependencies of pyproject.toml in requirements/
 	$(COMPILE) --extra embedded --constraint requirements/dev.txt \
 		--output-file requirements/embedded.txt $(LOCK_ARGS)
 
-migration: $(INSTALLED) ## Freeze sql/ into the first revision
-	$(BIN)/python -m migrations.freeze
+migration: $(INSTALLED) ## Write the unreleased revision from sql/ and migrations/changes/
+	$(BIN)/python -m migrations.generate
 
 freeze-release: $(INSTALLED) ## Save a hub that every later version must migrate and finish
 	$(BIN)/python -m tests.upgrades.freezing

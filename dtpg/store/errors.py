@@ -4,7 +4,7 @@ import psycopg
 
 from dtpg.model import errors
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 
 class LeaseLostError(errors.DtpgError):

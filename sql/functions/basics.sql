@@ -1,6 +1,6 @@
 -- `version` is this schema's. A release that needs `oldest_supported` or later can use it.
 create function dtpg.schema_version(out version integer, out oldest_supported integer)
-language sql immutable as 'select 1, 1';
+language sql immutable as 'select 2, 2';
 
 -- The moment that many seconds from now, or null for null.
 create function dtpg.after(p_seconds jsonb) returns timestamptz

@@ -9,39 +9,14 @@ from dtpg.model.errors import ConfigurationError, PermissionDeniedError, SchemaM
 from dtpg.store.connect import connect
 from dtpg.store.migrate import migrate, migration_sql, opening_sql
 from dtpg.store.sandbox import changed_url, scratch_database
-from migrations.freeze import FROZEN, frozen_sql
+from migrations.generate import latest_sql, release_of, revision_files
 from tests.support import ROOT
+from tests.support.catalog import assert_same_schema, describe
 from tests.support.postgres import ordinary_role, public_rights
 from tests.support.programs import DTPG, eventually, run
 
 ALEMBIC = (sys.executable, "-m", "alembic")
-STALE = "The migration is behind sql/: run `make migration`."
-
-# One line for each thing in the schema, whoever owns it.
-SCHEMA = """
-with relations as (select * from pg_class where relnamespace = 'dtpg'::regnamespace)
-select concat_ws(' ', relname, relkind, relpersistence, reloptions,
-    obj_description(oid, 'pg_class'), pg_get_indexdef(oid), pg_get_viewdef(oid))
-from relations
-union all
-select concat_ws(' ', relname, attnum, attname, format_type(atttypid, atttypmod), attnotnull,
-    attidentity, attstorage, attcollation::regcollation, pg_get_expr(adbin, adrelid))
-from relations join pg_attribute on attrelid = relations.oid and attnum > 0
-left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
-union all
-select concat_ws(' ', conname, pg_get_constraintdef(oid))
-from pg_constraint where connamespace = 'dtpg'::regnamespace
-union all
-select pg_get_triggerdef(oid)
-from pg_trigger where tgrelid in (select oid from relations) and not tgisinternal
-union all
-select pg_get_functiondef(oid)
-from pg_proc where pronamespace = 'dtpg'::regnamespace and prokind <> 'a'
-union all
-select concat_ws(' ', typname, enumsortorder, enumlabel)
-from pg_type left join pg_enum on enumtypid = pg_type.oid
-where typnamespace = 'dtpg'::regnamespace
-"""
+HEAD = revision_files()[-1].name[:4]
 
 APPLICATION_ENV = """
 import os
@@ -92,28 +67,24 @@ def by_printed_sql(url):
     query(url, succeed("", *DTPG, "migrate", "--sql"))
 
 
-def test_the_frozen_copy_is_current():
-    is_current = FROZEN.read_text(encoding="utf-8") == frozen_sql()
-    assert is_current, STALE
+def test_the_unreleased_revision_is_current():
+    latest = revision_files()[-1]
+    is_current = release_of(latest) or latest.read_text(encoding="utf-8") == latest_sql()
+    assert is_current, "The revision is behind sql/: run `make migration`."
 
 
 @pytest.mark.parametrize("way", [by_alembic, by_printed_alembic, by_command, by_printed_sql])
-def test_every_way_arrives_at_sql_for_an_ordinary_role(way, server_url, empty_url, url):
+def test_every_way_arrives_at_sql_for_an_ordinary_role(way, empty_url, direct_url):
     query(empty_url, "create table alembic_version as select 'theirs' as version_num")
-    with ordinary_role(empty_url) as (role, role_url), scratch_database(server_url) as reference:
+    with ordinary_role(empty_url) as (role, role_url):
         name = conninfo_to_dict(empty_url)["dbname"]
         query(empty_url, f"grant create on database {name} to {role}")
         way(role_url)
         migrate(role_url)
-        migrate(reference)
 
-        schema = query(empty_url, SCHEMA)
-        assert schema == query(reference, SCHEMA)
-        assert query(empty_url, "select version_num from dtpg.migration_version") == ["0001"]
+        assert_same_schema(empty_url, direct_url)
+        assert query(empty_url, "select version_num from dtpg.migration_version") == [HEAD]
         assert query(empty_url, "select version_num from alembic_version") == ["theirs"]
-        for each in (empty_url, url):
-            query(each, "drop table if exists dtpg.migration_version")
-        assert query(empty_url, SCHEMA) == query(url, SCHEMA), STALE
 
 
 def test_migrating_again_in_any_way_changes_nothing(empty_url):
@@ -137,7 +108,7 @@ def test_eight_racing_processes_all_succeed_whatever_the_default_isolation(empty
             eventually(lambda: query(empty_url, waiting) == [len(racers)], timeout=90)
         for racer in racers:
             racer.result()
-    assert query(empty_url, "select version_num from dtpg.migration_version") == ["0001"]
+    assert query(empty_url, "select version_num from dtpg.migration_version") == [HEAD]
 
 
 def test_a_role_needs_only_a_schema_that_was_made_for_it(empty_url):
@@ -146,7 +117,7 @@ def test_a_role_needs_only_a_schema_that_was_made_for_it(empty_url):
             migrate(role_url)
         query(empty_url, f"create schema dtpg authorization {role}")
         migrate(role_url)
-        assert query(role_url, "select version_num from dtpg.migration_version") == ["0001"]
+        assert query(role_url, "select version_num from dtpg.migration_version") == [HEAD]
 
 
 def test_nothing_is_granted_to_every_role(empty_url):
@@ -158,10 +129,10 @@ def test_nothing_is_granted_to_every_role(empty_url):
 
 
 def test_a_failed_migration_changes_nothing(url):
-    before = query(url, SCHEMA)
+    before = describe(url)
     with pytest.raises(SchemaMismatchError, match=r"changed nothing: .* already exists"):
         migrate(url)  # It has the tables, but no record of a migration.
-    assert query(url, SCHEMA) == before
+    assert describe(url) == before
 
 
 def test_a_schema_from_a_later_release_is_left_alone(empty_url):
@@ -216,4 +187,4 @@ def test_an_applications_own_revision_can_apply_it(empty_url):
     )
     succeed(empty_url, *ALEMBIC, "upgrade", "head", FILTER="yes")
     assert query(empty_url, "select version_num from alembic_version") == ["theirs"]
-    assert query(empty_url, "select version_num from dtpg.migration_version") == ["0001"]
+    assert query(empty_url, "select version_num from dtpg.migration_version") == [HEAD]

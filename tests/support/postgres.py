@@ -18,7 +18,7 @@ from dtpg.settings import load_settings
 from dtpg.store.connect import connect
 from dtpg.store.migrate import closing_sql, opening_sql
 from dtpg.store.sandbox import changed_url, scratch_database
-from migrations.freeze import source_files
+from migrations.generate import source_files
 from tests.support import unavailable
 
 pytest_plugins = ["tests.support.pooler"]

@@ -17,7 +17,7 @@ import dtpg
 from dtpg.local import LocalServer
 from dtpg.store.connect import connect
 from dtpg.store.migrate import VERSION_TABLE, migrate
-from migrations.freeze import FROZEN, frozen_sql
+from migrations.generate import latest_sql, release_of, revision_files
 from tests.support import ROOT
 from tests.support.direct import DirectWorker
 from tests.support.hub import Hub
@@ -90,7 +90,7 @@ def read(folder):
 def revision_digests():
     return {
         path.name: hashlib.sha256(path.read_text(encoding="utf-8").encode()).hexdigest()
-        for path in sorted(FROZEN.parent.glob("*.sql"))
+        for path in revision_files()
     }
 
 
@@ -164,7 +164,8 @@ def main():
     folder = RELEASES / version("dtpg")
     if folder.exists():
         sys.exit(f"{folder} exists. Raise the version in pyproject.toml, or delete the folder.")
-    if not RELEASES.exists() and FROZEN.read_text(encoding="utf-8") != frozen_sql():
+    latest = revision_files()[-1]
+    if not release_of(latest) and latest.read_text(encoding="utf-8") != latest_sql():
         sys.exit("The migration is behind sql/: run `make migration`.")
     with LocalServer() as server:
         freeze(server.url, folder)

@@ -1,0 +1,4313 @@
+-- Generated from migrations/changes/0002/ and sql/ by `make migration`. Do not edit.
+
+-- migrations/set_aside.sql.in
+
+-- Makes way for the routines that cannot be replaced in place. These three tables note what
+-- carry_over.sql needs, and it drops them.
+create table dtpg.former_entry_points as select access, name from dtpg.entry_points;
+
+create table dtpg.former_routines as
+select oid as routine, proname as name, proowner as owner, proacl as rights
+from pg_proc
+where pronamespace = 'dtpg'::regnamespace and proname = any (array[
+        'current_routes',
+        'read_mail'
+    ]::name[]);
+
+-- An application's views and SQL-body functions are bound to a routine itself, not to its name.
+create table dtpg.former_callers as
+select distinct pg_describe_object(d.classid, d.objid, 0) as caller, pg_get_functiondef(p.oid) as definition
+from dtpg.former_routines f
+join pg_depend d on d.refclassid = 'pg_proc'::regclass and d.refobjid = f.routine
+join pg_proc p on d.classid = 'pg_proc'::regclass and p.oid = d.objid
+where p.pronamespace <> 'dtpg'::regnamespace and p.prosqlbody is not null
+union
+select pg_describe_object('pg_class'::regclass, c.oid, 0),
+       format('create or replace view %s %s as %s', c.oid::regclass,
+              'with (' || array_to_string(c.reloptions, ', ') || ')', pg_get_viewdef(c.oid))
+from dtpg.former_routines f
+join pg_depend d on d.refclassid = 'pg_proc'::regclass and d.refobjid = f.routine
+join pg_rewrite r on d.classid = 'pg_rewrite'::regclass and r.oid = d.objid
+join pg_class c on c.oid = r.ev_class
+where c.relnamespace <> 'dtpg'::regnamespace and c.relkind = 'v';
+
+do $$
+declare
+    v_former record;
+begin
+    for v_former in select routine::regprocedure, name from dtpg.former_routines loop
+        begin
+            execute format('drop routine %s', v_former.routine);
+        exception when dependent_objects_still_exist then
+            -- It stays under another name until its callers are bound to its successor.
+            execute format('alter routine %s rename to %I', v_former.routine, 'former_' || v_former.name);
+        end;
+    end loop;
+end $$;
+
+-- migrations/changes/0002/1_dead_letters.sql
+
+alter table dtpg.leases add column operations jsonb not null default '{}';
+
+create table dtpg.undelivered (
+    id bigint generated always as identity primary key,
+    created_at timestamptz not null default dtpg.now(),
+    awaits_operation boolean not null default false,  -- a signal that its worker had no code for
+    type text not null check (type in ('signal', 'event', 'start')),
+    target_id text collate "C" not null,
+    name text collate "C" not null,
+    version text collate "C" not null default '',
+    sender_id text collate "C",
+    payload text,
+    failure text not null
+);
+
+create index undelivered_by_target on dtpg.undelivered (target_id, id);
+create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
+    where awaits_operation;
+
+-- migrations/changes/0002/1_instances.sql
+
+alter table dtpg.orchestrations
+    add column former_id text collate "C",
+    add column all_at_once_to bigint,
+    add column unread_events jsonb,
+    add column cancelled_at timestamptz,
+    add column first_execution integer;
+
+create table dtpg.saved_events (
+    key bigint,
+    id bigint,
+    folded_name text collate "C",
+    name text not null,
+    payload text,
+    primary key (key, folded_name, id)
+);
+
+-- migrations/changes/0002/1_routes.sql
+
+alter table dtpg.routes
+    add column declaration uuid,
+    add column superseded boolean not null default false;
+
+-- The rows that one registration wrote share its time.
+update dtpg.routes r
+set declaration = encode(substr(sha256(timestamptz_send(declared_at)), 1, 16), 'hex')::uuid,
+    superseded = declared_at < (select max(declared_at) from dtpg.routes where worker_name = r.worker_name);
+
+alter table dtpg.routes
+    drop constraint routes_pkey,
+    add primary key (kind, name, worker_name, declaration);
+
+-- sql/tables/0_clock.sql
+
+-- The only clock. Tests move it by replacing this function, so reading it costs nothing.
+create or replace function dtpg.now() returns timestamptz
+language sql stable as 'select statement_timestamp()';
+
+-- sql/functions/actions.sql
+
+-- What turns ask for besides activities. Only the statements that the batch needs are run.
+create or replace function dtpg.apply_actions(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+language plpgsql as $$
+declare
+    v_present text[] := array(select distinct jsonb_object_keys(t.actions) from unnest(p_turns) t);
+    v_heads dtpg.head[] := '{}';
+    v_turn record;
+begin
+    if 'timers' = any (v_present) then
+        insert into dtpg.timers (key, execution, task, created_at, due_at)
+        select t.key, t.execution, a.task, dtpg.now(), a.due_at
+        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'timers') a (task integer, due_at timestamptz);
+    end if;
+    if 'starts' = any (v_present) then
+        v_heads := v_heads || dtpg.start_from_turns(p_turns);
+    end if;
+    if 'section' = any (v_present) then
+        perform dtpg.record_sections(p_turns);
+    end if;
+    if 'sends' = any (v_present) then
+        perform dtpg.send_from_turns(p_turns);
+    end if;
+    if 'cancels' = any (v_present) then
+        v_heads := v_heads || dtpg.cancel_tasks(p_turns);
+    end if;
+    if 'continuation' = any (v_present) then
+        for v_turn in
+            select t.key, a.* from unnest(p_turns) t,
+                jsonb_to_record(t.actions -> 'continuation') a (input text, version text, events text)
+            where t.actions ? 'continuation'
+        loop
+            v_heads := v_heads
+                || dtpg.begin_execution(v_turn.key, v_turn.input, v_turn.version, v_turn.events);
+        end loop;
+    end if;
+    return v_heads;
+end $$;
+
+create or replace function dtpg.send_from_turns(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+begin
+    insert into dtpg.sends
+        (target_id, target_key, type, execution, task, name, payload, sender_key, due_at)
+    select * from (
+        select coalesce(
+                   s.target_id,
+                   (select instance_id from dtpg.orchestrations where key = s.target_key),
+                   (select min(e collate "C") from unnest(s.entities) e)) as target_id,
+               s.target_key, s.type,
+               coalesce(s.execution, case when s.task is not null then t.execution end), s.task,
+               s.name, s.payload, t.key, coalesce(s.due_at, '-infinity')
+        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'sends') s (
+            target_id text, target_key bigint, entities text[], type dtpg.message_type,
+            execution integer, task integer, name text, payload text, due_at timestamptz)
+        offset 0) s
+    where s.target_id is not null;  -- else the caller that an entity answers has been purged
+end $$;
+
+-- Starts an orchestration's children, and the orchestrations that an entity asks for.
+create or replace function dtpg.start_from_turns(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+language plpgsql as $$
+declare
+    v_request_id uuid := gen_random_uuid();
+    v_starts dtpg.start[] := array(
+        select (s.instance_id, s.name, s.version, s.input, coalesce(s.priority, t.priority), s.tags,
+                s.start_at, s.retry || jsonb_build_object('input', s.input, 'version', s.version),
+                v_request_id, p.key, p.execution, s.task, p.instance_id,
+                coalesce(s.trace, (select trace from dtpg.orchestrations where key = p.key)))::dtpg.start
+        from unnest(p_turns) t
+        left join lateral (select t.key, t.execution, t.instance_id where t.kind = 'orchestration') p on true,
+        jsonb_to_recordset(t.actions -> 'starts') s (
+            task integer, instance_id text, name text, version text, input text, priority smallint,
+            tags jsonb, retry jsonb, trace text, start_at timestamptz));
+    v_keys bigint[] := dtpg.create_instances(v_starts);
+    v_start dtpg.start;
+begin
+    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way_for_sdk(p_turns) then
+        v_keys := v_keys || dtpg.create_instances(v_starts);
+    end if;
+    if cardinality(v_keys) < cardinality(v_starts) then
+        foreach v_start in array v_starts loop
+            perform dtpg.resolve_taken_id(v_start);
+        end loop;
+    end if;
+    return dtpg.enqueue(v_keys);
+end $$;
+
+create or replace function dtpg.resolve_taken_id(p_start dtpg.start) returns void language plpgsql as $$
+declare
+    v_found record;
+begin
+    select key, request_id,
+           (parent_key, parent_execution, parent_task) is not distinct from
+           (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
+    into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
+
+    if v_found.is_own and v_found.request_id = p_start.request_id then
+        return;  -- just created
+    elsif p_start.parent_key is null then
+        raise warning 'An entity did not start "%": that instance id is taken.', p_start.instance_id;
+    elsif v_found.is_own then
+        -- The task's own earlier attempt, so its parent has been rewound.
+        insert into dtpg.sends (target_id, target_key, type)
+        values (p_start.instance_id, v_found.key, 'rewind');
+    else
+        insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+        values (p_start.parent_id, p_start.parent_key, 'failed', p_start.parent_execution,
+                p_start.parent_task, dtpg.failure('OrchestrationAlreadyExistsError',
+                    format('An orchestration with the id "%s" already exists.', p_start.instance_id)));
+    end if;
+end $$;
+
+-- A task is a timer, an activity or a child: whichever it is, cancels it.
+create or replace function dtpg.cancel_tasks(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+language plpgsql as $$
+declare
+    v_task record;
+    v_messages dtpg.message[] := '{}';
+begin
+    for v_task in
+        select t.key, t.execution, c.task::integer
+        from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'cancels') c (task)
+    loop
+        delete from dtpg.timers where key = v_task.key and task = v_task.task;
+        continue when found;
+        v_messages := v_messages || dtpg.cancel_activity(v_task.key, v_task.execution, v_task.task);
+        insert into dtpg.sends (target_id, target_key, type, sender_key)
+        select instance_id, key, 'cancel', v_task.key from dtpg.orchestrations
+        where parent_key = v_task.key and parent_task = v_task.task
+          and parent_execution = v_task.execution;
+    end loop;
+    return dtpg.deliver(v_messages);
+end $$;
+
+-- sql/functions/activities.sql
+
+-- What becomes of an activity. The caller holds its instance's lock.
+
+create or replace function dtpg.record_results(p_lease dtpg.leases, p_results jsonb) returns dtpg.head[]
+language plpgsql as $$
+declare
+    v_messages dtpg.message[];
+begin
+    with finished as (
+        delete from dtpg.work_items w using dtpg.valid_claims(p_lease.worker_id, p_results) c
+        where w.ctid = c.item and c.task <> 0
+        returning c.key, c.execution, c.task, c.payload, w.attempt, w.ready_at)
+    select array_agg((key, 'completed', execution, task, null, payload, null,
+                      p_lease.worker_id, p_lease.name, attempt, ready_at)::dtpg.message)
+    into v_messages from finished;
+    return dtpg.deliver(v_messages);
+end $$;
+
+create or replace function dtpg.record_failures(p_lease dtpg.leases, p_failures jsonb) returns dtpg.head[]
+language plpgsql as $$
+declare
+    v_claim record;
+    v_messages dtpg.message[] := '{}';
+begin
+    for v_claim in select * from dtpg.valid_claims(p_lease.worker_id, p_failures) c where c.task <> 0 loop
+        v_messages := v_messages || dtpg.fail_attempt(
+            v_claim.item, 'failed', v_claim.payload, v_claim.retryable, p_lease.name);
+    end loop;
+    return dtpg.deliver(v_messages);
+end $$;
+
+create or replace function dtpg.record_heartbeats(p_worker_id integer, p_heartbeats jsonb) returns void
+language plpgsql as $$
+begin
+    update dtpg.work_items w
+    set heartbeat = c.payload, bytes = dtpg.size(w.input) + dtpg.size(c.payload)
+    from dtpg.valid_claims(p_worker_id, p_heartbeats) c where w.ctid = c.item;
+end $$;
+
+-- When the attempt after p_attempt is due under this policy, or null if there is none.
+create or replace function dtpg.retry_at(p_policy jsonb, p_attempt integer, p_first_at timestamptz)
+returns timestamptz language plpgsql stable as $$
+declare
+    -- Through logarithms, since the power itself overflows after a few hundred attempts.
+    v_growth float8 := exp(least(ln((p_policy -> 'backoff')::float8) * (p_attempt - 1), 50));
+    v_at timestamptz := dtpg.now() + make_interval(secs => least(
+        (p_policy -> 'first')::float8 * v_growth, (p_policy -> 'longest')::float8, 3e9));
+begin
+    if p_attempt < (p_policy -> 'attempts')::numeric and coalesce(
+        v_at <= p_first_at + make_interval(secs => (p_policy -> 'timeout')::float8), true)
+    then
+        return v_at;
+    end if;
+    return null;
+end $$;
+
+-- Parks the item for its next attempt or, if it has none, returns the message that fails its task.
+create or replace function dtpg.fail_attempt(
+    p_item tid, p_type dtpg.message_type, p_failure text, p_retryable boolean, p_worker text default null
+) returns dtpg.message[] language plpgsql as $$
+declare
+    v_item record;
+    v_retry_at timestamptz;
+begin
+    select key, execution, task, worker_id, options, attempt, created_at, ready_at, cancelled into v_item
+    from dtpg.work_items where ctid = p_item;
+    if p_retryable is true and not v_item.cancelled and v_item.options ? 'retry' then
+        v_retry_at := dtpg.retry_at(v_item.options -> 'retry', v_item.attempt, v_item.created_at);
+    end if;
+
+    if v_retry_at is not null then
+        update dtpg.work_items
+        set worker_id = null, token = null, position = null, due_at = v_retry_at,
+            attempt = attempt + 1, deaths = 0, lone_deaths = 0, last_failure = p_failure
+        where ctid = p_item;
+        return '{}';
+    end if;
+    delete from dtpg.work_items where ctid = p_item;
+    return array[(v_item.key, p_type, v_item.execution, v_item.task, null, p_failure, null,
+                  v_item.worker_id, p_worker, v_item.attempt,
+                  case when v_item.worker_id is not null then v_item.ready_at end)::dtpg.message];
+end $$;
+
+-- Drops an activity that no worker holds. One that is running is only told, and is not retried.
+create or replace function dtpg.cancel_activity(p_key bigint, p_execution integer, p_task integer)
+returns dtpg.message[] language plpgsql as $$
+declare
+    v_item record;
+begin
+    update dtpg.work_items set cancelled = true
+    where key = p_key and execution = p_execution and task = p_task
+    returning ctid, worker_id into v_item;
+    if not found or v_item.worker_id is not null then
+        return '{}';
+    end if;
+    return dtpg.fail_attempt(v_item.ctid, 'dropped',
+        dtpg.failure('TaskCancelledError', 'The task was cancelled while it waited for a worker.'), false);
+end $$;
+
+-- Puts claimed items back where they stood in their queues. No attempt is spent.
+create or replace function dtpg.unclaim(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_heads dtpg.head[];
+begin
+    with freed as (
+        update dtpg.work_items
+        set worker_id = null, token = null, ready_at = dtpg.now(),
+            -- An instance may have begun since it was claimed.
+            position = position + ((dtpg.lane_of(kind, key) - dtpg.lane(position))::bigint << 56),
+            due_at = dtpg.after(options -> 'start_timeout')
+        where ctid = any (p_items)
+        returning kind, name, version, position)
+    select array(select (kind, name, version, position)::dtpg.head from freed) into v_heads;
+    return dtpg.earliest(v_heads);
+end $$;
+
+-- sql/functions/backlog.sql
+
+-- The rows of dtpg.backlog, with each queue counted up to p_cap, or to its end for null. A queue's
+-- oldest items are at its head.
+create or replace function dtpg.count_routes(p_cap integer) returns table (
+    kind text, name text, version text, pending bigint, running bigint,
+    oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
+    limited bigint, other_engine bigint
+) language plpgsql stable as $$
+#variable_conflict use_column
+declare
+    v_live integer[] := array(select worker_id from dtpg.leases where dtpg.is_live(seen_at));
+begin
+    return query
+    with parts as (
+        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since
+        from dtpg.queue_heads() h, lateral (
+            select count(*) as pending, min(ready_at) as since from (
+                select ready_at from dtpg.work_items
+                where kind = h.kind and name = h.name and version = h.version and worker_id is null
+                  and position >= h.position and position < dtpg.queue_end(h.position)
+                order by position limit p_cap) w) q
+        union all
+        -- What a dead worker holds is waiting, although nobody has taken it back yet.
+        select kind, name, version, lane, (not is_running)::integer, is_running::integer,
+               case when not is_running then since end
+        from (select *, coalesce(worker_id = any (v_live), false) as is_running
+              from dtpg.work where not is_queued) w
+        union all
+        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null
+        from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
+    counted as (
+        select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
+               min(since) as oldest_pending_at,
+               sum(pending * (lane = 0)::integer)::bigint as in_lane_0,
+               sum(pending * (lane = 1)::integer)::bigint as in_lane_1,
+               sum(pending * (lane = 2)::integer)::bigint as in_lane_2
+        from parts group by kind, name, version)
+    select c.kind::text, c.name, nullif(c.version, ''), c.pending, c.running,
+           c.oldest_pending_at, l.live_workers,
+           greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
+                                where r.kind = c.kind and r.name = c.name
+                                  and dtpg.covers(r.versions, c.version))),
+           greatest(0, case when c.kind = 'orchestration' then c.in_lane_2 else c.pending end
+                       - dtpg.room_for(c.kind, c.name)),
+           case when c.kind <> 'orchestration' or l.live_workers = 0 then 0
+                when l.live_sdk_workers = 0 then c.in_lane_1
+                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end
+    from counted c, lateral (
+        select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
+               count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,
+               max(l.seen_at) as seen_at
+        from dtpg.leases l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
+end $$;
+
+-- sql/functions/basics.sql
+
+-- `version` is this schema's. A release that needs `oldest_supported` or later can use it.
+create or replace function dtpg.schema_version(out version integer, out oldest_supported integer)
+language sql immutable as 'select 2, 2';
+
+-- The moment that many seconds from now, or null for null.
+create or replace function dtpg.after(p_seconds jsonb) returns timestamptz
+language sql stable as 'select dtpg.now() + make_interval(secs => p_seconds::float8)';
+
+create or replace function dtpg.has_ended(p_status dtpg.status) returns boolean
+language sql immutable as $$ select p_status in ('completed', 'failed', 'terminated') $$;
+
+-- Failure details, as workers write them, for a failure that the scheduler itself decides.
+create or replace function dtpg.failure(p_error text, p_message text) returns text
+language sql stable as $$
+    select json_build_object('error_type', 'dtpg.' || p_error, 'message', p_message)::text
+$$;
+
+-- The most payload that one call reads or moves, beyond its first item.
+create or replace function dtpg.batch_bytes() returns integer
+language sql immutable as 'select 8 * 1024 * 1024';
+
+create or replace function dtpg.size(p_payload text) returns integer
+language sql immutable as 'select coalesce(octet_length(p_payload), 0)';
+
+-- sql/functions/browsing.sql
+
+-- What the dashboard and its metrics read. The cost of each read, and the size of its answer, are
+-- bounded however large the hub is. dtpg/client/browsing.py has the shape of each answer.
+
+-- The beginning of a payload, and its whole size.
+create or replace function dtpg.excerpt(p_payload text, p_characters integer) returns json
+language sql stable as $$
+    select case when p_payload is not null then
+        json_build_object('text', substr(p_payload, 1, p_characters), 'size', octet_length(p_payload)) end
+$$;
+
+create or replace function dtpg.browse_hub() returns text
+language sql stable security definer set timezone = 'UTC' as $$
+    select json_build_object('now', dtpg.now(), 'database', current_database())::text
+$$;
+
+create or replace function dtpg.browse_routes(p_cap integer) returns text
+language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return json_build_object(
+        'now', dtpg.now(),
+        'routes', (select coalesce(json_agg(c), '[]') from (
+            select c.*, array(select worker_name from dtpg.routes r
+                              where r.kind = c.kind::dtpg.kind and r.name = c.name
+                                and dtpg.covers(r.versions, coalesce(c.version, ''))
+                              group by worker_name order by max(r.last_seen_at) desc) as hosts
+            from dtpg.count_routes(p_cap) c) c),
+        'workers', (select coalesce(json_object_agg(name, live), '{}') from (
+            select name, count(*) as live from dtpg.leases where dtpg.is_live(seen_at) group by name) l),
+        'stalled', (select coalesce(json_object_agg(name, stalled), '{}') from (
+            select name, count(*) as stalled from (
+                select name from dtpg.orchestrations where stalled_reason is not null
+                order by name limit p_cap) o group by name) s));
+end $$;
+
+-- Whether the instance has a pending or running activity of that name.
+create or replace function dtpg.awaits_activity(p_key bigint, p_name text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from (select kind, name, position, due_at from dtpg.work_items
+                                where key = p_key offset 0) w
+                   where kind = 'activity' and name = p_name and (position is not null or due_at <= dtpg.now()));
+end $$;
+
+-- The keys of all that may match, where an index can tell. Null if there are p_most or more.
+create or replace function dtpg.candidates(p_filter jsonb, p_most integer) returns bigint[]
+language plpgsql stable as $$
+declare
+    v_prefix text := p_filter ->> 'prefix';
+    v_keys bigint[];
+begin
+    if p_filter ? 'parent' then
+        v_keys := array(
+            select key from dtpg.orchestrations
+            where parent_key = (select key from dtpg.orchestrations where instance_id = p_filter ->> 'parent')
+            limit p_most);
+    elsif p_filter ? 'stalled' then
+        v_keys := array(select key from dtpg.orchestrations where stalled_reason is not null
+                        order by name limit p_most);
+    elsif p_filter ? 'activity' then
+        v_keys := array(
+            (select key from dtpg.work_items
+             where worker_id is null and position is not null and kind = 'activity'
+               and name = p_filter ->> 'activity' order by version, position limit p_most)
+            union all
+            (select key from dtpg.work_items where worker_id is not null and name = p_filter ->> 'activity')
+            union all
+            (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
+    elsif v_prefix is not null then
+        v_keys := array(select key from dtpg.orchestrations
+                        where instance_id >= v_prefix and instance_id <= v_prefix || chr(1114111)
+                        order by instance_id limit p_most);
+    end if;
+    return case when cardinality(v_keys) < p_most then v_keys end;
+end $$;
+
+-- A page of the instances that match, newest first, below the key p_before. An index on status
+-- would slow every turn, so a search reads at most p_scan instances and says where it stopped.
+create or replace function dtpg.browse_instances(p_filter jsonb, p_before bigint, p_limit integer, p_scan integer)
+returns text language plpgsql stable security definer set timezone = 'UTC' as $$
+declare
+    v_candidates bigint[] := dtpg.candidates(p_filter, p_scan / 5);
+    v_parent text := p_filter ->> 'parent';
+    v_activity text := p_filter ->> 'activity';
+    v_keys bigint[];
+    v_stopped_at bigint;
+begin
+    v_keys := array(
+        select key from (
+            (select key, parent_id, dtpg.matches(o, p_filter) as is_match from dtpg.orchestrations o
+             where v_candidates is null and key < p_before order by key desc limit p_scan)
+            union all
+            (select key, parent_id, dtpg.matches(o, p_filter) from dtpg.orchestrations o
+             where key = any (v_candidates) and key < p_before order by key desc)) o
+        where is_match and (v_parent is null or parent_id = v_parent)
+          and (v_activity is null or dtpg.awaits_activity(key, v_activity))
+        limit p_limit + 1);
+    if v_candidates is null and cardinality(v_keys) <= p_limit then
+        select key + 1 into v_stopped_at from dtpg.orchestrations
+        where key < p_before order by key desc offset p_scan limit 1;
+    end if;
+    return json_build_object(
+        'older', case when cardinality(v_keys) > p_limit then v_keys[p_limit] else v_stopped_at end,
+        'gave_up', v_stopped_at is not null,
+        'rows', (select coalesce(json_agg(o order by o.key desc), '[]') from (
+            select key, instance_id, name, version, status, created_at, updated_at, parent_id,
+                   stalled_reason is not null as is_stalled
+            from dtpg.orchestrations where key = any (v_keys[:p_limit])) o));
+end $$;
+
+-- What dtpg.read_states leaves out or gives whole, and a stretch of the history: from the turn
+-- p_turn on, or up to it. A stretch is at most 1000 turns, and 1 MiB beyond its first.
+create or replace function dtpg.browse_instance(p_instance_id text, p_turn integer, p_backwards boolean, p_characters integer)
+returns text language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select json_build_object(
+            'turns', o.turns, 'execution', o.execution, 'is_cancelled', o.cancelled,
+            'input', dtpg.excerpt(o.input, p_characters), 'output', dtpg.excerpt(o.output, p_characters),
+            'custom_status', dtpg.excerpt(o.custom_status, p_characters),
+            'first_turn', coalesce(h.first_turn, 0), 'stretch', coalesce(h.events, '[]'))
+        from dtpg.orchestrations o, lateral (
+            select min(turn) as first_turn, json_agg(events order by turn) as events from (
+                select turn, events, sum(octet_length(events)) over (
+                           order by case when p_backwards then -turn else turn end)
+                       - octet_length(events) as bytes_before
+                from dtpg.history
+                where key = o.key and turn between
+                    case when p_backwards then least(p_turn, o.turns - 1) - 999 else p_turn end
+                    and case when p_backwards then p_turn else p_turn + 999 end) t
+            where bytes_before < 1024 * 1024) h
+        where o.instance_id = p_instance_id and o.kind = 'orchestration');
+end $$;
+
+-- The work items of some of an instance's unfinished activities.
+create or replace function dtpg.browse_tasks(p_instance_id text, p_tasks jsonb) returns text
+language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select coalesce(json_agg(w), '[]')
+        from dtpg.orchestrations o, jsonb_array_elements_text(p_tasks) t (task), lateral (
+            select task, attempt, ready_at, worker_id is not null as is_claimed,
+                   position is null as is_delayed,
+                   (select name from dtpg.leases l where l.worker_id = w.worker_id) as worker,
+                   dtpg.is_hosted(kind, name, version) as is_hosted
+            from dtpg.work_items w
+            where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
+        where o.instance_id = p_instance_id);
+end $$;
+
+-- A page of the entities whose ids begin with p_prefix, in id order, after the id p_after.
+create or replace function dtpg.browse_entities(p_prefix text, p_after text, p_limit integer, p_characters integer, p_cap integer)
+returns text language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select coalesce(json_agg(e), '[]') from (
+            select instance_id as entity_id, name, updated_at, dtpg.excerpt(output, p_characters) as state,
+                   (select instance_id from dtpg.orchestrations where key = o.locked_by) as locked_by,
+                   (select count(*) from (
+                       select from dtpg.inbox where key = o.key and type = 'operation' limit p_cap) i) as backlog
+            from dtpg.orchestrations o
+            where instance_id >= p_prefix and instance_id <= p_prefix || chr(1114111)
+              and instance_id > p_after and kind = 'entity'
+            order by instance_id limit p_limit) e);
+end $$;
+
+-- sql/functions/checks.sql
+
+-- Checks on what enters from outside. Error codes:
+--   DT400 a bad argument   DT404 no such instance   DT406 no such schedule   DT409 the id is taken   DT410 it has ended
+--   DT412 the wrong status for this   DT413 past a limit   DT419 the worker's lease is gone
+--   DT425 a transactional activity committed by itself
+
+create or replace function dtpg.check_name(p_what text, p_value text) returns void language plpgsql as $$
+begin
+    if p_value is null or p_value !~ '\S' then
+        raise exception 'The % is empty.', p_what using errcode = 'DT400';
+    elsif octet_length(p_value) > 512 then
+        raise exception 'The % is % bytes long, and the limit is 512.', p_what, octet_length(p_value)
+            using errcode = 'DT413';
+    end if;
+end $$;
+
+create or replace function dtpg.check_instance_id(p_id text) returns void language plpgsql as $$
+begin
+    perform dtpg.check_name('instance id', p_id);
+    if p_id like '@%' then
+        raise exception 'The instance id "%" begins with @, which marks an entity.', p_id
+            using errcode = 'DT400';
+    end if;
+end $$;
+
+-- Every client must be able to hold it, in any time zone.
+create or replace function dtpg.check_time(p_what text, p_value timestamptz) returns void language plpgsql strict as $$
+begin
+    if extract(year from p_value) not between 2 and 9998 then
+        raise exception '% is %, which is no usable time.', p_what, p_value using errcode = 'DT400';
+    end if;
+end $$;
+
+create or replace function dtpg.check_tags(p_tags jsonb) returns void language plpgsql strict as $$
+declare
+    v_count integer;
+begin
+    if jsonb_typeof(p_tags) <> 'object' or p_tags @? 'strict $.* ? (@.type() != "string")' then
+        raise exception 'The tags must be an object of strings.' using errcode = 'DT400';
+    end if;
+    v_count := (select count(*) from jsonb_object_keys(p_tags));
+    if v_count > 100 then
+        raise exception 'There are % tags, and the limit is 100.', v_count using errcode = 'DT413';
+    end if;
+    perform dtpg.check_name('tag name', t.key),
+            case when t.value <> '' then dtpg.check_name('tag ' || t.key, t.value) end
+    from jsonb_each_text(p_tags) t;
+end $$;
+
+-- Works on the text: as jsonb, a legal payload of tiny arrays would take hundreds of megabytes.
+create or replace function dtpg.depth(p_json text) returns integer language plpgsql immutable as $$
+declare
+    -- The brackets outside strings, all made square.
+    v_brackets text collate "C" := translate(regexp_replace(
+        translate(replace(replace(p_json, chr(92) || chr(92), ''), chr(92) || '"', ''), ',: ', ''),
+        '"[^"]*"|[^][{}"]+', '', 'g'), '{}', '[]');
+    v_width integer;
+begin
+    -- Filling a valley, such as ]][[, leaves the highest peak as high as it was.
+    while strpos(v_brackets, '][') > 0 loop
+        foreach v_width in array '{64, 16, 4, 1}'::integer[] loop
+            v_brackets := replace(v_brackets, repeat(']', v_width) || repeat('[', v_width), '');
+        end loop;
+    end loop;
+    return octet_length(v_brackets) / 2;
+end $$;
+
+-- Returns the payload as it is stored: JSON's null is no payload.
+create or replace function dtpg.checked_payload(p_what text, p_value json) returns text language plpgsql as $$
+declare
+    v_text text := p_value::text;
+begin
+    if octet_length(v_text) > 16777216 then
+        raise exception 'The % is % bytes long, and the limit is 16777216.',
+            p_what, octet_length(v_text) using errcode = 'DT413';
+    end if;
+    if octet_length(v_text) > 400 and dtpg.depth(v_text) > 200 then
+        raise exception 'The % is nested more than 200 levels deep, which is the limit.', p_what
+            using errcode = 'DT413';
+    end if;
+    return case when json_typeof(p_value) <> 'null' then v_text end;
+end $$;
+
+create or replace function dtpg.entity_id(p_name text, p_key text) returns text language plpgsql as $$
+begin
+    perform dtpg.check_name('entity name', p_name), dtpg.check_name('entity key', p_key);
+    if p_name || p_key like '%@%' then
+        raise exception 'An entity''s name and key cannot contain @.' using errcode = 'DT400';
+    end if;
+    perform dtpg.check_name('entity id', '@' || p_name || '@' || p_key);
+    -- ASCII letters only, so that neither the server's locale nor the caller's language matters.
+    return '@' || lower(p_name collate "C") || '@' || p_key;
+end $$;
+
+-- Whether this is the first time that the request arrives. A caller's key is remembered for
+-- 30 days; the id that a client gives each call, to retry it safely, for an hour.
+create or replace function dtpg.is_new_request(p_target_id text, p_idempotency_key text, p_request_id uuid)
+returns boolean language plpgsql as $$
+begin
+    if p_idempotency_key is not null then
+        perform dtpg.check_name('idempotency key', p_idempotency_key);
+    elsif p_request_id is null then
+        return true;
+    end if;
+    insert into dtpg.receipts (target_id, request, expires_at)
+    values (p_target_id, coalesce(p_idempotency_key, p_request_id::text),
+            dtpg.now() + case when p_idempotency_key is null then interval '1 hour' else '30 days' end)
+    on conflict do nothing;
+    return found;
+end $$;
+
+-- sql/functions/chores.sql
+
+-- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
+-- Any worker does it.
+
+-- Seconds until the next chore is due, at most a minute.
+create or replace function dtpg.next_chore_in() returns float8 language plpgsql stable as $$
+begin
+    return extract(epoch from greatest(dtpg.now(), least(
+        (select due_at from dtpg.timers order by due_at limit 1),
+        (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
+        dtpg.next_send_at(),
+        (select next_at from dtpg.timetable where next_at is not null order by next_at limit 1),
+        (select due_at from dtpg.retention_scan),
+        dtpg.now() + interval '1 minute')) - dtpg.now());
+end $$;
+
+-- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
+create or replace function dtpg.sweep(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+declare
+    v_messages dtpg.message[];
+    v_due tid[];
+    v_relayed record;
+    v_ticked record;
+    v_has_purged boolean;
+begin
+    heads := '{}';
+    progressed := false;
+    if not pg_try_advisory_xact_lock(hashtext('dtpg sweep'), 0) then
+        return;
+    end if;
+
+    v_due := array(
+        select w.ctid
+        from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
+              order by due_at offset 0) d,
+        lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+        lateral (select ctid, due_at from dtpg.work_items
+                 where key = d.key and execution = d.execution and task = d.task
+                 for update skip locked) w
+        where w.due_at <= dtpg.now()  -- again, now that nobody can change it
+        limit 1000);
+    v_messages := dtpg.fire_timers();
+    if v_due <> '{}' then
+        v_messages := v_messages || dtpg.time_out(v_due);
+        heads := dtpg.unpark(v_due);
+    end if;
+    heads := heads || dtpg.deliver(v_messages);
+
+    v_has_purged := dtpg.apply_retention();
+    v_ticked := dtpg.fire_schedules();
+    v_relayed := dtpg.relay();
+    heads := heads || v_ticked.heads || v_relayed.heads;
+    progressed := v_due <> '{}' or v_messages <> '{}' or v_relayed.progressed or v_ticked.progressed
+        or v_has_purged;
+end $$;
+
+create or replace function dtpg.fire_timers() returns dtpg.message[] language plpgsql as $$
+declare
+    v_messages dtpg.message[];
+begin
+    with fired as (
+        delete from dtpg.timers where ctid = any (array(
+            select t.ctid
+            from (select ctid, key from dtpg.timers where due_at <= dtpg.now() order by due_at offset 0) t,
+            lateral (select instance_id from dtpg.orchestrations where key = t.key
+                     for no key update skip locked) o
+            where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
+            limit 1000))
+        returning key, execution, task, due_at)
+    select array(select dtpg.timer_fired(key, execution, task)
+                 from fired order by due_at, task)
+    into v_messages;
+    return v_messages;
+end $$;
+
+-- Of these due items, fails the attempts that ran too long and the waits that went unanswered.
+create or replace function dtpg.time_out(p_items tid[]) returns dtpg.message[] language plpgsql as $$
+declare
+    v_item record;
+    v_messages dtpg.message[] := '{}';
+begin
+    for v_item in
+        select ctid, name, worker_id, options from dtpg.work_items
+        where ctid = any (p_items) and position + 0 is not null
+    loop
+        v_messages := v_messages || dtpg.fail_attempt(v_item.ctid, 'timed_out',
+            dtpg.failure('TaskTimeoutError', case
+                when v_item.worker_id is null then format('No worker took activity "%s" within %s s.',
+                                                          v_item.name, (v_item.options -> 'start_timeout')::float8)
+                else format('Activity "%s" did not finish within %s s.',
+                            v_item.name, (v_item.options -> 'timeout')::float8) end),
+            p_retryable => v_item.worker_id is not null);
+    end loop;
+    return v_messages;
+end $$;
+
+-- Of these items, makes the parked ones ready.
+create or replace function dtpg.unpark(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_heads dtpg.head[];
+begin
+    with readied as (
+        update dtpg.work_items w
+        set position = dtpg.next_position(w.priority, dtpg.lane_of(w.kind, w.key)),
+            ready_at = least(w.due_at, dtpg.now()),
+            due_at = dtpg.after(w.options -> 'start_timeout')
+        from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
+        returning w.kind, w.name, w.version, w.position)
+    select array(select (kind, name, version, position)::dtpg.head from readied) into v_heads;
+    return dtpg.earliest(v_heads);
+end $$;
+
+-- sql/functions/claim.sql
+
+-- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
+-- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
+create or replace function dtpg.claim_from(
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+) returns dtpg.claimed language plpgsql as $$
+declare
+    v_claim dtpg.claimed;
+    v_items tid[];
+    v_sizes integer[];
+    v_count integer;
+begin
+    select array_agg(w.ctid), array_agg(w.bytes), sum(w.bytes) into v_items, v_sizes, v_claim.bytes
+    from (select ctid, bytes from dtpg.work_items
+          where kind = p_head.kind and name = p_head.name and version = p_head.version
+            and worker_id is null
+            and position >= p_head.position and position < dtpg.queue_end(p_head.position)
+            and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
+          order by position limit p_slots
+          for update skip locked) w;
+    if v_items is null then
+        return ('[]', '{}', 0, false, null, null, 0)::dtpg.claimed;
+    end if;
+    -- Items are taken until the bytes are used up, so the last may go past them.
+    v_count := cardinality(v_items);
+    while v_claim.bytes - v_sizes[v_count] >= p_bytes loop
+        v_claim.bytes := v_claim.bytes - v_sizes[v_count];
+        v_count := v_count - 1;
+    end loop;
+
+    with taken as (
+        update dtpg.work_items w
+        set worker_id = p_worker_id, token = p_token, ready_at = dtpg.now(),
+            due_at = dtpg.after(w.options -> 'timeout')
+        where w.ctid = any (v_items[:v_count])
+        returning w.key, w.position, w.due_at, w.deaths, (
+            select case
+                when w.task <> 0 then json_build_array(
+                    w.position, w.key, w.execution, w.task, coalesce(o.former_id, o.instance_id),
+                    o.request_id, o.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
+                else json_build_array(
+                    w.position, w.key, o.execution, o.turns, o.rewinds, o.instance_id, o.request_id,
+                    o.trace, o.parent_id,
+                    case when o.kind = 'entity' then o.output when o.turns = 0 then o.input end)
+            end from dtpg.orchestrations o where o.key = w.key) as item)
+    select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
+           count(due_at) > 0, max(deaths),
+           case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
+    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.resume_at
+    from taken;
+    return v_claim;
+end $$;
+
+-- Puts queues in the order in which they are served: by kind, then by name as asked, then the lowest
+-- position first. `names_left` counts, for each, its own name and the later ones of its kind.
+create or replace function dtpg.serving_order(inout heads dtpg.head[], out names_left integer[])
+language plpgsql as $$
+begin
+    select array_agg(head), array_agg(names) into heads, names_left from (
+        select q.head, dense_rank() over (partition by (q.head).kind order by q.turn desc) as names
+        from (select (w.kind, w.name, w.version, min(w.position))::dtpg.head as head,
+                     min(min(w.ordinality)) over (partition by w.kind, w.name) as turn
+              from unnest(heads) with ordinality w
+              group by w.kind, w.name, w.version, dtpg.queue_end(w.position)) q
+        order by (q.head).kind, q.turn, (q.head).position) ordered;
+end $$;
+
+-- Shares a worker's free slots among the names of these queues, which it may claim from.
+-- p_slots is `Slots` of dtpg/model/exchange.py.
+create or replace function dtpg.claim(
+    p_lease dtpg.leases, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
+    out claims json[],           -- a queue each: [kind, name, version, position, resume_at, items, deaths]
+    out turn_keys bigint[],
+    out has_deadlines boolean,
+    out unfinished dtpg.head[],  -- the queues that may have more
+    out limited_for float8       -- seconds until a limit that held something back may allow more
+) language plpgsql as $$
+declare
+    v_order record;
+    v_names_left integer[];
+    v_head dtpg.head;
+    v_claim dtpg.claimed;
+    v_kind dtpg.kind;
+    v_name text;
+    v_free integer;
+    v_share integer;
+    v_slots integer;
+    v_taken integer;
+    v_starts integer := p_slots -> 'starts';
+    v_transactions integer := p_slots -> 'transactions';
+    v_is_transactional boolean;
+    v_bytes bigint := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
+begin
+    has_deadlines := false;
+    if cardinality(p_heads) > 1 then
+        v_order := dtpg.serving_order(p_heads);
+        p_heads := v_order.heads;
+        v_names_left := v_order.names_left;
+    end if;
+    for v_place in 1 .. cardinality(p_heads) loop
+        v_head := p_heads[v_place];
+        if v_head.kind is distinct from v_kind then
+            v_kind := v_head.kind;
+            v_free := coalesce((p_slots -> v_kind::text)::integer, 0);
+            v_name := null;
+        end if;
+        if v_head.name is distinct from v_name then
+            v_name := v_head.name;
+            v_share := ceil(v_free::float8 / coalesce(v_names_left[v_place], 1));
+            v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
+        end if;
+        v_slots := least(v_share, case when dtpg.is_new(v_head.position) then v_starts
+                                       when v_is_transactional then v_transactions end);
+        if v_slots <= 0 or v_bytes <= 0 then
+            unfinished := unfinished || v_head;
+            claims := claims || json_build_array(
+                v_kind, v_name, v_head.version, v_head.position, v_head.position, '[]'::json);
+            continue;
+        end if;
+
+        if p_has_limits and dtpg.is_gated(v_kind, v_head.position) then
+            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+        else
+            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+        end if;
+
+        if p_has_limits and v_kind = 'orchestration' then
+            perform dtpg.admit(v_name, v_claim.keys);
+        end if;
+
+        v_taken := cardinality(v_claim.keys);
+        v_free := v_free - v_taken;
+        v_share := v_share - v_taken;
+        v_bytes := v_bytes - v_claim.bytes;
+        limited_for := least(limited_for, v_claim.limited_for);
+        has_deadlines := has_deadlines or v_claim.has_deadlines;
+        if dtpg.is_new(v_head.position) then
+            v_starts := v_starts - v_taken;
+        elsif v_is_transactional then
+            v_transactions := v_transactions - v_taken;
+        end if;
+        if v_kind <> 'activity' then
+            turn_keys := turn_keys || v_claim.keys;
+        end if;
+        if v_claim.resume_at is not null then
+            unfinished := unfinished || v_head;
+        end if;
+        claims := claims || json_build_array(
+            v_kind, v_name, v_head.version, v_head.position, v_claim.resume_at, v_claim.items, v_claim.deaths);
+    end loop;
+end $$;
+
+-- A queue that its limit holds back is reported as having no more: see dtpg.limited_heads.
+create or replace function dtpg.claim_within_limit(
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+) returns dtpg.claimed language plpgsql as $$
+declare
+    v_room integer;
+    v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
+begin
+    if not exists (select from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name) then
+        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes);
+    end if;
+    v_room := dtpg.enter_limit(p_head.kind, p_head.name);
+    if v_room is null then
+        return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
+    elsif v_room > 0 then
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes);
+    end if;
+    v_claim.limited_for := dtpg.charge_limit(p_head.kind, p_head.name, v_claim.keys);
+    if cardinality(v_claim.keys) = v_room then
+        v_claim.resume_at := null;
+        -- One more look, soon: a call that is freeing a slot just now may not have seen this work.
+        v_claim.limited_for := coalesce(v_claim.limited_for, 0.05);
+    end if;
+    return v_claim;
+end $$;
+
+-- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
+-- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
+create or replace function dtpg.read_histories(p_wanted jsonb)
+returns table (key bigint, turn integer, events text) language plpgsql security definer as $$
+begin
+    return query
+    select h.key, h.turn, h.events from (
+        select w.key, h.turn, h.events,
+               sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
+        from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
+        lateral (select o.input from dtpg.orchestrations o
+                 where o.key = w.key and o.execution = w.execution offset 0) o,
+        lateral (select -1 as turn, o.input as events where w.turn < 0
+                 union all
+                 (select h.turn, h.events from dtpg.history h
+                  where h.key = w.key and h.turn >= w.turn order by h.turn)
+                 offset 0) h
+        limit 20000) h
+    where h.before < dtpg.batch_bytes();
+end $$;
+
+-- sql/functions/dead_letters.sql
+
+-- Failed signals, undeliverable events and refused starts. Nobody waits for their outcome, so they
+-- are kept with their error.
+
+-- Gives a turn to the entities that have signals waiting for one of this worker's operations.
+-- Whichever worker has the operation finds them at the head of the entity's mail.
+create or replace function dtpg.wake_for_waiting_signals(p_lease dtpg.leases) returns void language plpgsql as $$
+declare
+    v_keys bigint[];
+begin
+    v_keys := array(
+        select distinct o.key
+        from jsonb_each(p_lease.operations) e, jsonb_array_elements_text(e.value) p (operation),
+        lateral (select distinct target_id from dtpg.undelivered
+                 where awaits_operation and split_part(target_id, '@', 2) = e.key and name = p.operation
+                 order by target_id limit 1000) u,
+        lateral (select key from dtpg.orchestrations where instance_id = u.target_id and locked_by is null
+                 for no key update skip locked) o
+        where dtpg.declares(p_lease.filters, 'entity', e.key, ''));
+    if v_keys <> '{}' then
+        perform dtpg.announce(dtpg.wake(v_keys));
+    end if;
+end $$;
+
+-- sql/functions/demand.sql
+
+-- An autoscaler's metric: pending plus running work. It stops counting at `cap`, to stay cheap.
+create or replace function dtpg.demand(kind text, name text, version text default null, cap integer default 10000)
+returns bigint language plpgsql stable security definer as $$
+begin
+    if kind is null or kind <> all (enum_range(null::dtpg.kind)::text[]) then
+        raise exception 'The kind is "%", and must be orchestration, activity or entity.', kind
+            using errcode = 'DT400';
+    end if;
+    return dtpg.count_work(
+        kind::dtpg.kind, case when kind = 'entity' then lower(name collate "C") else name end,
+        case when version is null then '[]' else jsonb_build_array(version) end, cap);
+end $$;
+comment on function dtpg.demand is 'Pending plus running work items of one name, up to a cap.';
+
+create or replace function dtpg.count_work(p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint)
+returns bigint language plpgsql stable as $$
+declare
+    v_room integer := dtpg.room_for(p_kind, p_name);
+begin
+    if p_cap < 0 then
+        raise exception 'The cap is %, and must be 0 or more.', p_cap using errcode = 'DT400';
+    end if;
+    if v_room is null then
+        return (select count(*) from (
+            select from dtpg.work w
+            where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+            limit p_cap) w);
+    end if;
+    -- More workers would not help with what a limit holds back.
+    return least(p_cap, (
+        select sum(items) from (values (false, p_cap), (true, least(p_cap, v_room))) part (is_gated, cap),
+        lateral (select count(*) as items from (
+            select from dtpg.work w
+            where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+              and (w.worker_id is null and (w.kind <> 'orchestration' or w.lane = 2)) = part.is_gated
+              -- Spares a pass over a backlog that is all held back.
+              and (part.is_gated or not w.is_queued or p_kind = 'orchestration')
+            limit part.cap) w) w));
+end $$;
+
+-- sql/functions/diagnosis.sql
+
+-- The facts behind `dtpg doctor`. dtpg/client/diagnosis.py puts them into words.
+-- Every count stops at a cap, so that a diagnosis costs the same however large the hub is.
+
+create or replace function dtpg.diagnosis_cap() returns integer language sql immutable as 'select 10000';
+
+create or replace function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from dtpg.leases l
+                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version));
+end $$;
+
+-- Why nobody will take work from this queue, or null if somebody may.
+create or replace function dtpg.obstacle(p_head dtpg.head) returns text language plpgsql stable as $$
+begin
+    return case
+        when not dtpg.is_hosted(p_head.kind, p_head.name, p_head.version) then 'unhosted'
+        when not exists (select from dtpg.leases l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
+            then 'other_engine'
+        when dtpg.is_gated(p_head.kind, p_head.position) and (
+            select concurrency = 0 from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name)
+            then 'paused' end;
+end $$;
+
+-- The first hundred routes whose work nobody will take. The heads find them behind any backlog.
+-- The rest is due but not queued yet, which piles up only while no worker at all is alive.
+create or replace function dtpg.blocked_routes() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(u), '[]') from (
+            select c.kind, c.name, c.version, c.obstacle, c.pending, c.since,
+                   dtpg.room_for(c.kind, c.name) is null
+                       or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
+                   (select concurrency = 0 from dtpg.fleet_limits
+                    where kind = c.kind and name = c.name) is true as is_paused,
+                   greatest((select max(r.last_seen_at) from dtpg.routes r
+                             where r.kind = c.kind and r.name = c.name and dtpg.covers(r.versions, c.version)),
+                            (select max(l.seen_at) from dtpg.leases l
+                             where dtpg.declares(l.filters, c.kind, c.name, c.version))) as last_seen_at
+            from (select kind, name, version, obstacle, sum(pending) as pending, min(since) as since from (
+                      select kind, name, version, 'unhosted' as obstacle, count(*) as pending, min(since) as since
+                      from (select kind, name, version, since from dtpg.work where not is_queued
+                            limit dtpg.diagnosis_cap()) w
+                      group by kind, name, version having not dtpg.is_hosted(kind, name, version)
+                      union all
+                      select h.kind, h.name, h.version, h.obstacle, w.pending, w.since
+                      from (select * from (select h.*, dtpg.obstacle(h) from dtpg.queue_heads() h offset 0) h
+                            where obstacle is not null limit 100) h,
+                      lateral (select count(*) as pending, min(ready_at) as since from (
+                          select ready_at from dtpg.work_items
+                          where kind = h.kind and name = h.name and version = h.version and worker_id is null
+                            and position >= h.position and position < dtpg.queue_end(h.position)
+                          order by position limit dtpg.diagnosis_cap()) w) w) c
+                  group by kind, name, version, obstacle) c
+            order by c.since limit 100) u);
+end $$;
+
+-- About how many instances there are, if they are many and most of the oldest ended a month ago
+-- with no retention to remove them. Otherwise null.
+create or replace function dtpg.hoard() returns bigint language plpgsql stable as $$
+begin
+    return (
+        select reltuples::bigint from pg_class
+        where oid = 'dtpg.orchestrations'::regclass and reltuples >= 100000 and 500 < (
+            select count(*) from (select status, updated_at from dtpg.orchestrations order by key limit 1000) o
+            where dtpg.has_ended(status) and updated_at < dtpg.now() - interval '30 days'
+              and status not in (select status from dtpg.retention_ages)));
+end $$;
+
+create or replace function dtpg.stalled_routes() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(s), '[]') from (
+            select distinct on (name, version) name, version, instance_id, stalled_reason as reason,
+                   count(*) over (partition by name, version) as count
+            from (select key, name, version, instance_id, stalled_reason from dtpg.orchestrations
+                  where stalled_reason is not null order by name limit dtpg.diagnosis_cap()) o
+            order by name, version, key) s);
+end $$;
+
+-- What keeps vacuum from removing finished work items. A write in another database does so too.
+-- Where the server hides a session's times from the schema's owner, transactions are the measure.
+create or replace function dtpg.old_snapshots(p_age interval) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(s), '[]') from (
+            select holder, id, owner, application, transactions,
+                   extract(epoch from statement_timestamp() - since) as seconds
+            from (select case when datid is null then 'standby' else 'session' end as holder,
+                         pid::text as id, usename::text as owner, application_name as application,
+                         xact_start as since, greatest(age(backend_xmin), age(backend_xid)) as transactions
+                  from pg_stat_activity
+                  where pid <> pg_backend_pid() and usesysid is not null
+                    and (datname = current_database() or datid is null or backend_xid is not null)
+                  union all
+                  select 'slot', slot_name, null, null, null, age(xmin) from pg_replication_slots
+                  union all
+                  select 'prepared', gid, owner, null, prepared, age(transaction) from pg_prepared_xacts) h
+            where transactions is not null
+              and coalesce(since < statement_timestamp() - p_age, transactions > 100000)
+            order by transactions desc limit 5) s);
+end $$;
+
+create or replace function dtpg.diagnose(p_snapshot_seconds float8) returns text
+language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return json_build_object(
+        'now', dtpg.now(), 'cap', dtpg.diagnosis_cap(),
+        'blocked', dtpg.blocked_routes(),
+        'declared', (select coalesce(json_agg(r), '[]') from dtpg.current_routes() r),
+        'stalled', dtpg.stalled_routes(),
+        'polling', array(select distinct name from dtpg.leases where dtpg.is_live(seen_at) and not listening),
+        'hoard', dtpg.hoard(),
+        'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
+end $$;
+
+-- The routes with live work that would lose their last host if the workers of this name declared
+-- p_filters from now on. It reads every instance, but only if something would be dropped.
+create or replace function dtpg.stranded_by(p_worker_name text, p_filters jsonb) returns text
+language plpgsql stable security definer as $$
+begin
+    if not exists (select from dtpg.routes where worker_name = p_worker_name) then
+        return null;
+    end if;
+    return (
+        with hosts as materialized (select * from dtpg.current_routes() where is_certain),
+        narrowed as materialized (
+            select * from hosts where worker_name = p_worker_name
+              and p_filters #> array[kind::text, name] is distinct from '[]'
+              and p_filters #> array[kind::text, name] is distinct from versions),
+        live as (
+            select kind, name, version, count(*) from (
+                select kind, name, version from dtpg.orchestrations where not dtpg.has_ended(status)
+                union all
+                select kind, name, version from dtpg.work_items where kind = 'activity') w
+            where exists (select from narrowed) group by kind, name, version)
+        select coalesce(json_agg(w order by w.kind, w.name, w.version), '[]') from live w
+        where exists (select from narrowed n
+                      where n.kind = w.kind and n.name = w.name and dtpg.covers(n.versions, w.version))
+          and not dtpg.declares(p_filters, w.kind, w.name, w.version)
+          and not exists (select from hosts h
+                          where h.worker_name <> p_worker_name and h.kind = w.kind and h.name = w.name
+                            and dtpg.covers(h.versions, w.version)));
+end $$;
+
+-- For a probe in a worker's container, which has only that worker's role. A null matches any.
+create or replace function dtpg.worker_health(p_name text, p_host text, out live bigint, out polling bigint)
+language plpgsql stable security definer as $$
+begin
+    select count(*), count(*) filter (where not listening) into live, polling from dtpg.leases
+    where dtpg.is_live(seen_at) and (p_name is null or name = p_name) and (p_host is null or host = p_host);
+end $$;
+
+-- sql/functions/entities.sql
+
+-- An entity is an instance with a state and no history. Its row exists while it has a state, mail
+-- or a holder. Locks are granted here, in the order of the inbox, and need no worker.
+
+-- A locked entity serves only its holder.
+create or replace function dtpg.is_admitted(p_sender_key bigint, p_locked_by bigint) returns boolean
+language sql immutable as 'select p_locked_by is null or p_sender_key = p_locked_by';
+
+-- A turn reads operations up to here, so that the holder never changes during one.
+create or replace function dtpg.next_lock_change(p_key bigint, p_read_to bigint, p_locked_by bigint)
+returns bigint language plpgsql stable as $$
+begin
+    return coalesce(
+        (select id from dtpg.inbox
+         where key = p_key and id > p_read_to and type in ('lock', 'unlock')
+           and dtpg.is_admitted(sender_key, p_locked_by)
+         order by id limit 1),
+        9223372036854775807);
+end $$;
+
+-- Two inserts of one id would wait for each other while holding other instances, and could
+-- deadlock. So creators take a try-lock first, and what is skipped is left to the next relay.
+create or replace function dtpg.create_entities(p_ids text[]) returns void language plpgsql as $$
+declare
+    v_missing text[] := array(
+        select t.id from unnest(p_ids) t (id)
+        where case when t.id like '@%'
+                    and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+                   then pg_try_advisory_xact_lock(hashtext('dtpg entities'), hashtext(t.id) & 15) end);
+begin
+    if v_missing <> '{}' then
+        insert into dtpg.orchestrations (kind, status, instance_id, name, request_id, created_at, updated_at)
+        select 'entity', 'running', t.id, split_part(t.id, '@', 2), gen_random_uuid(), dtpg.now(), dtpg.now()
+        from unnest(v_missing) t (id)
+        where not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+          and exists (select from dtpg.sends where target_id = t.id and due_at <= dtpg.now() offset 0);
+    end if;
+end $$;
+
+-- Looks at what each of these locked entities should do next, unless a turn of it is under way.
+create or replace function dtpg.wake_entities(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_entity record;
+    v_has_operations boolean;
+    v_busy bigint[] := '{}';
+begin
+    for v_entity in
+        select k.key, o.is_empty, i.type as next_type
+        from unnest(p_keys) k (key)
+        cross join lateral (select read_to, locked_by, output is null and locked_by is null as is_empty
+                            from dtpg.orchestrations where key = k.key offset 0) o
+        left join lateral (select type from dtpg.inbox
+                           where key = k.key and id > o.read_to and dtpg.is_admitted(sender_key, o.locked_by)
+                           order by id limit 1) i on true
+        where not exists (select from dtpg.work_items where key = k.key and execution = 0 and task = 0 offset 0)
+    loop
+        if v_entity.next_type = 'operation' then
+            v_busy := v_busy || v_entity.key;
+        elsif v_entity.next_type is not null or v_entity.is_empty then
+            v_has_operations := dtpg.change_locks(v_entity.key);
+            if v_has_operations then
+                v_busy := v_busy || v_entity.key;
+            end if;
+        end if;
+    end loop;
+    return case when v_busy <> '{}' then dtpg.enqueue(v_busy) end;
+end $$;
+
+-- Serves lock and unlock messages until an operation is next, and says whether one is.
+create or replace function dtpg.change_locks(p_key bigint) returns boolean language plpgsql as $$
+declare
+    v_entity record;
+    v_next record;
+begin
+    select instance_id, read_to, locked_by, output is not null as has_state into v_entity
+    from dtpg.orchestrations where key = p_key;
+    loop
+        select id, type, sender_key, execution, task into v_next from dtpg.inbox
+        where key = p_key and id > v_entity.read_to and dtpg.is_admitted(sender_key, v_entity.locked_by)
+        order by id limit 1;
+        exit when not found or v_next.type = 'operation';
+
+        delete from dtpg.inbox where key = p_key and id = v_next.id;
+        if v_next.type = 'unlock' then
+            v_entity.locked_by := null;
+        elsif dtpg.pass_lock_on(v_entity.instance_id, v_next.sender_key, v_next.execution, v_next.task) then
+            v_entity.locked_by := v_next.sender_key;
+        end if;
+    end loop;
+
+    if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state then
+        delete from dtpg.orchestrations where key = p_key;
+    else
+        update dtpg.orchestrations set locked_by = v_entity.locked_by where key = p_key;
+    end if;
+    return v_next.id is not null;
+end $$;
+
+-- Asks the section's next entity or, after the last, tells the orchestration. Every section goes
+-- in id order, so sections cannot deadlock. Returns false for a section that has been given up;
+-- one that is being given up just now has an unlock on its way.
+create or replace function dtpg.pass_lock_on(p_entity_id text, p_key bigint, p_execution integer, p_task integer)
+returns boolean language plpgsql as $$
+begin
+    insert into dtpg.sends (target_id, target_key, type, execution, task, sender_key)
+    select coalesce(n.id, (select instance_id from dtpg.orchestrations where key = p_key)),
+           case when n.id is null then p_key end,
+           case when n.id is null then 'completed' else 'lock' end::dtpg.message_type,
+           p_execution, p_task, p_key
+    from dtpg.critical_sections c, lateral (
+        select min(e collate "C") as id from unnest(c.entities) e where e collate "C" > p_entity_id) n
+    where c.key = p_key and c.execution = p_execution and c.task = p_task;
+    return found;
+end $$;
+
+create or replace function dtpg.record_sections(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+begin
+    delete from dtpg.critical_sections
+    where key = any (array(select t.key from unnest(p_turns) t where t.actions ? 'section'));
+    insert into dtpg.critical_sections (key, execution, task, created_at, entities)
+    select t.key, t.execution, s.task, dtpg.now(), s.entities
+    from unnest(p_turns) t, jsonb_to_record(t.actions -> 'section') s (task integer, entities text[])
+    where s.entities <> '{}';
+end $$;
+
+-- However a holder ends, this frees its entities and voids its requests. Says whether it had any.
+create or replace function dtpg.leave_sections(p_keys bigint[]) returns boolean language plpgsql as $$
+begin
+    with ended as (delete from dtpg.critical_sections where key = any (p_keys) returning key, entities)
+    insert into dtpg.sends (target_id, type, sender_key)
+    select unnest(entities), 'unlock', key from ended;
+    return found;
+end $$;
+
+-- Gives up on the operation that keeps killing this entity's workers.
+create or replace function dtpg.fail_next_operation(p_key bigint, p_failure text) returns void
+language plpgsql as $$
+declare
+    v_operation record;
+begin
+    delete from dtpg.inbox where ctid = (
+        select i.ctid from dtpg.inbox i
+        where i.key = p_key and dtpg.is_admitted(
+            i.sender_key, (select locked_by from dtpg.orchestrations where key = p_key))
+        order by i.id limit 1)
+    returning sender_key, execution, task, name into v_operation;
+    raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
+
+    insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+    select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
+    from dtpg.orchestrations where key = v_operation.sender_key and v_operation.task is not null;
+end $$;
+
+-- sql/functions/exchange.sql
+
+-- The one call of a working worker: it reports all that has finished, then claims for the free
+-- slots, in one transaction. dtpg/model/exchange.py describes the batch and the reply.
+
+-- It commits before it answers. Were the reply sent first, a worker that stopped reading would
+-- keep the transaction open, with its locks, past every timeout.
+create or replace procedure dtpg.exchange(
+    p_worker_id integer, p_epoch integer, p_batch jsonb, inout reply text default null
+) language plpgsql as $$
+declare
+    -- A procedure that commits cannot fix its search_path, so every name in it has its schema.
+    v_notifications pg_catalog.text;
+begin
+    -- The scheduler reads in a later statement than it locks, which needs a fresh snapshot.
+    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
+    reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch);
+    v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    commit;
+    if v_notifications operator(pg_catalog.<>) ';' and not p_batch operator(pg_catalog.?) 'quiet' then
+        perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
+end $$;
+
+create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
+returns text language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, p_epoch);
+    v_token bigint := nextval('dtpg.tokens');
+    v_ready dtpg.head[] := '{}';  -- the work that this call has made ready
+    v_committed record;
+    v_rejected json;
+    v_refused json;
+    v_held bigint[] := '{}';
+    v_has_chores boolean := p_batch ? 'sweep';
+    v_swept record;
+    v_progressed boolean;
+    v_allowed dtpg.head[];
+    v_claimed record;
+    v_claims json[];
+    v_mail json;
+    v_has_limits boolean := exists (select from dtpg.fleet_limits);
+    v_limited_for float8;
+begin
+    if p_batch ?| array['turns', 'results', 'failures', 'heartbeats', 'stalls', 'releases'] then
+        if p_batch ? 'impatient' then
+            -- The worker is finding out which item of a failed batch is blocked.
+            perform set_config('lock_timeout', '20ms', true);
+        end if;
+        -- The only place where a call waits for instances: once, in key order, so that calls cannot
+        -- deadlock. Each later lock on an instance is SKIP LOCKED.
+        perform from dtpg.orchestrations
+        where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
+        order by key for no key update;
+    end if;
+
+    if p_batch ? 'turns' then
+        v_committed := dtpg.commit_turns(
+            v_lease, v_token, p_batch -> 'turns', p_batch -> 'folded', v_has_limits);
+        v_ready := v_committed.heads;
+        v_rejected := v_committed.rejected;
+        v_refused := v_committed.refused;
+        v_held := v_committed.held;
+        v_has_chores := v_has_chores or v_committed.has_chores;
+    end if;
+    if p_batch ? 'heartbeats' then
+        perform dtpg.record_heartbeats(p_worker_id, p_batch -> 'heartbeats');
+    end if;
+    if p_batch ? 'results' then
+        v_ready := v_ready || dtpg.record_results(v_lease, p_batch -> 'results');
+    end if;
+    if p_batch ? 'failures' then
+        v_ready := v_ready || dtpg.record_failures(v_lease, p_batch -> 'failures');
+    end if;
+    if p_batch ? 'stalls' then
+        perform dtpg.record_stalls(p_worker_id, p_batch -> 'stalls');
+    end if;
+    if p_batch ? 'releases' then
+        v_ready := v_ready || dtpg.unclaim(array(
+            select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
+    end if;
+    if p_batch ? 'sweep' then
+        v_swept := dtpg.sweep();
+        v_ready := v_ready || v_swept.heads;
+        v_progressed := v_swept.progressed;
+    end if;
+
+    if v_has_limits and p_batch ?| array['turns', 'results', 'failures', 'stalls', 'sweep'] then
+        -- A report frees slots of this worker's own names. Its chores may free any.
+        v_ready := v_ready || dtpg.limited_heads(
+            case when v_lease.filtered and not v_has_chores then v_lease.filters end, p_unless_full => true);
+    end if;
+
+    -- Last, because from here on nothing waits for a lock.
+    if p_batch ? 'slots' and (p_batch ? 'wanted' or cardinality(v_ready) > 0) then
+        v_allowed := dtpg.claimable(v_lease, p_batch -> 'wanted', v_ready);
+    end if;
+    if v_allowed is not null then
+        v_claimed := dtpg.claim(v_lease, v_token, v_allowed, p_batch -> 'slots', v_has_limits);
+        v_limited_for := v_claimed.limited_for;
+        v_claims := v_claimed.claims;
+        v_held := v_held || v_claimed.turn_keys;
+        v_has_chores := v_has_chores or v_claimed.has_deadlines;
+        if cardinality(v_ready) > 0 then
+            v_ready := dtpg.left_for_others(v_lease, v_ready, v_claimed.unfinished);
+        end if;
+    end if;
+    if cardinality(v_ready) > 0 then
+        perform dtpg.announce(v_ready);
+    end if;
+    if p_batch ? 'mail' then
+        v_held := v_held || array(
+            select k.key::bigint from jsonb_array_elements(p_batch -> 'mail') k (key)
+            where p_worker_id = (select worker_id from dtpg.work_items
+                                 where key = k.key::bigint and execution = 0 and task = 0));
+    end if;
+    if cardinality(v_held) > 0 then
+        v_mail := dtpg.read_mail(v_lease, v_held);
+    end if;
+
+    return json_build_object(
+        'token', v_token, 'now', dtpg.now(), 'rejected', v_rejected, 'refused', v_refused,
+        'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
+        'limited_for', v_limited_for,
+        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls']
+                       then dtpg.next_chore_in() end);
+end $$;
+
+-- Of the queues that the worker asks for and those that it has just filled, the ones that its
+-- filters allow, and null if there are none. No other is ever probed.
+create or replace function dtpg.claimable(p_lease dtpg.leases, p_wanted jsonb, p_ready dtpg.head[])
+returns dtpg.head[] language plpgsql as $$
+declare
+    v_heads dtpg.head[];
+    v_head dtpg.head;
+    v_allowed dtpg.head[];
+begin
+    for v_place in 0 .. coalesce(jsonb_array_length(p_wanted), 0) - 1 loop
+        v_heads := v_heads || jsonb_populate_record(null::dtpg.head, p_wanted -> v_place);
+    end loop;
+    foreach v_head in array v_heads || p_ready loop
+        if dtpg.may_claim(p_lease, v_head) then
+            v_allowed := v_allowed || v_head;
+        end if;
+    end loop;
+    return v_allowed;
+end $$;
+
+-- What the worker has just taken for itself is not announced.
+create or replace function dtpg.left_for_others(p_lease dtpg.leases, p_ready dtpg.head[], p_unfinished dtpg.head[])
+returns dtpg.head[] language plpgsql as $$
+begin
+    return array(
+        select r from unnest(p_ready) r
+        where not dtpg.may_claim(p_lease, r)
+           or exists (select from unnest(p_unfinished) u
+                      where (u.kind, u.name, u.version) = (r.kind, r.name, r.version)));
+end $$;
+
+-- Fencing: of the reported [{key, execution, task, token, ...}], those that are still this worker's.
+create or replace function dtpg.valid_claims(p_worker_id integer, p_reports jsonb)
+returns table (item tid, key bigint, execution integer, task integer, payload text, retryable boolean)
+language sql stable as $$
+    select w.ctid, r.key, r.execution, r.task, r.payload, r.retryable
+    from jsonb_to_recordset(p_reports)
+        r (key bigint, execution integer, task integer, token bigint, payload text, retryable boolean),
+    lateral (select ctid, worker_id, token from dtpg.work_items
+             where key = r.key and execution = r.execution and task = r.task offset 0) w
+    where w.token = r.token and w.worker_id = p_worker_id
+$$;
+
+-- sql/functions/leases.sql
+
+-- A worker's life: it registers, keeps a heartbeat, and leaves or is reaped.
+
+-- p_worker is `Registration` of dtpg/model/leases.py. Returns its `Lease`.
+create or replace function dtpg.register_worker(p_worker jsonb) returns text
+language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases;
+begin
+    perform dtpg.check_name('worker name', p_worker ->> 'name');
+    perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
+    perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
+    insert into dtpg.leases
+        (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
+         started_at, seen_at, steady_since)
+    select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
+           coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
+           case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
+               'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
+               'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
+           dtpg.now(), dtpg.now(), dtpg.now()
+    from jsonb_to_record(p_worker)
+        w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
+    on conflict (request_id) do update set seen_at = excluded.seen_at
+    returning * into v_lease;
+
+    perform dtpg.record_routes(v_lease);
+
+    -- New code may replay what the last could not.
+    perform dtpg.announce(dtpg.unpark(array(
+        select w.ctid from (
+            select key from dtpg.orchestrations
+            where stalled_reason is not null and dtpg.hosts(v_lease.filters, v_lease.refused, kind, name, version)
+            for no key update skip locked) o,
+        lateral (select ctid from dtpg.work_items
+                 where key = o.key and execution = 0 and task = 0 offset 0) w)));
+
+    return json_build_object(
+        'worker_id', v_lease.worker_id, 'epoch', v_lease.epoch, 'request_id', v_lease.request_id,
+        'versions', (select coalesce(json_object_agg(dtpg.version_tag(v), v), '{}')
+                     from dtpg.filters_of(v_lease.filters) f, jsonb_array_elements_text(f.versions) v),
+        'channels', (select coalesce(json_object_agg(dtpg.channel(f.kind, f.name),
+                                                     json_build_array(f.kind, f.name)), '{}')
+                     from dtpg.filters_of(v_lease.filters) f));
+end $$;
+
+-- Keeps the reaper and the worker's other calls out for the rest of the transaction.
+-- A null epoch accepts any.
+create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg.leases
+language plpgsql as $$
+declare
+    v_lease dtpg.leases;
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
+    select * into v_lease from dtpg.leases where worker_id = p_worker_id;
+    if not found or v_lease.epoch <> p_epoch then
+        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
+    end if;
+    v_lease.filters := v_lease.filters || '{}';  -- unpacks a long list once, not at every use
+    return v_lease;
+end $$;
+
+-- Renews the lease, and does the worker's share of reaping. See `Beat` and `BeatReply` in
+-- dtpg/model/leases.py.
+create or replace function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
+language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases;
+    -- Only on a connection that is this worker's own does a session's lock say that it is alive.
+    v_is_direct boolean := (p_beat -> 'backend_pid')::bigint = pg_backend_pid();
+    v_is_first boolean := p_beat ? 'first';
+begin
+    if v_is_first and v_is_direct then
+        perform pg_advisory_lock_shared(hashtext('dtpg alive'), p_worker_id);
+    end if;
+    update dtpg.leases
+    set seen_at = greatest(seen_at, dtpg.now()), direct = coalesce(v_is_direct, false),
+        listening = not p_beat ? 'polling',
+        steady_since = case when v_is_first or seen_at < dtpg.now() - interval '3 seconds'
+                            then dtpg.now() else steady_since end
+    -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
+    where worker_id = p_worker_id and request_id = (p_beat ->> 'request_id')::uuid
+    returning * into v_lease;
+    if not found then
+        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
+    end if;
+
+    -- After an outage every heartbeat is stale. The others get time to come back.
+    if v_lease.steady_since < dtpg.now() - interval '5 seconds' then
+        perform dtpg.reap();
+    end if;
+    delete from dtpg.receipts where ctid = any (array(
+        select ctid from dtpg.receipts where expires_at < dtpg.now()
+        order by expires_at limit 10000 for update skip locked));
+    perform dtpg.wake_for_waiting_signals(v_lease) where v_lease.operations <> '{}';
+
+    return json_build_object(
+        'due_in', dtpg.next_chore_in(),
+        'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
+        'unhosted', case when p_beat ? 'survey' then (
+            select json_agg(json_build_array(h.kind, h.name, h.version))
+            from (select distinct kind, name, version from dtpg.queue_heads()) h
+            where not exists (select from dtpg.leases l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
+        'orphans', exists (
+            select from dtpg.leases l, lateral (
+                select kind, name, version from dtpg.work_items where worker_id = l.worker_id offset 0) w
+            where l.seen_at < dtpg.now() - interval '2 seconds'
+              and dtpg.may_take(v_lease, w.kind, w.name, w.version)),
+        'unwanted', (
+            select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
+                r (key bigint, execution integer, task integer, token bigint)
+            where not exists (
+                select from dtpg.work_items w
+                where w.key = r.key and w.execution = r.execution and w.task = r.task
+                  and w.token = r.token and not w.cancelled offset 0)));
+end $$;
+
+-- A look between heartbeats. It writes nothing.
+create or replace function dtpg.poll(p_worker_id integer) returns text language plpgsql security definer as $$
+begin
+    return json_build_object(
+        'due_in', dtpg.next_chore_in(),
+        'heads', (select dtpg.sightings(l) from dtpg.leases l where l.worker_id = p_worker_id));
+end $$;
+
+create or replace function dtpg.sightings(p_lease dtpg.leases) returns json language plpgsql as $$
+declare
+    -- Then it is cheaper to look at each name than at every queue of the hub.
+    v_is_few boolean := p_lease.filtered and pg_column_size(p_lease.filters || '{}') < 2000;
+begin
+    return (select coalesce(json_agg(json_build_array(
+                h.kind, h.name, h.version, h.position, dtpg.version_tag(h.version),
+                dtpg.channel(h.kind, h.name))), '[]')
+            from unnest(case when v_is_few then array(
+                            select h from dtpg.filters_of(p_lease.filters) f, dtpg.queue_heads(f.kind, f.name) h)
+                        else array(select h from dtpg.queue_heads() h) end) h
+            where dtpg.may_claim(p_lease, h));
+end $$;
+
+-- The items that a worker holds, other than p_kept, once their instances are locked.
+-- `skipped` names those that someone else has locked, and is null if there are none.
+create or replace function dtpg.lock_held_items(p_worker_id integer, p_kept jsonb, out items tid[], out skipped json)
+language plpgsql as $$
+declare
+    v_kept tid[] := array(select c.item from dtpg.valid_claims(p_worker_id, p_kept) c);
+begin
+    select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
+           json_agg(h) filter (where w.ctid is null)
+    into items, skipped
+    from (select key, execution, task, token from dtpg.work_items
+          where worker_id = p_worker_id and ctid <> all (v_kept) offset 0) h
+    left join lateral (
+        select w.ctid
+        from (select key from dtpg.orchestrations where key = h.key for no key update skip locked) o,
+        lateral (select ctid, worker_id from dtpg.work_items
+                 where key = o.key and execution = h.execution and task = h.task
+                 for update skip locked) w
+        where w.worker_id + 0 = p_worker_id offset 0) w on true;
+end $$;
+
+-- After a lost reply a worker cannot know what it holds. It names the activities that it is
+-- running or has results for, and gives back the rest. Returns [its new epoch, the claims that it
+-- must release later].
+create or replace function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb) returns text
+language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
+begin
+    -- A restored backup can give the same id to another worker.
+    update dtpg.leases set epoch = epoch + 1 where worker_id = p_worker_id and request_id = p_request_id;
+    if not found then
+        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
+    end if;
+    perform dtpg.announce(dtpg.unclaim(v_held.items));
+    return json_build_array(v_lease.epoch + 1, coalesce(v_held.skipped, '[]'));
+end $$;
+
+-- Gives back all that the worker holds. Returns false if it should be called again.
+create or replace function dtpg.unregister_worker(p_worker_id integer) returns text
+language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_held record := dtpg.lock_held_items(p_worker_id, null);
+begin
+    perform dtpg.announce(dtpg.unclaim(v_held.items));
+    if v_held.skipped is null then
+        perform dtpg.end_lease(v_lease);
+    end if;
+    return to_json(v_held.skipped is null);
+end $$;
+
+create or replace function dtpg.end_lease(p_lease dtpg.leases) returns void language plpgsql as $$
+begin
+    delete from dtpg.leases where worker_id = p_lease.worker_id;
+    perform dtpg.touch_routes(p_lease);
+end $$;
+
+-- sql/functions/lifecycle.sql
+
+-- How orchestrations begin and end. Except in creating one, the caller holds its lock.
+
+-- Returns the keys of those that were created, in the order given. A taken id is left out.
+create or replace function dtpg.create_instances(p_starts dtpg.start[]) returns bigint[] language plpgsql as $$
+declare
+    v_keys bigint[];
+begin
+    with numbered as materialized (
+        -- Looking first spares a wait for whoever is updating an instance of that id.
+        select nextval('dtpg.keys') as key, s.* from unnest(p_starts) s
+        where not exists (select from dtpg.orchestrations where instance_id = s.instance_id offset 0)),
+    made as (
+        insert into dtpg.orchestrations
+            (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
+             tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
+             trace)
+        select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
+               input, priority, tags, start_at, retry, request_id,
+               parent_key, parent_execution, parent_task, parent_id, trace
+        from numbered
+        order by instance_id  -- so that two creators of the same ids cannot deadlock
+        on conflict (instance_id) do nothing
+        returning key)
+    select array(select key from made order by key) into v_keys;
+    return v_keys;
+end $$;
+
+-- Starts the instance over, under the same id. p_events are those that it carries over.
+create or replace function dtpg.begin_execution(p_key bigint, p_input text, p_version text, p_events text)
+returns dtpg.head[] language plpgsql as $$
+begin
+    perform dtpg.leave_sections(array[p_key]);
+    delete from dtpg.history where key = p_key;
+    delete from dtpg.timers where key = p_key;
+    delete from dtpg.inbox where key = p_key and execution is not null;
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+    insert into dtpg.history (key, turn, events) select p_key, 0, p_events where p_events is not null;
+    update dtpg.orchestrations
+    set status = 'running', execution = execution + 1, turns = (p_events is not null)::integer,
+        input = p_input, version = coalesce(p_version, version), output = null, failure = null,
+        rewind = null, awaited_events = null, updated_at = dtpg.now(),
+        cancelled = cancelled and exists (select from dtpg.inbox where key = p_key and type = 'cancel')
+    where key = p_key;
+    return dtpg.wake(array[p_key]);
+end $$;
+
+-- Everything that follows from instances having been given a final status.
+-- Returns whether that left something in `sends` or parked.
+create or replace function dtpg.end_instances(p_keys bigint[]) returns boolean language plpgsql as $$
+declare
+    v_children bigint[];
+    v_has_leftovers bigint[];
+    v_had_sections boolean := false;
+begin
+    select array_agg(k.key) filter (where o.parent_key is not null),
+           array_agg(k.key) filter (where
+               exists (select from dtpg.inbox where key = k.key offset 0)
+               or exists (select from dtpg.timers where key = k.key offset 0)
+               or exists (select from dtpg.critical_sections where key = k.key offset 0))
+    into v_children, v_has_leftovers
+    from unnest(p_keys) k (key),
+    lateral (select parent_key from dtpg.orchestrations where key = k.key offset 0) o;
+
+    if v_has_leftovers is not null then
+        v_had_sections := dtpg.leave_sections(v_has_leftovers);
+        -- A failed instance keeps its timers and mail, which a rewind needs.
+        v_has_leftovers := array(select key from dtpg.orchestrations
+                                 where key = any (v_has_leftovers) and status <> 'failed');
+        delete from dtpg.inbox where key = any (v_has_leftovers);
+        delete from dtpg.timers where key = any (v_has_leftovers);
+    end if;
+    if v_children is not null then
+        perform dtpg.retry_children(v_children);
+        perform dtpg.tell_parents(v_children);
+    end if;
+    perform dtpg.announce_instances('dtpg_ended', p_keys);
+    return v_had_sections or v_children is not null;
+end $$;
+
+-- Starts over those of the ended children that failed and have an attempt left.
+create or replace function dtpg.retry_children(p_keys bigint[]) returns void language plpgsql as $$
+declare
+    v_child record;
+begin
+    for v_child in
+        select key, retry, dtpg.retry_at(retry, attempt, created_at) as retry_at from dtpg.orchestrations
+        where key = any (p_keys) and status = 'failed' and retry is not null and not cancelled
+          and (rewind -> 'retryable')::boolean
+    loop
+        continue when v_child.retry_at is null;
+        update dtpg.orchestrations set attempt = attempt + 1, start_at = v_child.retry_at
+        where key = v_child.key;
+        perform dtpg.announce(dtpg.begin_execution(
+            v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version', null));
+    end loop;
+end $$;
+
+create or replace function dtpg.tell_parents(p_keys bigint[]) returns void language plpgsql as $$
+begin
+    insert into dtpg.sends (target_id, target_key, execution, task, type, payload)
+    select parent_id, parent_key, parent_execution, parent_task,
+           case when status = 'completed' then 'completed'
+                when cancelled and turns = 0 then 'dropped'
+                else 'failed' end::dtpg.message_type,
+           case status when 'completed' then output when 'failed' then failure
+                else dtpg.failure('OrchestrationTerminatedError',
+                                  format('The orchestration "%s" was terminated.', instance_id)) end
+    from dtpg.orchestrations where key = any (p_keys) and dtpg.has_ended(status);
+end $$;
+
+-- Adds a turn to the history for something that the scheduler itself has done.
+create or replace function dtpg.record_event(p_key bigint, p_type text, p_reason text) returns void
+language plpgsql as $$
+begin
+    with moved as (update dtpg.orchestrations set turns = turns + 1 where key = p_key returning turns)
+    insert into dtpg.history (key, turn, events)
+    select p_key, turns - 1, json_strip_nulls(json_build_array(json_build_object(
+        'type', p_type, 'timestamp', dtpg.now(), 'reason', p_reason)))::text
+    from moved;
+end $$;
+
+-- Ends an instance without a turn. One that is under way loses its item, and is rejected.
+create or replace function dtpg.force_end(p_key bigint, p_status dtpg.status, p_output text, p_failure text)
+returns void language plpgsql as $$
+begin
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+    perform dtpg.announce_instances('dtpg_started', array[key])  -- a wait for its start is over too
+    from dtpg.orchestrations where key = p_key and status = 'pending';
+    update dtpg.orchestrations
+    set status = p_status, output = p_output, failure = p_failure, awaited_events = null,
+        stalled_reason = null, suspended_reason = null, updated_at = dtpg.now()
+    where key = p_key;
+    perform dtpg.end_instances(array[p_key]);
+end $$;
+
+-- The cascade goes through `sends`, so it proceeds in bounded steps that anyone can finish.
+create or replace function dtpg.terminate_instance(p_key bigint, p_output text, p_recursive boolean)
+returns void language plpgsql as $$
+begin
+    delete from dtpg.work_items where key = p_key;
+    if not dtpg.has_ended((select status from dtpg.orchestrations where key = p_key)) then
+        perform dtpg.force_end(p_key, 'terminated', p_output, null);
+        perform dtpg.record_event(p_key, 'ExecutionTerminated', null);
+    end if;
+    insert into dtpg.sends (target_id, target_key, type)
+    select c.instance_id, c.key, 'terminate' from dtpg.orchestrations c
+    where p_recursive and c.parent_key = p_key and (
+        not dtpg.has_ended(c.status)
+        or exists (select from dtpg.orchestrations where parent_key = c.key offset 0)
+        or exists (select from dtpg.work_items where key = c.key offset 0));
+end $$;
+
+-- Only the first request counts, so that a second cannot interrupt the compensation.
+create or replace function dtpg.cancel_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
+declare
+    v_instance record;
+begin
+    update dtpg.orchestrations set cancelled = true, start_at = null
+    where key = p_key and not cancelled and not dtpg.has_ended(status)
+    returning execution = 1 and turns = 0 as has_not_begun into v_instance;
+    if not found then
+        return;
+    elsif v_instance.has_not_begun then  -- so there is nothing to compensate, and no worker is needed
+        update dtpg.orchestrations set rewind = '{"obstacle": "cancelled"}' where key = p_key;
+        perform dtpg.force_end(p_key, 'failed', null, dtpg.failure('OrchestrationCancelledError',
+            concat_ws(': ', 'The orchestration was cancelled', p_reason)));
+    else
+        -- A child that is waiting for its next attempt must not sit the wait out.
+        delete from dtpg.work_items where key = p_key and execution = 0 and task = 0 and position is null;
+        perform dtpg.announce(dtpg.deliver(
+            array[(p_key, 'cancel', null, null, null, p_reason, null, null, null, null, null)::dtpg.message]));
+    end if;
+end $$;
+
+-- Reopens a failed instance. The worker that replays it finds the marker, and reruns what failed.
+create or replace function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
+begin
+    update dtpg.orchestrations
+    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, updated_at = dtpg.now()
+    where key = p_key;
+    perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);
+    perform dtpg.announce(dtpg.wake(array[p_key]));
+end $$;
+
+-- A rewound parent waits for this child again.
+create or replace function dtpg.rewind_child(p_key bigint) returns void language plpgsql as $$
+declare
+    v_child record;
+begin
+    select status, input, retry, rewind ->> 'obstacle' as obstacle into v_child
+    from dtpg.orchestrations where key = p_key;
+    if v_child.status = 'completed' then
+        perform dtpg.tell_parents(array[p_key]);
+    elsif v_child.status = 'failed' and coalesce(v_child.obstacle, 'work') = 'work' then
+        perform dtpg.rewind_instance(p_key, 'Its parent was rewound.');
+    elsif dtpg.has_ended(v_child.status) then
+        delete from dtpg.inbox where key = p_key and type = 'cancel';
+        perform dtpg.announce(dtpg.begin_execution(p_key, v_child.input, null, null));
+    end if;
+end $$;
+
+-- Deletes ended instances with all that is theirs.
+create or replace function dtpg.delete_instances(p_keys bigint[]) returns void language plpgsql as $$
+begin
+    delete from dtpg.work_items where key = any (p_keys);
+    delete from dtpg.timers where key = any (p_keys);
+    delete from dtpg.inbox where key = any (p_keys);
+    delete from dtpg.history where key = any (p_keys);
+    with deleted as (delete from dtpg.orchestrations where key = any (p_keys) returning instance_id)
+    delete from dtpg.receipts where ctid = any (array(
+        select r.ctid from deleted d, lateral (
+            select ctid from dtpg.receipts where target_id = d.instance_id for update skip locked) r));
+end $$;
+
+-- sql/functions/limits.sql
+
+-- Fleet-wide limits. A slot is no record of its own but a claimed item, or an instance that has
+-- begun and not ended, so nothing that ends one can leak it.
+
+-- An orchestration's limit holds back only the first turn.
+create or replace function dtpg.is_gated(p_kind dtpg.kind, p_position bigint) returns boolean
+language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_position) $$;
+
+create or replace function dtpg.slots_in_use(p_limit dtpg.fleet_limits) returns bigint language plpgsql stable as $$
+begin
+    if p_limit.kind <> 'orchestration' then
+        return (select count(*) from (select kind, name from dtpg.work_items where worker_id is not null offset 0) w
+                where w.kind = p_limit.kind and w.name = p_limit.name);
+    end if;
+    return (select count(*) from dtpg.admitted a, lateral (
+                select status, sdk from dtpg.orchestrations where key = a.key offset 0) o
+            where a.name = p_limit.name and not dtpg.has_ended(o.status) and (
+                o.sdk is not null or (select worker_id from dtpg.work_items
+                                      where key = a.key and execution = 0 and task = 0) is not null));
+end $$;
+
+create or replace function dtpg.recent_claims(p_limit dtpg.fleet_limits) returns table (at float8, count integer)
+language sql stable as $$
+    select (c -> 0)::float8, (c -> 1)::integer from jsonb_array_elements((p_limit).recent) c
+    where (c -> 0)::float8 > date_part('epoch', dtpg.now() - (p_limit).per)
+$$;
+
+-- How many more claims the limit allows now.
+create or replace function dtpg.room_in(p_limit dtpg.fleet_limits) returns integer language plpgsql stable as $$
+begin
+    return greatest(0, least(
+        case when p_limit.concurrency > 0 then p_limit.concurrency - dtpg.slots_in_use(p_limit)
+             else p_limit.concurrency end,
+        p_limit.rate - (select coalesce(sum(count), 0) from dtpg.recent_claims(p_limit))));
+end $$;
+
+-- The same by name, and null where there is no limit.
+create or replace function dtpg.room_for(p_kind dtpg.kind, p_name text) returns integer
+language plpgsql stable security definer as $$
+begin
+    return (select dtpg.room_in(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+end $$;
+
+-- Takes the limit for the rest of the transaction, and only then counts. Returns null if another
+-- claim has it just now.
+create or replace function dtpg.enter_limit(p_kind dtpg.kind, p_name text) returns integer language plpgsql as $$
+declare
+    v_limit dtpg.fleet_limits;
+begin
+    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name
+    for update skip locked;
+    if not found then
+        return null;
+    elsif p_kind = 'orchestration' then
+        delete from dtpg.admitted a where a.name = p_name and coalesce(
+            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true);
+    end if;
+    return dtpg.room_in(v_limit);
+end $$;
+
+-- Notes that these instances run. Any turn does, so that a rewound instance counts again.
+create or replace function dtpg.admit(p_name text, p_keys bigint[]) returns void language plpgsql as $$
+begin
+    insert into dtpg.admitted (name, key)
+    select l.name, unnest(p_keys) from dtpg.fleet_limits l where l.kind = 'orchestration' and l.name = p_name
+    on conflict do nothing;
+end $$;
+
+-- A rewound instance's turns are not held back, so the rewind itself needs a slot for each that it
+-- reopens. Takes their limits for the rest of the transaction, and returns a name that has too few.
+create or replace function dtpg.name_without_slots(p_names text[]) returns text language plpgsql as $$
+begin
+    perform from dtpg.fleet_limits where kind = 'orchestration' and name = any (p_names)
+    order by name for update;
+    return (select min(l.name) from dtpg.fleet_limits l
+            where l.kind = 'orchestration' and l.name = any (p_names)
+              and dtpg.slots_in_use(l) + cardinality(array_positions(p_names, l.name)) > l.concurrency);
+end $$;
+
+-- Seconds until a rate that is used up allows more, and otherwise null.
+create or replace function dtpg.rate_wait(p_limit dtpg.fleet_limits) returns float8 language plpgsql stable as $$
+begin
+    return (select min(at) - date_part('epoch', dtpg.now() - p_limit.per)
+            from dtpg.recent_claims(p_limit) having sum(count) >= p_limit.rate);
+end $$;
+
+-- Charges these claims to the limit. Returns dtpg.rate_wait.
+create or replace function dtpg.charge_limit(p_kind dtpg.kind, p_name text, p_keys bigint[]) returns float8
+language plpgsql as $$
+declare
+    v_limit dtpg.fleet_limits;
+    -- The statement's time may be long past, after a wait for a lock.
+    v_now float8 := date_part('epoch', dtpg.now() + (clock_timestamp() - statement_timestamp()));
+    v_per float8;
+begin
+    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    if v_limit.rate is null then
+        return null;
+    end if;
+
+    v_per := date_part('epoch', v_limit.per);
+    if cardinality(p_keys) > 0 then
+        -- A group expires with its last claim, so no window of that length ever holds too many.
+        update dtpg.fleet_limits set recent = (
+            select jsonb_agg(jsonb_build_array(at, count)) from (
+                select max(at) as at, sum(count) as count
+                from (select * from dtpg.recent_claims(v_limit)
+                      union all select v_now, cardinality(p_keys)) c
+                group by floor(at / v_per * 100)) g)
+        where kind = p_kind and name = p_name returning * into v_limit;
+    end if;
+    return dtpg.rate_wait(v_limit);
+end $$;
+
+-- The queues that limits may be holding back. A worker forgets such a queue, so whatever may have
+-- freed a slot must offer them again. With p_filters, only the names in those. A caller that has
+-- already done its freeing leaves out the limits that are still full.
+create or replace function dtpg.limited_heads(p_filters jsonb default null, p_unless_full boolean default false)
+returns dtpg.head[] language plpgsql as $$
+begin
+    return array(
+        select unnest(q.heads) from dtpg.fleet_limits l, lateral (
+            select array(select h from dtpg.queue_heads(l.kind, l.name) h
+                         where dtpg.is_gated(h.kind, h.position)) as heads offset 0) q
+        where coalesce(p_filters -> l.kind::text ? l.name, p_filters is null)
+          and l.concurrency is distinct from 0
+          and case when q.heads = '{}' then false
+                   when p_unless_full and l.concurrency > 0 then dtpg.slots_in_use(l) < l.concurrency
+                   else true end);
+end $$;
+
+-- Waits for a limit that is being set or removed, and keeps the next out until this commits.
+create or replace function dtpg.hold_limits_steady() returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
+end $$;
+
+create or replace function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
+declare
+    v_newest bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0);
+    v_live bigint[];
+begin
+    perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    if p_limit.kind = 'orchestration'
+       and not exists (select from dtpg.fleet_limits where kind = p_limit.kind and name = p_limit.name)
+    then
+        -- The long search comes before the workers are held up.
+        v_live := array(select key from dtpg.orchestrations
+                        where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
+    end if;
+
+    -- Waits for the claims under way, which did not know of it. Every later one does.
+    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg.leases;
+    insert into dtpg.fleet_limits (kind, name, concurrency, rate, per)
+    values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
+    on conflict (kind, name) do update
+    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+
+    if v_live is not null then
+        insert into dtpg.admitted (name, key)
+        select o.name, o.key
+        from (select * from dtpg.orchestrations where key = any (v_live)
+              union all select * from dtpg.orchestrations where key > v_newest) o
+        where o.kind = 'orchestration' and o.name = p_limit.name and (
+            o.sdk is not null or (select worker_id from dtpg.work_items
+                                  where key = o.key and execution = 0 and task = 0) is not null)
+        on conflict do nothing;
+    end if;
+    perform dtpg.announce(array(select h from dtpg.queue_heads(p_limit.kind, p_limit.name) h));
+end $$;
+
+create or replace function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    delete from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
+    perform dtpg.announce(array(select h from dtpg.queue_heads(p_kind, p_name) h));
+end $$;
+
+create or replace function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint
+language plpgsql stable security definer as $$
+begin
+    return (select dtpg.slots_in_use(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+end $$;
+
+-- sql/functions/mail.sql
+
+-- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
+-- possibly an empty one: what does not fit is left for its next turn.
+create or replace function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
+begin
+    return (
+        select json_agg(json_build_array(
+                   m.key, m.id, m.type, m.execution, m.task, m.name, m.payload, m.sender_key,
+                   m.worker_id, m.worker, m.attempt, m.started_at))
+        from (select i.*, sum(dtpg.size(i.payload)) over (rows unbounded preceding)
+                              - dtpg.size(i.payload) as before
+              from unnest(p_keys) k (key),
+              lateral (select kind, read_to, locked_by, one_by_one_to
+                       from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select * from dtpg.inbox i
+                       where i.key = k.key and i.id > o.read_to
+                         and i.id < case when o.kind = 'entity'
+                                         then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
+                                         else 9223372036854775807 end
+                         and dtpg.is_admitted(i.sender_key, o.locked_by)
+                       order by i.id
+                       limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i
+              limit 20000) m
+        where m.before < dtpg.batch_bytes());
+end $$;
+
+-- sql/functions/managing.sql
+
+-- What a client does to an instance. None of it needs a worker, and all of it is safe to repeat.
+
+create or replace function dtpg.find_orchestration(p_instance_id text, p_lock boolean default false)
+returns dtpg.orchestrations language plpgsql as $$
+declare
+    v_instance dtpg.orchestrations;
+begin
+    loop
+        select * into v_instance from dtpg.orchestrations where instance_id = p_instance_id;
+        exit when not found or not p_lock;
+        select * into v_instance from dtpg.orchestrations where key = v_instance.key for no key update;
+        exit when found;  -- else it was deleted during the wait, perhaps to make way for a successor
+    end loop;
+    if v_instance.kind is distinct from 'orchestration' then
+        raise exception 'No orchestration has the id "%".', left(p_instance_id, 512) using errcode = 'DT404';
+    end if;
+    -- Returning them would read them whole, and each may be 16 MiB.
+    v_instance.input := null; v_instance.output := null; v_instance.custom_status := null;
+    return v_instance;
+end $$;
+
+-- Carries a termination on through the descendants, and says whether there is more to do.
+create or replace function dtpg.continue_termination() returns boolean language plpgsql as $$
+begin
+    perform dtpg.announce((dtpg.relay()).heads);
+    if dtpg.next_send_at() <= dtpg.now() then
+        perform dtpg.announce_chores();
+    end if;
+    return exists (select from dtpg.sends where type = 'terminate');
+end $$;
+
+-- Activities that are scheduled go on, and their results wait in the inbox.
+create or replace function dtpg.suspend(p_instance dtpg.orchestrations, p_reason text) returns void language plpgsql as $$
+begin
+    if p_instance.status in ('pending', 'running') then
+        delete from dtpg.work_items where key = p_instance.key and execution = 0 and task = 0;
+        update dtpg.orchestrations set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
+        where key = p_instance.key;
+        perform dtpg.announce_instances('dtpg_started', array[p_instance.key]);
+    end if;
+end $$;
+
+create or replace function dtpg.resume(p_instance dtpg.orchestrations) returns void language plpgsql as $$
+begin
+    if p_instance.status = 'suspended' then
+        update dtpg.orchestrations
+        set status = case when execution = 1 and turns = 0 then 'pending' else 'running' end::dtpg.status,
+            suspended_reason = null, updated_at = dtpg.now()
+        where key = p_instance.key;
+        perform dtpg.announce(dtpg.wake(array[p_instance.key]));
+    end if;
+end $$;
+
+create or replace function dtpg.rewind(p_instance dtpg.orchestrations, p_reason text, p_force boolean)
+returns void language plpgsql as $$
+declare
+    v_obstacle text := p_instance.rewind ->> 'obstacle';
+    v_risky_id text;
+    v_reopened text[];
+    v_full_name text;
+begin
+    if p_instance.status <> 'failed' then
+        raise exception 'The orchestration "%" is %. Only a failed one can be rewound.',
+            p_instance.instance_id, p_instance.status using errcode = 'DT412';
+    elsif v_obstacle <> 'work' then
+        raise exception 'The orchestration "%" cannot be rewound: %. Restart it instead.',
+            p_instance.instance_id,
+            case v_obstacle when 'cancelled' then 'it was cancelled'
+                            when 'section' then 'it failed in a critical section, whose locks are gone'
+                            else 'its history is full' end
+            using errcode = 'DT412';
+    end if;
+
+    with recursive failed as (
+        select p_instance.key, p_instance.execution, p_instance.instance_id collate "C" as instance_id,
+               p_instance.name collate "C" as name, p_instance.status, p_instance.rewind
+        union all
+        select c.* from failed f, jsonb_array_elements(f.rewind -> 'tasks') t (task), lateral (
+            select key, execution, instance_id, name, status, rewind from dtpg.orchestrations
+            where parent_key = f.key and parent_task = t.task::integer
+              and parent_execution = f.execution offset 0) c)
+    select (array_agg(instance_id) filter (where status = 'terminated' or rewind ? 'obstacle'))[1],
+           array_agg(name) filter (where status in ('failed', 'terminated'))
+    into v_risky_id, v_reopened from failed;
+    if v_risky_id is not null and not p_force then
+        raise exception 'Rewinding would repeat or ignore work that "%" has done, such as a compensation. Pass force=True if that is safe.',
+            v_risky_id using errcode = 'DT412';
+    end if;
+    v_full_name := dtpg.name_without_slots(v_reopened);
+    if v_full_name is not null and not p_force then
+        raise exception 'Rewinding "%" would pass the concurrency limit of "%". Wait for a free slot, or pass force=True to go over it.',
+            p_instance.instance_id, v_full_name using errcode = 'DT412';
+    end if;
+    perform dtpg.admit(p_instance.name, array[p_instance.key]);
+    perform dtpg.rewind_instance(p_instance.key, p_reason);
+end $$;
+
+create or replace function dtpg.restart(p_instance dtpg.orchestrations, p_new_id text, p_request_id uuid)
+returns void language plpgsql as $$
+begin
+    if p_instance.request_id = p_request_id then
+        return;  -- a retry, and the first try got through
+    elsif not dtpg.has_ended(p_instance.status) then
+        raise exception 'The orchestration "%" is %. Terminate it before restarting it.',
+            p_instance.instance_id, p_instance.status using errcode = 'DT412';
+    end if;
+    perform dtpg.start_many(jsonb_build_object(
+        'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
+        'priority', p_instance.priority, 'tags', p_instance.tags, 'reuse_id_policy', 'if_finished',
+        'instances', jsonb_build_array(jsonb_build_array(
+            p_new_id, (select input from dtpg.orchestrations where key = p_instance.key)))));
+end $$;
+
+-- sql/functions/messages.sql
+
+-- Puts messages in the inboxes of locked instances, in order, and wakes those.
+-- A failed instance keeps its mail for a rewind. An answer to an earlier execution is dropped.
+create or replace function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_orchestrations bigint[];
+    v_entities bigint[];
+begin
+    if coalesce(cardinality(p_messages), 0) = 0 then
+        return '{}';
+    end if;
+    with accepted as materialized (
+        select m.*, o.kind from unnest(p_messages) m, lateral (
+            select kind, status, execution from dtpg.orchestrations where key = m.key offset 0) o
+        where o.kind = 'entity' or o.status not in ('completed', 'terminated')
+                                   and coalesce(m.execution = o.execution, true)),
+    stored as (
+        insert into dtpg.inbox
+            (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
+        select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
+        from accepted)
+    select array_agg(distinct key) filter (where kind = 'orchestration'),
+           array_agg(distinct key) filter (where kind = 'entity')
+    into v_orchestrations, v_entities from accepted;
+
+    return case when v_orchestrations is not null then dtpg.wake(v_orchestrations) end
+        || case when v_entities is not null then dtpg.wake_entities(v_entities) end;
+end $$;
+
+-- Delivers the oldest sends whose targets are not locked by someone else. Delivering one may
+-- cause another, as when a lock passes from entity to entity, so it goes a few rounds.
+create or replace function dtpg.relay(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+declare
+    v_targets text[];
+    v_round record;
+    v_total integer := 0;
+begin
+    heads := '{}';
+    for v_rounds in 1 .. 4 loop
+        v_targets := array(
+            select distinct target_id from (
+                select s.target_id
+                from (select target_id from dtpg.sends where id > 0 and due_at <= dtpg.now()
+                      order by due_at, id offset 0) s
+                where coalesce(
+                    (select true from dtpg.orchestrations where instance_id = s.target_id
+                     for no key update skip locked),
+                    not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0))
+                limit 1000) s);
+        exit when v_targets = '{}';
+        v_round := dtpg.relay_to(v_targets);
+        heads := heads || v_round.heads;
+        v_total := v_total + v_round.moved;
+        exit when v_round.moved = 0 or v_total >= 1000;
+    end loop;
+    progressed := v_total > 0;
+end $$;
+
+-- Delivers a prefix of each target's due sends. Ids commit out of order, so the rows that were
+-- seen are deleted, never a range. Order holds for each sender.
+create or replace function dtpg.relay_to(p_targets text[], out heads dtpg.head[], out moved integer)
+language plpgsql as $$
+declare
+    v_ids text[];
+    v_keys bigint[];
+    v_messages dtpg.message[];
+    v_sent_at timestamptz[];
+    v_commands dtpg.message[];
+    v_command dtpg.message;
+    v_dropped integer := 0;
+begin
+    perform dtpg.create_entities(p_targets);
+    select array_agg(t.id), array_agg(o.key) into v_ids, v_keys
+    from unnest(p_targets) t (id), lateral (
+        select key from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
+
+    with due as (
+        select t.key, s.item,
+               sum(s.bytes) over (rows unbounded preceding) - s.bytes as before
+        from unnest(v_ids, v_keys) t (id, key), lateral (
+            select ctid as item, dtpg.size(payload) as bytes from dtpg.sends
+            where target_id = t.id and due_at <= dtpg.now() order by due_at, id limit 1000) s
+        limit 5000),
+    taken as (
+        delete from dtpg.sends s using due d where s.ctid = d.item and d.before < dtpg.batch_bytes()
+        returning s.due_at, s.id, s.created_at, coalesce(s.target_key = d.key, true) as is_meant,
+                  s.type in ('cancel', 'terminate', 'rewind') as is_command,
+                  (d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
+                   s.worker_id, s.worker, s.attempt, s.started_at)::dtpg.message as message)
+    select count(*),
+           array_agg(message order by due_at, id) filter (where is_meant and not is_command),
+           array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),
+           array_agg(message order by due_at, id) filter (where is_meant and is_command)
+    into moved, v_messages, v_sent_at, v_commands from taken;
+    if v_messages is not null and (select due_at from dtpg.timers order by due_at limit 1) <= dtpg.now() then
+        v_messages := dtpg.with_earlier_timers(v_messages, v_sent_at);
+    end if;
+
+    heads := dtpg.deliver(v_messages);
+    foreach v_command in array coalesce(v_commands, '{}') loop
+        case v_command.type
+            when 'cancel' then perform dtpg.cancel_instance(v_command.key, v_command.payload);
+            when 'terminate' then perform dtpg.terminate_instance(v_command.key, v_command.payload, true);
+            when 'rewind' then perform dtpg.rewind_child(v_command.key);
+        end case;
+    end loop;
+
+    if coalesce(cardinality(v_ids), 0) < cardinality(p_targets) then
+        delete from dtpg.sends where ctid = any (array(
+            select s.ctid from unnest(p_targets) t (id), lateral (
+                select ctid from dtpg.sends where target_id = t.id for update skip locked) s
+            where t.id not like '@%'
+              and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)));
+        get diagnostics v_dropped = row_count;
+    end if;
+    moved := moved + v_dropped;
+end $$;
+
+-- Whether an event has beaten its deadline must not depend on when a worker was there to sweep.
+-- So timers that fell due before a message was sent are fired ahead of it, and dtpg.fire_timers
+-- leaves an instance alone while it has sends.
+create or replace function dtpg.with_earlier_timers(p_messages dtpg.message[], p_sent_at timestamptz[])
+returns dtpg.message[] language plpgsql as $$
+declare
+    v_merged dtpg.message[];
+begin
+    with sent as (
+        -- A running maximum, so that the messages keep their order.
+        select place, (p_messages[place]).key, p_messages[place] as message,
+               max(at) over (partition by (p_messages[place]).key order by place) as at
+        from unnest(p_sent_at) with ordinality s (at, place)),
+    fired as (
+        delete from dtpg.timers where ctid = any (array(
+            select t.ctid from (select key, max(at) as at from sent group by key) s,
+            lateral (select ctid, due_at from dtpg.timers where key = s.key offset 0) t
+            where t.due_at <= s.at))
+        returning key, execution, task, due_at)
+    select array_agg(message order by at, is_sent, place) into v_merged from (
+        select message, at, true as is_sent, place from sent
+        union all
+        select dtpg.timer_fired(key, execution, task), due_at, false, task from fired) m;
+    return v_merged;
+end $$;
+
+create or replace function dtpg.timer_fired(p_key bigint, p_execution integer, p_task integer) returns dtpg.message
+language sql immutable as $$
+    select (p_key, 'timer', p_execution, p_task, null, null, null, null, null, null, null)::dtpg.message
+$$;
+
+-- For a caller that commits at once: it delivers what it can itself, and leaves the rest to workers.
+create or replace function dtpg.relay_now(p_target_id text) returns void language plpgsql as $$
+begin
+    perform dtpg.announce((dtpg.relay_to(array[p_target_id])).heads);
+    if dtpg.next_send_at() <= dtpg.now() + interval '2 seconds' then
+        perform dtpg.announce_chores();
+    end if;
+end $$;
+
+create or replace function dtpg.next_send_at() returns timestamptz language plpgsql stable as $$
+begin
+    return (select due_at from dtpg.sends where id > 0 order by due_at, id limit 1);
+end $$;
+
+-- sql/functions/notifying.sql
+
+-- Notifications are hints: polling alone would be correct. Any role may listen, so they carry
+-- hashes and keys, never a user's text.
+--
+-- A notifying transaction holds one lock of the whole cluster until its commit is flushed and
+-- replicated, so such commits go one at a time. Workers and clients therefore collect theirs, and
+-- send them just after the commit, in a transaction that has nothing to flush.
+
+create or replace function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
+declare
+    v_collected text := current_setting('dtpg.notifications', true);
+begin
+    if v_collected <> '' then
+        v_collected := set_config(
+            'dtpg.notifications', v_collected || p_channel || ':' || p_payload || ';', true);
+    else
+        perform pg_notify(p_channel, p_payload);
+    end if;
+end $$;
+
+create or replace function dtpg.send_notifications(p_collected text) returns void language plpgsql
+set search_path = pg_catalog, pg_temp as $$
+begin
+    perform pg_notify(split_part(n, ':', 1), split_part(n, ':', 2))
+    from string_to_table(btrim(p_collected, ';'), ';') n;
+end $$;
+
+create or replace function dtpg.channel(p_kind dtpg.kind, p_name text) returns text language sql stable as $$
+    select 'dtpg_' || to_hex(hashtextextended(p_kind::text || ':' || p_name, 0))
+$$;
+
+create or replace function dtpg.version_tag(p_version text) returns text language sql immutable as $$
+    select case when p_version = '' then '' else to_hex(hashtextextended(p_version, 0)) end
+$$;
+
+-- Tells the hosts of these queues where their new work begins.
+create or replace function dtpg.announce(p_heads dtpg.head[]) returns void language plpgsql as $$
+begin
+    if cardinality(p_heads) > 0 then
+        perform dtpg.notify(dtpg.channel(h.kind, h.name), h.position || ' ' || dtpg.version_tag(h.version))
+        from unnest(p_heads) h;
+    end if;
+end $$;
+
+-- Tells every worker that a sweep has something to do, or will soon.
+create or replace function dtpg.announce_chores() returns void language plpgsql as $$
+begin
+    perform dtpg.notify('dtpg_chores', '');
+end $$;
+
+-- Tells waiting clients which instances have started or ended, or a worker which have mail.
+create or replace function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
+language plpgsql as $$
+begin
+    for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
+        perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));
+    end loop;
+end $$;
+
+-- A flood of single starts would wake every listener for each. So in any 50 ms only the first 25
+-- announce themselves, the next tells the workers to look when that time is up, and the rest
+-- stay quiet. Returns until when this request may stay quiet, or null.
+create or replace function dtpg.join_flood() returns timestamptz language plpgsql security definer as $$
+declare
+    v_period bigint := floor(date_part('epoch', clock_timestamp()) * 20);
+    v_place bigint := nextval('dtpg.flood') - (v_period << 20);
+begin
+    if v_place < 0 or v_place >= 2 << 20 then  -- a new period, or the clock was set back
+        v_place := setval('dtpg.flood', v_period << 20);
+    elsif v_place = 25 then
+        perform dtpg.notify('dtpg_chores', 'flood');
+    elsif v_place between 26 and (1 << 20) - 1 then
+        return to_timestamp((v_period + 1) / 20.0);
+    end if;
+    return null;
+end $$;
+
+-- How a client calls `dtpg.request`.
+create or replace procedure dtpg.submit(p_operation text, p_request jsonb, inout reply text default null)
+language plpgsql as $$
+declare
+    v_notifications pg_catalog.text;
+    v_quiet_until pg_catalog.timestamptz;
+begin
+    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
+    reply := dtpg.request(p_operation, p_request);
+    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
+        v_quiet_until := dtpg.join_flood();
+    end if;
+    v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    commit;
+    if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
+        perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
+end $$;
+
+-- sql/functions/purging.sql
+
+-- Purging goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
+
+-- Deletes up to 1000 of these ended instances and, if asked, of their ended descendants. The
+-- deepest go first, so that the rest can still be found from the roots.
+create or replace function dtpg.purge_step(p_roots bigint[], p_recursive boolean, out deleted integer, out is_done boolean)
+language plpgsql as $$
+declare
+    v_candidates bigint[];
+    v_keys bigint[];
+begin
+    with recursive tree as (
+        select key, 0 as depth from dtpg.orchestrations
+        where key = any (p_roots) and dtpg.has_ended(status)
+        union all
+        -- A step's worth of children is enough: they fill it, and keep their parent out of it.
+        select c.key, t.depth + 1 from tree t, lateral (
+            select key from dtpg.orchestrations
+            where parent_key = t.key and dtpg.has_ended(status) limit 1000) c
+        where p_recursive)
+    select array(select key from tree group by key order by max(depth) desc, key limit 1000)
+    into v_candidates;
+
+    v_keys := array(select key from dtpg.orchestrations
+                    where key = any (v_candidates) and dtpg.has_ended(status)
+                    order by key for no key update);
+    perform dtpg.delete_instances(v_keys);
+    deleted := cardinality(v_keys);
+    is_done := cardinality(v_candidates) < 1000;
+end $$;
+
+-- Goes through the instances after the key p_filter.after. Returns [deleted, the next `after` or null].
+create or replace function dtpg.purge_matching(p_filter jsonb) returns json language plpgsql as $$
+declare
+    v_after bigint := p_filter -> 'after';
+    v_roots bigint[];
+    v_last bigint;
+    v_step record;
+begin
+    select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter))
+    into v_last, v_roots
+    from (select key, o as instance from dtpg.orchestrations o where key > v_after order by key limit 900) o;
+    v_step := dtpg.purge_step(v_roots, p_filter ? 'recursive');
+    return json_build_array(v_step.deleted, case when v_step.is_done then v_last else v_after end);
+end $$;
+
+-- sql/functions/queues.sql
+
+-- A queue is the ready items of one route (kind, name, version) and one rank. The rank is the top
+-- byte of an item's position, so a queue is a single range of the index and lower goes first.
+-- Each priority has three ranks, its lanes:
+--   0  activities, entities, and instances that dtpg's own workers have begun
+--   1  instances that Microsoft's SDKs have begun
+--   2  new instances, which any may begin
+-- After the lowest priority come the suspects: items that may be what kills their workers.
+
+create or replace function dtpg.next_position(p_priority integer, p_lane integer) returns bigint
+language sql as $$ select (((9 - p_priority) * 3 + p_lane)::bigint << 56) | nextval('dtpg.positions') $$;
+
+create or replace function dtpg.suspects_priority() returns integer language sql immutable as 'select -10';
+
+create or replace function dtpg.lane(p_position bigint) returns integer
+language sql immutable as 'select ((p_position >> 56) % 3)::integer';
+
+create or replace function dtpg.is_new(p_position bigint) returns boolean
+language sql immutable as 'select dtpg.lane(p_position) = 2';
+
+create or replace function dtpg.lane_for(p_kind dtpg.kind, p_sdk boolean) returns integer language sql immutable as $$
+    select case when p_kind = 'orchestration' then coalesce(p_sdk::integer, 2) else 0 end
+$$;
+
+create or replace function dtpg.lane_of(p_kind dtpg.kind, p_key bigint) returns integer language plpgsql stable as $$
+begin
+    return dtpg.lane_for(p_kind, case when p_kind = 'orchestration'
+                                      then (select sdk from dtpg.orchestrations where key = p_key) end);
+end $$;
+
+create or replace function dtpg.queue_end(p_position bigint) returns bigint
+language sql immutable as 'select ((p_position >> 56) + 1) << 56';
+
+-- Of these places, the first in each queue.
+create or replace function dtpg.earliest(p_places dtpg.head[]) returns dtpg.head[] language plpgsql immutable as $$
+begin
+    if cardinality(p_places) <= 1 then
+        return p_places;
+    end if;
+    return array(select (kind, name, version, min(position))::dtpg.head from unnest(p_places)
+                 group by kind, name, version, dtpg.queue_end(position));
+end $$;
+
+-- The head of every queue that has work, or only of one name's. It hops from queue to queue, so
+-- its cost follows their number, not the backlog or the names declared.
+create or replace function dtpg.queue_heads(p_kind dtpg.kind default null, p_name text default null)
+returns setof dtpg.head language plpgsql stable as $$
+declare
+    v_head dtpg.head := (coalesce(p_kind, 'orchestration'), coalesce(p_name, ''), '', 0);
+begin
+    loop
+        if p_name is null then
+            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
+            where w.worker_id is null and w.position is not null
+              and (w.kind, w.name, w.version, w.position)
+                  >= (v_head.kind, v_head.name, v_head.version, v_head.position)
+            order by w.kind, w.name, w.version, w.position limit 1;
+        else  -- by equality, or it would run on through the dead rows of other names
+            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
+            where w.worker_id is null and w.position is not null and w.kind = p_kind and w.name = p_name
+              and (w.version, w.position) >= (v_head.version, v_head.position)
+            order by w.version, w.position limit 1;
+        end if;
+        exit when not found;
+        return next v_head;
+        v_head.position := dtpg.queue_end(v_head.position);
+    end loop;
+end $$;
+
+-- Gives each of these locked instances its own work item, unless it cannot run. If it has one that
+-- a worker holds, that worker is told to come for the mail.
+create or replace function dtpg.wake(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_holder record;
+    v_heads dtpg.head[] := '{}';
+begin
+    for v_holder in  -- null: they have no item; 0: it is waiting for a worker
+        select (select coalesce(worker_id, 0) from dtpg.work_items
+                where key = k.key and execution = 0 and task = 0) as worker_id,
+               array_agg(k.key order by k.place) as keys
+        from unnest(p_keys) with ordinality k (key, place) group by 1
+    loop
+        if v_holder.worker_id is null then
+            v_heads := dtpg.enqueue(v_holder.keys);
+        elsif v_holder.worker_id <> 0 then
+            perform dtpg.announce_instances('dtpg_worker_' || v_holder.worker_id, v_holder.keys);
+        end if;
+    end loop;
+    return v_heads;
+end $$;
+
+-- The same for instances that are known to have no work item.
+create or replace function dtpg.enqueue(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_heads dtpg.head[];
+begin
+    with made as (
+        insert into dtpg.work_items
+            (key, execution, task, kind, name, version, priority, bytes, created_at, ready_at,
+             position, due_at)
+        select k.key, 0, 0, o.kind, o.name, o.version, o.priority, o.bytes, dtpg.now(), dtpg.now(),
+               case when o.later is null then dtpg.next_position(o.priority, dtpg.lane_for(o.kind, o.sdk)) end,
+               o.later
+        from unnest(p_keys) k (key), lateral (
+            select kind, name, version, priority, sdk,
+                   dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
+                   case when start_at > dtpg.now() then start_at end as later
+            from dtpg.orchestrations where key = k.key and status in ('pending', 'running') offset 0) o
+        returning kind, name, version, position)
+    select array(select (kind, name, version, position)::dtpg.head from made where position is not null)
+    into v_heads;
+    return dtpg.earliest(v_heads);
+end $$;
+
+-- sql/functions/reading.sql
+
+-- What clients read. Times are in UTC: further east, a distant timer would fall in the year 10000.
+
+-- What a live instance waits for: its first hundred of each sort. It is inlined, so that a page of
+-- instances starts its large plan once.
+create or replace function dtpg.waits_of(p_key bigint, p_execution integer, p_events jsonb, p_updated_at timestamptz)
+returns table (waits json) language sql stable as $$
+    select json_agg(w order by w.since) from (
+        (select kind::text, name, nullif(version, '') as version, created_at as since,
+                case when worker_id is not null then 'running'
+                     when position is null then 'delayed'
+                     when exists (select from dtpg.fleet_limits) and dtpg.is_gated(kind, position)
+                          and dtpg.room_for(kind, name) = 0 then 'limited'
+                     else 'pending' end as state,
+                due_at as until, attempt, last_failure, null as instance_id,
+                (select count(*) from dtpg.live_hosts(kind, name, version)) as live_workers
+         from dtpg.work_items where key = p_key and execution in (0, p_execution)
+         order by execution, task limit 100)
+        union all
+        (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null
+         from dtpg.timers where key = p_key order by task limit 100)
+        union all
+        (select 'event', e.key, null, e.value::timestamptz, 'pending', null, null, null, null, null
+         from jsonb_each_text(p_events) e limit 100)
+        union all
+        (select 'orchestration', name, nullif(version, ''), created_at, status::text, start_at,
+                attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version))
+         from dtpg.orchestrations
+         where parent_key = p_key and parent_execution = p_execution and not dtpg.has_ended(status)
+         limit 100)
+        union all
+        (select case when i.type = 'lock' then 'lock' else 'entity' end, e.name, null,
+                p_updated_at, 'pending', null, null, null, e.instance_id,
+                (select count(*) from dtpg.live_hosts('entity', e.name, ''))
+         from (select key, type from dtpg.inbox
+               where sender_key = p_key and type in ('operation', 'lock')
+                 and task is not null and execution = p_execution
+                 and (type = 'operation'  -- a withdrawn lock request stays until its turn comes
+                      or task = (select task from dtpg.critical_sections where key = p_key))
+               limit 100) i,
+         lateral (select name, instance_id from dtpg.orchestrations where key = i.key offset 0) e)
+    ) w
+$$;
+
+-- An instance's state, in the order of `StateRow` in dtpg/client/states.py.
+create or replace function dtpg.state_of(p_instance dtpg.orchestrations, p_payloads boolean, p_waits json)
+returns text language sql stable as $$
+    select json_build_array(
+        (p_instance).instance_id, (p_instance).key, (p_instance).execution, (p_instance).turns,
+        (p_instance).request_id,
+        (p_instance).name, nullif((p_instance).version, ''), (p_instance).status,
+        (p_instance).created_at, (p_instance).updated_at,
+        case when p_payloads then (p_instance).input end,
+        case when p_payloads then (p_instance).output end,
+        case when p_payloads then (p_instance).custom_status end,
+        (p_instance).failure, (p_instance).tags, (p_instance).parent_id, (p_instance).stalled_reason,
+        case when not dtpg.has_ended((p_instance).status) then p_waits end,
+        (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at)::text
+$$;
+
+-- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
+-- 'started', 'ended', or null for any.
+create or replace function dtpg.read_states(p_ids jsonb, p_payloads boolean, p_until text)
+returns table (instance_id text, key bigint, state text)
+language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    if p_until = 'ended' then  -- such a state has no waits, and is spared starting their plan
+        return query
+        select i.id, o.key, o.state from jsonb_array_elements_text(p_ids) i (id), lateral (
+            select o.key, case when dtpg.has_ended(o.status) then dtpg.state_of(o, p_payloads, null) end as state
+            from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+        return;
+    end if;
+    return query
+    select i.id, o.key, o.state from jsonb_array_elements_text(p_ids) i (id), lateral (
+        select o.key, case when p_until is null or o.status <> 'pending' then dtpg.state_of(o, p_payloads, (
+                   select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
+               end as state
+        from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+end $$;
+
+create or replace function dtpg.matches(p_instance dtpg.orchestrations, p_filter jsonb) returns boolean
+language sql stable as $$
+    select (p_instance).kind = 'orchestration'
+       and coalesce((p_instance).name = p_filter ->> 'name', true)
+       and coalesce((p_instance).version = p_filter ->> 'version', true)
+       and coalesce(p_filter -> 'statuses' ? (p_instance).status::text, true)
+       and coalesce((p_instance).created_at >= (p_filter ->> 'created_from')::timestamptz, true)
+       and coalesce((p_instance).created_at < (p_filter ->> 'created_to')::timestamptz, true)
+       and coalesce(starts_with((p_instance).instance_id, p_filter ->> 'prefix'), true)
+       and coalesce(coalesce((p_instance).tags, '{}') @> (p_filter -> 'tags'), true)
+       and coalesce(((p_instance).stalled_reason is not null) = (p_filter -> 'stalled')::boolean, true)
+$$;
+
+-- A page of the instances that match, oldest first, after the key p_after.
+create or replace function dtpg.query_states(p_filter jsonb, p_payloads boolean, p_after bigint, p_limit integer)
+returns setof text language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return query
+    select dtpg.state_of(o, p_payloads, (
+        select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
+    from dtpg.orchestrations o
+    where o.key > p_after and dtpg.matches(o, p_filter) order by o.key limit p_limit;
+end $$;
+
+-- A page of the entities whose ids begin with p_filter.prefix, in id order, after the id p_after.
+create or replace function dtpg.query_entities(p_filter jsonb, p_after text, p_limit integer)
+returns setof text language plpgsql stable security definer as $$
+declare
+    v_prefix text := p_filter ->> 'prefix';
+    v_last text := case when p_filter ? 'exact' then v_prefix else v_prefix || chr(1114111) end;
+begin
+    return query
+    select json_build_array(
+               o.instance_id, o.updated_at, case when p_filter ? 'include_state' then o.output end,
+               (select instance_id from dtpg.orchestrations where key = o.locked_by),
+               (select count(*) from dtpg.inbox where key = o.key and type = 'operation'))::text
+    from dtpg.orchestrations o
+    where o.instance_id >= v_prefix and o.instance_id <= v_last and o.instance_id > p_after
+      and o.kind = 'entity' and (o.output is not null or p_filter ? 'include_transient')
+      and coalesce(o.updated_at >= (p_filter ->> 'modified_from')::timestamptz, true)
+      and coalesce(o.updated_at < (p_filter ->> 'modified_to')::timestamptz, true)
+    order by o.instance_id limit p_limit;
+end $$;
+
+-- sql/functions/reaping.sql
+
+-- Takes the work of dead workers back. A lease lasts four seconds once the worker's own connection
+-- has closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
+create or replace function dtpg.reap() returns void language plpgsql as $$
+declare
+    v_lease dtpg.leases;
+    v_held record;
+begin
+    for v_lease in
+        select * from dtpg.leases where seen_at < dtpg.now() - interval '4 seconds'
+        for update skip locked
+    loop
+        continue when v_lease.seen_at >= dtpg.now() - interval '1 minute' and not (
+            v_lease.direct and pg_try_advisory_xact_lock(hashtext('dtpg alive'), v_lease.worker_id));
+        continue when not pg_try_advisory_xact_lock(hashtext('dtpg lease'), v_lease.worker_id);
+
+        v_held := dtpg.take_back(v_lease.worker_id);
+        if v_held.is_all then
+            perform dtpg.end_lease(v_lease);
+        end if;
+        raise warning 'Worker "%" (% on %) stopped answering. Work items taken back: %.',
+            v_lease.name, coalesce(v_lease.pid::text, 'a process'), v_lease.host, v_held.taken;
+    end loop;
+end $$;
+
+-- Puts a dead worker's items back in their queues, other than those that are locked just now.
+create or replace function dtpg.take_back(p_worker_id integer, out taken integer, out is_all boolean)
+language plpgsql as $$
+declare
+    v_held record := dtpg.lock_held_items(p_worker_id, null);
+begin
+    taken := cardinality(v_held.items);
+    is_all := v_held.skipped is null;
+    perform dtpg.announce(dtpg.unclaim(dtpg.count_deaths(v_held.items, is_all and taken = 1)));
+    perform dtpg.announce(dtpg.limited_heads());
+end $$;
+
+-- Deaths are counted apart from attempts. After two an item is a suspect, which workers run alone;
+-- three more while alone make it poison. Returns the items that live on.
+create or replace function dtpg.count_deaths(p_items tid[], p_was_alone boolean) returns tid[]
+language plpgsql as $$
+declare
+    v_item record;
+    v_survivors tid[] := '{}';
+begin
+    for v_item in
+        update dtpg.work_items
+        set deaths = least(deaths + 1, 1000), lone_deaths = lone_deaths + (deaths >= 2 and p_was_alone)::integer,
+            position = case when deaths >= 1 then dtpg.next_position(dtpg.suspects_priority(), 0)
+                            else position end
+        where ctid = any (p_items)
+        returning ctid, key, kind, name, deaths, lone_deaths
+    loop
+        if v_item.lone_deaths >= 3 then
+            perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_item.kind, dtpg.failure('PoisonError',
+                format('%s workers died while running %s "%s", three of them running nothing else.',
+                       v_item.deaths, v_item.kind, v_item.name)));
+            continue;
+        end if;
+        v_survivors := v_survivors || v_item.ctid;
+        if v_item.kind = 'entity' and v_item.deaths >= 2 then
+            -- Any operation of its batch may be the cause.
+            update dtpg.orchestrations set one_by_one_to = (
+                select max(id) from (select id from dtpg.inbox where key = v_item.key order by id limit 1000) i)
+            where key = v_item.key;
+        end if;
+    end loop;
+    return v_survivors;
+end $$;
+
+create or replace function dtpg.fail_as_poison(p_item tid, p_key bigint, p_kind dtpg.kind, p_failure text)
+returns void language plpgsql as $$
+begin
+    case p_kind
+        when 'activity' then
+            perform dtpg.announce(dtpg.deliver(dtpg.fail_attempt(p_item, 'failed', p_failure, false)));
+        when 'orchestration' then
+            perform dtpg.force_end(p_key, 'failed', null, p_failure);
+        when 'entity' then
+            delete from dtpg.work_items where ctid = p_item;
+            perform dtpg.fail_next_operation(p_key, p_failure);
+            perform dtpg.announce(dtpg.wake_entities(array[p_key]));
+    end case;
+end $$;
+
+-- sql/functions/requests.sql
+
+-- The one door for a client's writes. p_request is a JSON object, and the answer is JSON or null.
+create or replace function dtpg.request(p_operation text, p_request jsonb) returns text
+language plpgsql security definer as $$
+declare
+    v_id text := p_request ->> 'instance_id';
+    -- In a caller's transaction nothing is retried, so there is nothing to remember.
+    v_request_id uuid := case when not p_request ? 'in_transaction' then p_request ->> 'request_id' end;
+    v_instance dtpg.orchestrations;
+    v_step record;
+begin
+    if p_operation in ('terminate', 'cancel', 'suspend', 'resume', 'rewind', 'restart') then
+        v_instance := dtpg.find_orchestration(v_id, p_lock => true);
+    end if;
+
+    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching')
+       or p_request ->> 'reuse_id_policy' in ('if_finished', 'terminate') or p_request ? 'replaceable'
+    then
+        perform dtpg.announce(dtpg.limited_heads());  -- heard after the commit, which may free a slot
+    end if;
+
+    case p_operation
+        when 'start' then
+            perform dtpg.start_many(p_request);
+        when 'event' then
+            perform dtpg.send_event(v_id, p_request ->> 'name', p_request ->> 'payload',
+                                    p_request ->> 'idempotency_key', v_request_id);
+        when 'signal' then
+            perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
+                (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key', v_request_id);
+        when 'cancel' then
+            -- Events that were raised earlier come first.
+            perform dtpg.announce((dtpg.relay_to(array[v_id])).heads);
+            perform dtpg.cancel_instance(v_instance.key, p_request ->> 'reason');
+        when 'terminate' then
+            if not dtpg.has_ended(v_instance.status) then
+                perform dtpg.terminate_instance(v_instance.key, p_request ->> 'payload', p_request ? 'recursive');
+            end if;
+            -- Without children, whatever remains is someone else's cascade.
+            return to_json(dtpg.continue_termination() and p_request ? 'recursive'
+                           and exists (select from dtpg.orchestrations where parent_key = v_instance.key));
+        when 'continue_termination' then
+            return to_json(dtpg.continue_termination());
+        when 'suspend' then
+            perform dtpg.suspend(v_instance, p_request ->> 'reason');
+        when 'resume' then
+            perform dtpg.resume(v_instance);
+        when 'rewind' then
+            if dtpg.is_new_request(v_id, null, v_request_id) then
+                perform dtpg.rewind(v_instance, p_request ->> 'reason', p_request ? 'force');
+            end if;
+        when 'restart' then
+            perform dtpg.restart(v_instance, p_request ->> 'new_id', v_request_id);
+        when 'purge' then
+            v_step := dtpg.purge_step(
+                array(select key from dtpg.orchestrations where instance_id = v_id), p_request ? 'recursive');
+            return json_build_array(v_step.deleted, case when not v_step.is_done then 0 end);
+        when 'purge_matching' then
+            return dtpg.purge_matching(p_request);
+        when 'set_limit' then
+            perform dtpg.set_limit(jsonb_populate_record(null::dtpg.fleet_limits, p_request));
+        when 'remove_limit' then
+            perform dtpg.remove_limit((p_request ->> 'kind')::dtpg.kind, p_request ->> 'name');
+        when 'set_schedule' then
+            perform dtpg.set_schedule(jsonb_populate_record(null::dtpg.timetable, p_request));
+        when 'change_schedule' then
+            return dtpg.change_schedule(p_request ->> 'schedule_id', p_request ->> 'change', v_request_id);
+        when 'set_retention' then
+            perform dtpg.set_retention(
+                array(select jsonb_array_elements_text(p_request -> 'statuses'))::dtpg.status[],
+                make_interval(secs => (p_request -> 'age')::float8));
+    end case;
+
+    if p_operation in ('event', 'signal', 'cancel') then
+        if p_request ? 'in_transaction' then
+            perform dtpg.announce_chores();  -- relaying would lock the target until the caller commits
+        else
+            perform dtpg.relay_now(v_id);
+        end if;
+    end if;
+    return null;
+end $$;
+
+-- The same inside a caller's transaction, through any driver. A refusal comes back as
+-- [code, message], so that the transaction stays usable. Success is null.
+create or replace function dtpg.request_in_transaction(p_operation text, p_request text) returns text
+language plpgsql as $$
+begin
+    perform dtpg.request(p_operation, p_request::jsonb || '{"in_transaction": true}');
+    return null;
+exception when sqlstate 'DT000' then
+    return json_build_array(sqlstate, sqlerrm);
+end $$;
+
+-- sql/functions/retention.sql
+
+-- Purges ended instances once they are old enough, a step with each sweep.
+--
+-- An index on when instances ended would make every turn's update dearer. Keys follow the order of
+-- creation, so a scan from the lowest can stop at the first instance that is too young to matter.
+
+create or replace function dtpg.set_retention(p_statuses dtpg.status[], p_age interval) returns void
+language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg retention'), 0);
+    delete from dtpg.retention_ages where status = any (p_statuses);
+    insert into dtpg.retention_ages select distinct unnest(p_statuses), p_age where p_age is not null;
+    delete from dtpg.retention_scan;
+    insert into dtpg.retention_scan (after_key, began_at, due_at)
+    select 0, dtpg.now(), dtpg.now() where exists (select from dtpg.retention_ages);
+    perform dtpg.announce_chores();
+end $$;
+
+-- Says whether it did anything.
+create or replace function dtpg.apply_retention() returns boolean language plpgsql as $$
+declare
+    v_scan dtpg.retention_scan;
+    v_youngest interval;
+    v_step record;
+begin
+    select * into v_scan from dtpg.retention_scan where due_at <= dtpg.now() for update skip locked;
+    if not found then
+        return false;
+    end if;
+    v_youngest := (select min(age) from dtpg.retention_ages);
+    if v_scan.after_key = 0 then
+        v_scan.began_at := dtpg.now();
+    end if;
+
+    -- A step is bounded in history too, since a worker's exchange waits for it.
+    select max(key) filter (where fits) as last_key,
+           not bool_and(fits) or count(*) = 1000 and max(created_at) < dtpg.now() - v_youngest as has_more,
+           array_agg(key) filter (where is_old and fits) as keys
+    into v_step
+    from (select *, coalesce(sum(turns) filter (where is_old) over earlier, 0) < 20000 as fits
+          from (select key, created_at, turns, dtpg.is_past_retention(status, updated_at) as is_old
+                from dtpg.orchestrations where key > v_scan.after_key order by key limit 1000) o
+          window earlier as (order by key rows between unbounded preceding and 1 preceding)) o;
+
+    perform dtpg.delete_instances(array(
+        select key from dtpg.orchestrations o
+        where key = any (v_step.keys) and dtpg.is_past_retention(status, updated_at)
+          -- An activity that it scheduled and did not wait for must still run.
+          and not exists (select from dtpg.work_items where key = o.key offset 0)
+        for no key update skip locked));
+
+    -- Between passes it rests for longer than a pass took, but not for long beside the age.
+    update dtpg.retention_scan
+    set after_key = case when v_step.has_more then v_step.last_key else 0 end,
+        began_at = v_scan.began_at,
+        due_at = dtpg.now() + case when v_step.has_more then interval '0' else greatest(
+            interval '1 second', least(v_youngest / 10, interval '10 minutes'),
+            least(dtpg.now() - v_scan.began_at, v_youngest)) end;
+    return true;
+end $$;
+
+create or replace function dtpg.is_past_retention(p_status dtpg.status, p_ended_at timestamptz) returns boolean
+language plpgsql stable as $$
+begin
+    return dtpg.has_ended(p_status)
+       and p_ended_at < dtpg.now() - (select age from dtpg.retention_ages where status = p_status);
+end $$;
+
+-- sql/functions/routes.sql
+
+-- What each worker name hosts, remembered also while none of its workers is alive.
+--
+-- Workers of one name may differ, as when a region comes from the environment, so a name can have
+-- several declarations. One that is new to the hub is a deploy, and supersedes those that no live
+-- worker has. One that the hub knows supersedes nothing.
+
+create or replace function dtpg.declaration_of(p_filters jsonb) returns uuid
+language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
+
+create or replace function dtpg.record_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+declare
+    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_live uuid[];
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
+    if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
+        v_live := array(select dtpg.declaration_of(filters) from dtpg.leases
+                        where name = p_lease.name and dtpg.is_live(seen_at));
+        -- What is declared again in the same way needs no second row.
+        delete from dtpg.routes
+        where worker_name = p_lease.name and declaration <> all (v_live)
+          and versions = p_lease.filters #> array[kind::text, name];
+        update dtpg.routes set superseded = true
+        where worker_name = p_lease.name and declaration <> all (v_live) and not superseded;
+    end if;
+
+    insert into dtpg.routes (kind, name, worker_name, declaration, versions, last_seen_at, declared_at)
+    select f.kind, f.name, p_lease.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
+    from dtpg.filters_of(p_lease.filters) f
+    on conflict (kind, name, worker_name, declaration) do update
+    set last_seen_at = excluded.last_seen_at, superseded = false,
+        declared_at = greatest(routes.declared_at, excluded.declared_at);
+end $$;
+
+-- Notes when a worker that is leaving was last seen.
+create or replace function dtpg.touch_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+declare
+    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+begin
+    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_lease.seen_at)
+    where ctid = any (array(
+        select r.ctid from dtpg.filters_of(p_lease.filters) f, lateral (
+            select ctid from dtpg.routes
+            where kind = f.kind and name = f.name and worker_name = p_lease.name
+              and declaration = v_declaration
+            for update skip locked) r));
+end $$;
+
+-- What each worker name hosts today. `is_certain` is false for a declaration that a later one has
+-- overlapped and outlived: it is either a deploy's old code, or a variant that has scaled to zero.
+create or replace function dtpg.current_routes()
+returns table (worker_name text, kind dtpg.kind, name text, versions jsonb, is_certain boolean)
+language sql stable as $$
+    select r.worker_name, r.kind, r.name, r.versions, bool_or(r.is_certain) from (
+        select worker_name, kind, name, versions,
+               declared_at = max(declared_at) over (partition by worker_name) as is_certain
+        from dtpg.routes where not superseded
+        union all
+        select l.name, f.kind, f.name, f.versions, true
+        from dtpg.leases l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
+    group by r.worker_name, r.kind, r.name, r.versions
+$$;
+
+-- sql/functions/routing.sql
+
+-- Who may take what.
+
+-- Whether a filter's list of versions covers this one. An empty list covers all.
+create or replace function dtpg.covers(p_versions jsonb, p_version text) returns boolean
+language sql immutable as $$ select coalesce(p_versions = '[]' or p_versions ? p_version, false) $$;
+
+create or replace function dtpg.declares(p_filters jsonb, p_kind dtpg.kind, p_name text, p_version text)
+returns boolean language sql stable as $$
+    select dtpg.covers(p_filters #> array[p_kind::text, p_name], p_version)
+$$;
+
+create or replace function dtpg.hosts(p_filters jsonb, p_refused jsonb, p_kind dtpg.kind, p_name text, p_version text)
+returns boolean language sql stable as $$
+    select dtpg.declares(p_filters, p_kind, p_name, p_version)
+        or coalesce(p_refused ? p_kind::text, false) and not dtpg.declares(p_refused, p_kind, p_name, p_version)
+$$;
+
+create or replace function dtpg.was_ever_declared(p_kind dtpg.kind, p_name text) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from dtpg.routes r where r.kind = p_kind and r.name = p_name);
+end $$;
+
+-- The routing rule. With filtering off, a worker also takes what nobody has ever declared.
+create or replace function dtpg.may_take(p_lease dtpg.leases, p_kind dtpg.kind, p_name text, p_version text)
+returns boolean language sql stable as $$
+    select dtpg.hosts((p_lease).filters, (p_lease).refused, p_kind, p_name, p_version)
+        or not ((p_lease).filtered or (p_lease).sdk) and not dtpg.was_ever_declared(p_kind, p_name)
+$$;
+
+-- An instance that has begun goes only to the kind of worker that can replay its history.
+create or replace function dtpg.can_replay(p_sdk boolean, p_kind dtpg.kind, p_lane integer) returns boolean
+language sql immutable as $$ select p_kind <> 'orchestration' or p_lane = 2 or p_lane = p_sdk::integer $$;
+
+create or replace function dtpg.may_claim(p_lease dtpg.leases, p_head dtpg.head) returns boolean
+language sql stable as $$
+    select dtpg.can_replay((p_lease).sdk, (p_head).kind, dtpg.lane((p_head).position))
+       and dtpg.may_take(p_lease, (p_head).kind, (p_head).name, (p_head).version)
+$$;
+
+-- An unfiltered SDK worker has answered that it has no code for this. It is not offered it again.
+create or replace function dtpg.refuse_route(p_worker_id integer, p_kind text, p_name text, p_version text)
+returns void language plpgsql security definer as $$
+begin
+    update dtpg.leases
+    set refused = jsonb_set(refused, array[p_kind, p_name],
+                            coalesce(refused #> array[p_kind, p_name], '[]') || to_jsonb(p_version))
+    where worker_id = p_worker_id and not dtpg.declares(refused, p_kind::dtpg.kind, p_name, p_version);
+end $$;
+
+-- A lease's filters, a row each.
+create or replace function dtpg.filters_of(p_filters jsonb)
+returns table (kind dtpg.kind, name text, versions jsonb) language sql stable as $$
+    select k.key::dtpg.kind, n.key, n.value from jsonb_each(p_filters) k, jsonb_each(k.value) n
+$$;
+
+-- Heartbeats come every second.
+create or replace function dtpg.is_live(p_seen_at timestamptz) returns boolean
+language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $$;
+
+create or replace function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
+returns setof integer language sql stable as $$
+    select worker_id from dtpg.leases
+    where dtpg.is_live(seen_at) and dtpg.hosts(filters, refused, p_kind, p_name, p_version)
+$$;
+
+-- sql/functions/schedules.sql
+
+-- Schedules. A tick's start and the move to the next tick commit together, under the schedule's
+-- row lock, so each starts once however many workers sweep.
+
+create or replace function dtpg.fire_schedules(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+declare
+    v_schedule dtpg.timetable;
+    v_ticks timestamptz[];
+    v_next timestamptz;
+begin
+    heads := '{}';
+    progressed := false;
+    for v_schedule in
+        select * from dtpg.timetable where next_at <= dtpg.now() order by next_at limit 100
+        for update skip locked
+    loop
+        progressed := true;
+        v_next := v_schedule.next_at;
+        if v_schedule.catch_up <> 'all' then
+            v_next := greatest(v_next, dtpg.tick_from(v_schedule, least(dtpg.now(), v_schedule.end_at), -1));
+        end if;
+        v_ticks := '{}';
+        while v_next <= dtpg.now() and cardinality(v_ticks) < 100 loop
+            if v_schedule.catch_up <> 'none' or v_next > dtpg.now() - interval '1 minute' then
+                v_ticks := v_ticks || v_next;
+            end if;
+            v_next := dtpg.next_tick(v_schedule, v_next);
+        end loop;
+        update dtpg.timetable set next_at = v_next where schedule_id = v_schedule.schedule_id;
+        if v_ticks <> '{}' and dtpg.settle_overlap(v_schedule, v_ticks[1]) then
+            heads := heads || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
+                select v_schedule.schedule_id || ':' || replace(
+                    to_char(t at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), '.000000', '')
+                from unnest(v_ticks) t));
+        end if;
+    end loop;
+end $$;
+
+-- Says whether a tick may start. Ticks that are made up for together do not overlap each other.
+create or replace function dtpg.settle_overlap(p_schedule dtpg.timetable, p_tick timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_key bigint := (select key from dtpg.orchestrations
+                     where instance_id = p_schedule.last_id and not dtpg.has_ended(status));
+begin
+    if v_key is null or p_schedule.overlap = 'allow'
+       or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick
+    then
+        return true;
+    elsif p_schedule.overlap = 'terminate' then
+        insert into dtpg.sends (target_id, target_key, type) values (p_schedule.last_id, v_key, 'terminate');
+        return true;
+    end if;
+    return false;
+end $$;
+
+create or replace function dtpg.start_scheduled(p_schedule dtpg.timetable, p_at timestamptz, p_ids text[])
+returns dtpg.head[] language plpgsql as $$
+begin
+    update dtpg.timetable
+    set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now()
+    where schedule_id = p_schedule.schedule_id;
+    return dtpg.enqueue(dtpg.create_instances(array(
+        select (id, p_schedule.name, p_schedule.version, p_schedule.input, p_schedule.priority,
+                coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id),
+                null, null, gen_random_uuid(), null, null, null, null, null)::dtpg.start
+        from unnest(p_ids) id)));
+end $$;
+
+-- Creates or updates. With its timing unchanged a schedule keeps its next tick, and one that is
+-- paused stays so: every deploy may call this.
+create or replace function dtpg.set_schedule(p_new dtpg.timetable) returns void language plpgsql as $$
+begin
+    if p_new.timezone <> 'UTC' and not exists (
+        -- Not an abbreviation or an offset, which PostgreSQL would read without daylight saving.
+        select from pg_timezone_names where lower(name) = lower(p_new.timezone) and name like '%/%'
+    ) then
+        raise exception 'There is no time zone "%". Give UTC or a name such as Europe/Paris.', p_new.timezone
+            using errcode = 'DT400';
+    end if;
+    p_new.anchor := coalesce(p_new.start_at, dtpg.now());
+    if p_new.cron is not null and dtpg.tick_from(p_new, dtpg.now(), 1) is null then
+        raise exception 'The cron expression "%" matches no date.', p_new.cron using errcode = 'DT400';
+    end if;
+    p_new.paused := false;
+    p_new.next_at := coalesce(case when p_new.every is not null then p_new.start_at end,
+                              dtpg.next_tick(p_new, dtpg.now()));
+
+    insert into dtpg.timetable as old select (p_new).*
+    on conflict (schedule_id) do update
+    set name = excluded.name, version = excluded.version, input = excluded.input,
+        priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
+        catch_up = excluded.catch_up;
+    update dtpg.timetable
+    set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
+        anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,
+        next_at = case when not paused then dtpg.next_tick(p_new, dtpg.now()) end
+    where schedule_id = p_new.schedule_id
+      and (cron, timezone, every, start_at) is distinct from
+          (p_new.cron, p_new.timezone, p_new.every, p_new.start_at);
+    -- A new end alone moves no tick.
+    p_new.anchor := (select anchor from dtpg.timetable where schedule_id = p_new.schedule_id);
+    update dtpg.timetable
+    set end_at = p_new.end_at,
+        next_at = case when paused or next_at > p_new.end_at then null
+                       else coalesce(next_at, dtpg.next_tick(p_new, dtpg.now())) end
+    where schedule_id = p_new.schedule_id and end_at is distinct from p_new.end_at;
+    perform dtpg.announce_chores();
+end $$;
+
+create or replace function dtpg.change_schedule(p_schedule_id text, p_change text, p_request_id uuid) returns text
+language plpgsql as $$
+declare
+    v_schedule dtpg.timetable;
+    v_id text := p_schedule_id || ':' || replace(p_request_id::text, '-', '');
+begin
+    select * into v_schedule from dtpg.timetable where schedule_id = p_schedule_id for update;
+    if not found and p_change <> 'delete' then
+        raise exception 'No schedule has the id "%".', p_schedule_id using errcode = 'DT406';
+    end if;
+    case p_change
+        when 'delete' then
+            delete from dtpg.timetable where schedule_id = p_schedule_id;
+        when 'pause' then
+            update dtpg.timetable set paused = true, next_at = null where schedule_id = p_schedule_id;
+        when 'resume' then  -- the ticks of the pause are not made up for
+            update dtpg.timetable set paused = false, next_at = dtpg.next_tick(v_schedule, dtpg.now())
+            where schedule_id = p_schedule_id and paused;
+            perform dtpg.announce_chores();
+        when 'trigger' then
+            perform dtpg.announce(dtpg.start_scheduled(v_schedule, dtpg.now(), array[v_id]));
+            return to_json(v_id);
+    end case;
+    return null;
+end $$;
+
+-- sql/functions/sdk.sql
+
+-- What Microsoft's SDKs, behind the gateway, need beyond what dtpg's own workers and clients do.
+
+-- The SDKs use a child's id again for each retry and in each generation, so an ended instance
+-- gives up its id to a start that asks for that. Says whether any did.
+create or replace function dtpg.make_way_for_sdk(p_turns dtpg.turn_actions[]) returns boolean
+language plpgsql as $$
+declare
+    v_keys bigint[] := array(
+        select o.key
+        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
+        lateral (select key from dtpg.orchestrations
+                 where instance_id = s.instance_id and s.replaces and dtpg.has_ended(status)
+                   -- One that this very call has ended has yet to tell its parent.
+                   and updated_at <> dtpg.now()
+                 -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
+                 for no key update nowait) o);
+begin
+    perform dtpg.delete_instances(v_keys);
+    return v_keys <> '{}';
+end $$;
+
+-- What the SDKs are told about these instances and a claim leaves out: `Origin` of
+-- dtpg/gateway/events.py, for each key.
+create or replace function dtpg.read_origins(p_keys jsonb) returns text
+language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select coalesce(json_object_agg(o.key, json_strip_nulls(json_build_object(
+                   'instance_id', o.instance_id, 'request_id', o.request_id, 'trace', o.trace,
+                   'tags', o.tags, 'start_at', o.start_at, 'parent_task', o.parent_task,
+                   'parent_key', o.parent_key, 'parent_execution', o.parent_execution,
+                   'parent_request_id', p.request_id, 'parent_name', p.name,
+                   'parent_version', p.version))), '{}')
+        from jsonb_array_elements(p_keys) k (key)
+        cross join lateral (select * from dtpg.orchestrations where key = k.key::bigint offset 0) o
+        left join lateral (select request_id, name, version from dtpg.orchestrations
+                           where key = o.parent_key offset 0) p on true);
+end $$;
+
+-- An SDK's worker has gone with work in its hands. Its gateway lives on, so no reaper would notice.
+create or replace function dtpg.count_sdk_deaths(p_worker_id integer) returns void
+language plpgsql security definer as $$
+begin
+    perform dtpg.enter_lease(p_worker_id, null);
+    perform dtpg.take_back(p_worker_id);
+end $$;
+
+-- A page of the ended instances that match, in the order in which they ended, after a given one.
+create or replace function dtpg.query_ended(
+    p_filter jsonb, p_after_at timestamptz, p_after_key bigint, p_limit integer
+) returns table (instance_id text, ended_at timestamptz, key bigint)
+language plpgsql stable security definer as $$
+begin
+    return query
+    select o.instance_id::text collate "default", o.updated_at, o.key from dtpg.orchestrations o
+    where o.key > 0 and dtpg.has_ended(o.status) and dtpg.matches(o, p_filter)
+      and coalesce(o.updated_at >= (p_filter ->> 'ended_from')::timestamptz, true)
+      and coalesce(o.updated_at < (p_filter ->> 'ended_to')::timestamptz, true)
+      and coalesce((o.updated_at, o.key) > (p_after_at, p_after_key), true)
+    order by o.updated_at, o.key limit p_limit;
+end $$;
+
+-- sql/functions/sending.sql
+
+-- Events and signals from outside. They only add to `sends`, and lock nothing that a worker needs,
+-- so a caller may keep its transaction open for as long as it likes.
+
+create or replace function dtpg.send_event(
+    p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_request_id uuid
+) returns void language plpgsql as $$
+declare
+    v_instance dtpg.orchestrations := dtpg.find_orchestration(p_instance_id);
+begin
+    perform dtpg.check_name('event name', p_name);
+    -- Before the status: repeating the event that ended the instance is no error.
+    if not dtpg.is_new_request(p_instance_id, p_idempotency_key, p_request_id) then
+        return;
+    end if;
+    if dtpg.has_ended(v_instance.status) then
+        raise exception 'The orchestration "%" is %, and takes no more events.',
+            p_instance_id, v_instance.status using errcode = 'DT410';
+    end if;
+    insert into dtpg.sends (target_id, target_key, type, name, payload)
+    values (p_instance_id, v_instance.key, 'event', p_name, p_payload);
+end $$;
+
+create or replace function dtpg.send_signal(
+    p_entity_id text, p_operation text, p_payload text, p_due_at timestamptz,
+    p_idempotency_key text, p_request_id uuid
+) returns void language plpgsql as $$
+begin
+    perform dtpg.check_name('operation name', p_operation);
+    if dtpg.is_new_request(p_entity_id, p_idempotency_key, p_request_id) then
+        insert into dtpg.sends (target_id, type, name, payload, due_at)
+        values (p_entity_id, 'operation', p_operation, p_payload, coalesce(p_due_at, '-infinity'));
+    end if;
+end $$;
+
+create or replace function dtpg.raise_event(
+    instance_id text, event_name text, data json default null, idempotency_key text default null
+) returns void language plpgsql security definer as $$
+begin
+    perform dtpg.check_instance_id(instance_id);
+    perform dtpg.send_event(
+        instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key, null);
+    perform dtpg.announce_chores();
+end $$;
+comment on function dtpg.raise_event is 'Raises an event to a live orchestration.';
+
+create or replace function dtpg.signal_entity(
+    entity_name text, entity_key text, operation text, input json default null,
+    signal_time timestamptz default null, idempotency_key text default null
+) returns void language plpgsql security definer as $$
+begin
+    perform dtpg.check_time('signal_time', signal_time);
+    perform dtpg.send_signal(dtpg.entity_id(entity_name, entity_key), operation,
+        dtpg.checked_payload('input', input), signal_time, idempotency_key, null);
+    perform dtpg.announce_chores();
+end $$;
+comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';
+
+-- sql/functions/starting.sql
+
+-- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
+-- priority, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+create or replace function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
+declare
+    v_request record;
+    v_starts dtpg.start[];
+    v_keys bigint[];
+begin
+    select * into v_request from jsonb_to_record(p_request) r (
+        request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
+        reuse_id_policy text, trace text);
+    perform dtpg.check_name('orchestration name', v_request.name);
+    if v_request.version <> '' then
+        perform dtpg.check_name('version', v_request.version);
+    end if;
+    if v_request.priority not between -9 and 9 then
+        raise exception 'The priority is %, and must be from -9 to 9.', v_request.priority
+            using errcode = 'DT400';
+    end if;
+    if v_request.reuse_id_policy not in ('error', 'use_existing', 'if_finished', 'terminate') then
+        raise exception 'The reuse_id_policy is "%", and must be error, use_existing, if_finished or terminate.',
+            v_request.reuse_id_policy using errcode = 'DT400';
+    end if;
+
+    v_starts := array(
+        select (i ->> 0, v_request.name, coalesce(v_request.version, ''), i ->> 1,
+                coalesce(v_request.priority, 0), v_request.tags, v_request.start_at, null,
+                v_request.request_id, null, null, null, null, v_request.trace)::dtpg.start
+        from jsonb_array_elements(p_request -> 'instances') i);
+    if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
+        perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
+            array(select jsonb_array_elements_text(p_request -> 'replaceable'))::dtpg.status[]);
+    end if;
+    if v_request.reuse_id_policy = 'terminate' then
+        v_keys := dtpg.take_ids_by_force(v_starts);
+    else
+        v_keys := dtpg.take_ids(v_starts, v_request.reuse_id_policy);
+    end if;
+
+    perform dtpg.announce(dtpg.enqueue(v_keys));
+    if v_request.start_at <= dtpg.now() + interval '2 seconds' then
+        perform dtpg.announce_chores();  -- sooner than the next heartbeat would find it
+    end if;
+end $$;
+
+-- Creates the instances as the policy allows, and returns the keys of those that are new.
+create or replace function dtpg.take_ids(p_starts dtpg.start[], p_policy text) returns bigint[]
+language plpgsql as $$
+declare
+    v_keys bigint[];
+    v_taken text;
+begin
+    if p_policy in ('if_finished', 'terminate') then
+        perform dtpg.free_ids(array(select s.instance_id from unnest(p_starts) s), p_starts[1].request_id,
+            array(select s from unnest(enum_range(null::dtpg.status)) s
+                  where p_policy = 'terminate' or dtpg.has_ended(s)));
+    end if;
+    v_keys := dtpg.create_instances(p_starts);
+    if cardinality(v_keys) < cardinality(p_starts) and p_policy is distinct from 'use_existing' then
+        -- The same request_id means that this is a retry, and the first try got through.
+        select s.instance_id into v_taken from unnest(p_starts) s
+        where (select request_id from dtpg.orchestrations where instance_id = s.instance_id)
+              is distinct from s.request_id
+        limit 1;
+        if found then
+            raise exception 'An orchestration with the id "%" already exists. Choose another id, or a reuse_id_policy.',
+                v_taken using errcode = 'DT409';
+        end if;
+    end if;
+    return v_keys;
+end $$;
+
+-- Another start may take an id just after it was found free, and is then replaced in its turn.
+-- The failed try is rolled back first: waiting again with its locks held could deadlock.
+create or replace function dtpg.take_ids_by_force(p_starts dtpg.start[]) returns bigint[] language plpgsql as $$
+begin
+    loop
+        begin
+            return dtpg.take_ids(p_starts, 'terminate');
+        exception when sqlstate 'DT409' then
+            null;
+        end;
+    end loop;
+end $$;
+
+-- Deletes the instances that have these ids and one of these statuses. A live one is terminated first.
+create or replace function dtpg.free_ids(p_ids text[], p_request_id uuid, p_statuses dtpg.status[]) returns void
+language plpgsql as $$
+declare
+    v_old record;
+    v_keys bigint[] := '{}';
+begin
+    for v_old in
+        select key, status from dtpg.orchestrations
+        where key = any (array(select key from dtpg.orchestrations where instance_id = any (p_ids)))
+          and request_id <> p_request_id and status = any (p_statuses)
+        order by key for no key update
+    loop
+        if not dtpg.has_ended(v_old.status) then
+            perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_chores();
+        end if;
+        v_keys := v_keys || v_old.key;
+    end loop;
+    perform dtpg.delete_instances(v_keys);
+end $$;
+
+create or replace function dtpg.start_orchestration(
+    name text, input json default null, instance_id text default null, version text default null,
+    start_at timestamptz default null, tags jsonb default null, priority integer default 0,
+    reuse_id_policy text default 'error'
+) returns text language plpgsql security definer as $$
+begin
+    instance_id := coalesce(instance_id, replace(gen_random_uuid()::text, '-', ''));
+    perform dtpg.check_instance_id(instance_id), dtpg.check_tags(tags), dtpg.check_time('start_at', start_at);
+    perform dtpg.start_many(jsonb_build_object(
+        'request_id', gen_random_uuid(), 'name', name, 'version', version, 'priority', priority,
+        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy,
+        'instances', jsonb_build_array(jsonb_build_array(instance_id, dtpg.checked_payload('input', input)))));
+    return instance_id;
+end $$;
+comment on function dtpg.start_orchestration is 'Starts an orchestration, and returns its instance id.';
+
+-- sql/functions/ticks.sql
+
+-- When a schedule ticks. Cron expressions arrive parsed, and follow Debian's cron.
+
+create or replace function dtpg.is_cron_day(p_fields jsonb, p_day date) returns boolean language plpgsql immutable as $$
+declare
+    v_day integer := date_part('day', p_day);
+    v_weekday integer := date_part('dow', p_day);
+    v_days_left integer := (date_trunc('month', p_day::timestamp) + interval '1 month')::date - p_day - 1;
+    v_by_day boolean := p_fields -> 'days' ?| array[
+        v_day::text,
+        case when v_days_left = 0 then 'L' end,
+        case when v_weekday between 1 and 5 and (v_days_left = 0 or v_weekday = 5 and v_days_left <= 2)
+             then 'LW' end];
+    v_by_weekday boolean := p_fields -> 'weekdays' ?| array[
+        v_weekday::text, v_weekday || '#' || (v_day + 6) / 7,
+        case when v_days_left < 7 then v_weekday || 'L' end];
+begin
+    return p_fields -> 'months' @> to_jsonb(date_part('month', p_day)::integer)
+       and case when (p_fields -> 'needs_both')::boolean then v_by_day and v_by_weekday
+                else v_by_day or v_by_weekday end;
+end $$;
+
+-- The moments at which a wall-clock time ticks. A fixed time ticks once on every day: the first
+-- time if the clocks repeat it, and at the change if they skip it. Others follow real time.
+create or replace function dtpg.moments_of(p_wall timestamp, p_zone text, p_is_fixed boolean)
+returns setof timestamptz language plpgsql stable as $$
+declare
+    v_usual timestamptz := p_wall at time zone p_zone;  -- of two, the second
+    v_day_before timestamptz := v_usual - interval '24 hours';
+    v_first timestamptz := v_day_before + make_interval(
+        secs => date_part('epoch', p_wall - (v_day_before at time zone p_zone)));
+begin
+    if v_first < v_usual and v_first at time zone p_zone = p_wall then
+        return next v_first;
+        if not p_is_fixed then
+            return next v_usual;
+        end if;
+    elsif v_usual at time zone p_zone = p_wall then
+        return next v_usual;
+    elsif p_is_fixed then
+        return next (select min(t) from generate_series(v_day_before, v_usual, interval '1 minute') t
+                     where t at time zone p_zone >= p_wall);
+    end if;
+end $$;
+
+-- With p_step 1, the first tick after p_from. With -1, the last one up to it.
+create or replace function dtpg.tick_from(p_schedule dtpg.timetable, p_from timestamptz, p_step integer)
+returns timestamptz language plpgsql stable as $$
+declare
+    -- Near a change of the clocks, wall time and real time may be out of order by this much.
+    v_slack interval := make_interval(secs => abs(date_part('epoch',
+        ((p_from + interval '12 hours') at time zone p_schedule.timezone)
+        - ((p_from - interval '12 hours') at time zone p_schedule.timezone)) - 86400));
+    v_wall timestamp := (p_from at time zone p_schedule.timezone) - v_slack * p_step;
+    v_first_hour timestamp;
+    v_every numeric := extract(epoch from p_schedule.every);
+    v_day date;
+    v_hour integer;
+    v_tick timestamptz;
+begin
+    if v_every is not null then
+        return p_schedule.anchor + make_interval(secs => v_every
+            * (floor(extract(epoch from p_from - p_schedule.anchor) / v_every) + (p_step > 0)::integer));
+    end if;
+    for v_days in 0 .. 366 * 41 loop  -- by then, any date has fallen on any weekday
+        v_day := v_wall::date + v_days * p_step;
+        continue when not dtpg.is_cron_day(p_schedule.fields, v_day);
+        for v_hour in
+            select h::integer from jsonb_array_elements(p_schedule.fields -> 'hours') h
+            where v_days > 0 or (h::integer - date_part('hour', v_wall)) * p_step >= 0
+            order by h::integer * p_step
+        loop
+            if (v_day + make_time(v_hour, 0, 0) - v_first_hour) * p_step > v_slack then
+                return v_tick;
+            end if;
+            select case when p_step > 0 then least(v_tick, min(t)) else greatest(v_tick, max(t)) end
+            into v_tick
+            from jsonb_array_elements(p_schedule.fields -> 'minutes') m,
+            dtpg.moments_of(v_day + make_time(v_hour, m::integer, 0), p_schedule.timezone,
+                            (p_schedule.fields -> 'is_fixed')::boolean) t
+            where (t > p_from) = (p_step > 0);
+            if v_tick is not null and v_slack = '0' then
+                return v_tick;
+            elsif v_tick is not null then
+                v_first_hour := coalesce(v_first_hour, v_day + make_time(v_hour, 0, 0));
+            end if;
+        end loop;
+    end loop;
+    return v_tick;
+end $$;
+
+-- The first tick after that moment that lies within the schedule's own start and end.
+create or replace function dtpg.next_tick(p_schedule dtpg.timetable, p_after timestamptz) returns timestamptz
+language plpgsql stable as $$
+declare
+    v_tick timestamptz := dtpg.tick_from(
+        p_schedule, greatest(p_after, p_schedule.start_at - interval '1 microsecond'), 1);
+begin
+    return case when coalesce(v_tick <= p_schedule.end_at, true) then v_tick end;
+end $$;
+
+-- sql/functions/transactional.sql
+
+-- A transactional activity runs in a transaction of its own, which holds nothing of dtpg's until
+-- its last statement. That records the result, so the two commit together or not at all.
+
+-- The transaction opens a cursor WITH HOLD on this, which a commit must run. So user code that
+-- commits by itself fails instead, and nothing that it wrote stays. The last statement closes it.
+create or replace function dtpg.refuse_commit() returns boolean language plpgsql security definer as $$
+begin
+    raise exception 'A transactional activity must not commit: dtpg commits its writes with its result.'
+        using errcode = 'DT425';
+end $$;
+
+create or replace function dtpg.complete_in_transaction(p_worker_id integer, p_report jsonb) returns void
+language plpgsql security definer as $$
+begin
+    with finished as (
+        delete from dtpg.work_items w
+        where w.key = (p_report -> 'key')::bigint and w.execution = (p_report -> 'execution')::integer
+          and w.task = (p_report -> 'task')::integer and w.task <> 0
+          and w.token = (p_report -> 'token')::bigint and w.worker_id is not distinct from p_worker_id
+        returning key, execution, task, attempt, ready_at)
+    insert into dtpg.sends
+        (target_id, target_key, type, execution, task, payload, worker_id, worker, attempt, started_at)
+    select (select instance_id from dtpg.orchestrations where key = f.key), f.key, 'completed',
+           f.execution, f.task, p_report ->> 'payload', p_worker_id,
+           (select name from dtpg.leases where worker_id = p_worker_id), f.attempt, f.ready_at
+    from finished f;
+    if not found then
+        raise exception 'The activity is no longer this worker''s.' using errcode = 'DT419';
+    end if;
+end $$;
+
+-- sql/functions/turns.sql
+
+-- Commits turns of orchestrations and entities, whose instances the caller has locked.
+--
+-- A turn counts only if the worker still holds its item and every result that it folded in, which
+-- is an activity's result that went straight into the turn and never through the inbox.
+create or replace function dtpg.commit_turns(
+    p_lease dtpg.leases, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
+    out heads dtpg.head[],
+    out rejected json,       -- [key, token] of the turns that did not count
+    out refused json,        -- [key, task] of activities that the worker asked to keep and may not
+    out held bigint[],       -- instances that stay with the worker, and have mail
+    out has_chores boolean
+) language plpgsql as $$
+declare
+    v_limited text[] := '{}';
+    v_folded_items tid[];
+    v_own_items tid[];
+    v_stale bigint[] := '{}';
+    v_started bigint[];
+    v_ended bigint[];
+    v_with_mail bigint[];
+    v_entities bigint[];
+    v_actions dtpg.turn_actions[];
+    v_has_sends boolean := false;
+begin
+    if p_has_limits then
+        v_limited := array(select name from dtpg.fleet_limits where kind = 'activity');
+    end if;
+    if p_folded is not null then
+        v_folded_items := array(select c.item from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
+        if cardinality(v_folded_items) < jsonb_array_length(p_folded) then
+            v_stale := array(
+                select (f -> 'key')::bigint from jsonb_array_elements(p_folded) f
+                except all
+                select c.key from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
+        end if;
+    end if;
+
+    -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
+    -- planner free to scan a table that was empty when the plan was made.
+    with reported as materialized (
+        select t.*, o.*, w.ctid as item,
+               coalesce(w.token = t.token and w.worker_id = p_lease.worker_id, false)
+                   and coalesce(t.number = o.turns, true) and t.key <> all (v_stale) as valid,
+               -- It came while the turn ran, and whoever delivered it found the item taken.
+               t.status is null and exists (
+                   select from dtpg.inbox where key = t.key and id > greatest(t.read_to, o.old_read_to)
+                   offset 0) as has_mail
+        from jsonb_to_recordset(p_turns) t (
+            key bigint, token bigint, number integer, read_to bigint, events text, keep boolean,
+            status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
+            awaited_events jsonb, calls jsonb, actions jsonb)
+        left join lateral (select ctid, worker_id, token from dtpg.work_items
+                           where key = t.key and execution = 0 and task = 0 offset 0) w on true
+        left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
+                                  locked_by, status as old_status, read_to as old_read_to
+                           from dtpg.orchestrations where key = t.key offset 0) o on true),
+    turn as not materialized (select * from reported where valid),
+    recorded as (
+        insert into dtpg.history (key, turn, events)
+        select key, turns, events from turn where events is not null),
+    consumed as (
+        delete from dtpg.inbox where ctid = any (array(
+            select i.ctid from turn t, lateral (
+                select ctid from dtpg.inbox
+                where key = t.key and id > t.old_read_to and id <= t.read_to
+                  and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i
+            where t.read_to > t.old_read_to))),
+    moved as (
+        update dtpg.orchestrations o
+        set status = coalesce(t.status, 'running'), sdk = p_lease.sdk,
+            turns = o.turns + (t.events is not null)::integer,
+            -- A locked entity skips other senders' messages, and must come back to them.
+            read_to = greatest(o.read_to, case when o.locked_by is null then t.read_to end),
+            output = t.output, failure = t.failure, rewind = t.rewind,
+            custom_status = case when t.custom_status is null then o.custom_status
+                                 else nullif(t.custom_status, 'null') end,
+            awaited_events = t.awaited_events, stalled_reason = null, updated_at = dtpg.now()
+        from turn t where o.ctid = t.instance),
+    asked as materialized (
+        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
+               coalesce(c.priority, t.priority) as priority, c.mine,
+               c.mine and dtpg.declares(p_lease.filters, 'activity', c.name, c.version)
+                   and c.name <> all (v_limited) as kept
+        from turn t, jsonb_to_recordset(t.calls) c (
+            task integer, name text, version text, input text, priority smallint, options jsonb,
+            mine boolean)),
+    scheduled as (
+        insert into dtpg.work_items
+            (key, execution, task, kind, name, version, priority, position, input, bytes, options,
+             created_at, ready_at, worker_id, token, due_at)
+        select key, execution, task, 'activity', name, version, priority,
+               dtpg.next_position(priority, 0), input, dtpg.size(input), options,
+               dtpg.now(), dtpg.now(),
+               case when kept then p_lease.worker_id end, case when kept then p_token end,
+               dtpg.after(options -> case when kept then 'timeout' else 'start_timeout' end)
+        from asked
+        returning kind, name, version, position, worker_id)
+    select dtpg.earliest(array(select (kind, name, version, position)::dtpg.head from scheduled
+                               where worker_id is null)),
+           (select json_agg(json_build_array(key, task)) from asked where mine and not kept),
+           exists (select from asked where options ?| array['timeout', 'start_timeout']),
+           json_agg(json_build_array(key, token)) filter (where not valid),
+           coalesce(array_agg(key) filter (where not valid), '{}'),
+           coalesce(array_agg(key) filter (where valid and keep and (has_mail or actions is not null)), '{}'),
+           array_agg(item) filter (where valid and keep is not true),
+           array_agg(key) filter (where valid and old_status = 'pending'),
+           array_agg(key) filter (where valid and status is not null),
+           array_agg(key) filter (
+               where valid and keep is not true and has_mail and kind = 'orchestration'),
+           array_agg(key) filter (where valid and kind = 'entity'),
+           array_agg((key, execution, kind, instance_id, priority, actions)::dtpg.turn_actions)
+               filter (where valid and actions is not null)
+    into heads, refused, has_chores, rejected, v_stale, held, v_own_items, v_started, v_ended,
+         v_with_mail, v_entities, v_actions
+    from reported;
+
+    if v_own_items is not null or v_folded_items is not null then
+        -- A result that was folded into a rejected turn stays, to be reported by itself.
+        delete from dtpg.work_items
+        where ctid = any (v_own_items || v_folded_items) and (task = 0 or key <> all (v_stale));
+    end if;
+    if v_started is not null then
+        perform dtpg.announce_instances('dtpg_started', v_started);
+    end if;
+    if v_actions is not null then
+        heads := heads || dtpg.apply_actions(v_actions);
+    end if;
+    if v_ended is not null then
+        v_has_sends := dtpg.end_instances(v_ended);
+    end if;
+    if v_with_mail is not null then
+        heads := heads || dtpg.wake(v_with_mail);
+    end if;
+    if v_entities is not null then
+        heads := heads || dtpg.wake_entities(v_entities);
+    end if;
+    if v_has_sends or v_actions is not null or v_entities is not null then
+        heads := heads || (dtpg.relay()).heads;
+        has_chores := true;
+    end if;
+end $$;
+
+-- Parks instances whose code no longer matches their history. They stay Running, and are tried
+-- again with backoff and whenever a worker for their name registers.
+create or replace function dtpg.record_stalls(p_worker_id integer, p_stalls jsonb) returns void
+language plpgsql as $$
+declare
+    v_claim record;
+begin
+    for v_claim in select * from dtpg.valid_claims(p_worker_id, p_stalls) c where c.task = 0 loop
+        update dtpg.work_items
+        set worker_id = null, token = null, position = null, attempt = attempt + 1,
+            due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))
+        where ctid = v_claim.item;
+        update dtpg.orchestrations set stalled_reason = v_claim.payload, updated_at = dtpg.now()
+        where key = v_claim.key;
+    end loop;
+end $$;
+
+-- sql/functions/worker_demand.sql
+
+-- dtpg.demand for all that the workers of one name host, also while none of them is alive.
+create or replace function dtpg.worker_demand(worker_name text, cap integer default 10000)
+returns bigint language plpgsql stable security definer as $$
+declare
+    v_route record;
+    v_total bigint := 0;
+begin
+    for v_route in
+        select r.kind, r.name,
+               case when bool_or(r.versions = '[]') then '[]' else jsonb_agg(v.version) end as versions
+        from dtpg.current_routes() r left join jsonb_array_elements(r.versions) v (version) on true
+        where r.worker_name = worker_demand.worker_name group by r.kind, r.name
+    loop
+        v_total := v_total + dtpg.count_work(v_route.kind, v_route.name, v_route.versions, cap - v_total);
+    end loop;
+    return v_total;
+end $$;
+comment on function dtpg.worker_demand is 'Pending plus running work items of one worker name, up to a cap.';
+
+-- sql/views/1_work.sql
+
+-- Private. A row for each work item that needs a worker now, counting those that a sweep would
+-- make: with no worker alive nobody sweeps, and that is when an autoscaler must see them.
+create or replace view dtpg.work as
+select kind, name, version, ready_at as since, null::integer as worker_id, dtpg.lane(position) as lane,
+       true as is_queued
+from dtpg.work_items where worker_id is null and position is not null
+union all
+select kind, name, version, ready_at, worker_id, dtpg.lane(position), false
+from dtpg.work_items where worker_id is not null
+union all
+select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), false
+from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
+where w.task <> 0 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
+union all
+select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
+from (select key, min(since) as since from (
+          select key, greatest(due_at, created_at) as since from dtpg.timers where due_at <= dtpg.now()
+          union all
+          select key, due_at from dtpg.work_items where due_at <= dtpg.now() and position is not null
+          union all
+          select (select key from dtpg.orchestrations where instance_id = s.target_id),
+                 greatest(s.due_at, s.created_at)
+          from dtpg.sends s where s.id > 0 and s.due_at <= dtpg.now()) d
+      group by key) d,
+lateral (select kind, name, version, status, sdk from dtpg.orchestrations where key = d.key offset 0) o
+where o.status = 'running'
+  and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
+union all
+select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
+from dtpg.sends s
+where s.id > 0 and s.due_at <= dtpg.now() and s.target_id like '@%'
+  and not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0)
+group by s.target_id
+union all
+select 'orchestration', name, version, next_at, null, 2, false from dtpg.timetable where next_at <= dtpg.now();
+
+-- sql/views/2_backlog.sql
+
+-- A function, so that it has the entry points' settings. The planner's guess at its cost is so
+-- high that it would otherwise spend far longer compiling the query than running it.
+create or replace function dtpg.read_backlog() returns table (
+    kind text, name text, version text, pending bigint, running bigint,
+    oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
+    limited bigint, other_engine bigint
+) language sql stable security definer as 'select * from dtpg.count_routes(null)';
+
+create or replace view dtpg.backlog as
+select kind, name collate "C" as name, version collate "C" as version, pending, running,
+       oldest_pending_at, live_workers, last_worker_seen_at, limited, other_engine
+from dtpg.read_backlog();
+comment on view dtpg.backlog is 'Pending and running work, and live workers, for each route.';
+
+create or replace view dtpg.workers as
+select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_at,
+       dtpg.is_live(l.seen_at) as live, l.filtered,
+       (select coalesce(jsonb_agg(f order by f.kind, f.name), '[]') from dtpg.filters_of(l.filters) f)
+           as filters,
+       (select count(*) from dtpg.work_items w where w.worker_id = l.worker_id) as running,
+       l.listening, l.sdk
+from dtpg.leases l;
+comment on view dtpg.workers is 'The connected workers, and what each has declared.';
+
+-- sql/views/3_instances.sql
+
+create or replace view dtpg.instances as
+select instance_id, name, nullif(version, '') as version, status::text, created_at,
+       updated_at as last_updated_at,
+       case when dtpg.has_ended(status) then updated_at end as completed_at,
+       input::json, output::json, custom_status::json, failure::json, tags, priority,
+       parent_id as parent_instance_id, stalled_reason, suspended_reason
+from dtpg.orchestrations where kind = 'orchestration';
+comment on view dtpg.instances is 'Every orchestration instance.';
+
+create or replace view dtpg.history_events as
+select o.instance_id, h.turn, e.ordinality::integer as position,
+       t.at as "timestamp",
+       e.event ->> 'type' as type, (e.event ->> 'id')::integer as task_id, e.event ->> 'name' as name,
+       case e.event ->> 'type' when 'ExecutionStarted' then o.input
+            when 'ExecutionTerminated' then o.output
+            when 'ExecutionCompleted' then case when e.event ->> 'failure' is null then o.output end
+            else coalesce(e.event ->> 'input', e.event ->> 'result') end::json as payload,
+       (e.event ->> 'failure')::json as failure, e.event ->> 'worker' as worker, e.event
+from dtpg.orchestrations o
+join dtpg.history h using (key),
+lateral (select (h.events::json -> 0 ->> 'timestamp')::timestamptz as at offset 0) t,
+json_array_elements(h.events::json) with ordinality e (event, ordinality);
+comment on view dtpg.history_events is 'The history of each instance''s current execution.';
+
+create or replace view dtpg.entities as
+select e.name, split_part(e.instance_id, '@', 3) as key, e.instance_id as entity_id,
+       e.output::json as state, e.updated_at as last_modified,
+       (select instance_id from dtpg.orchestrations where key = e.locked_by) as locked_by,
+       (select count(*) from dtpg.inbox i where i.key = e.key and i.type = 'operation') as backlog
+from dtpg.orchestrations e where e.kind = 'entity';
+comment on view dtpg.entities is 'Every entity that has a state, mail or a holder.';
+
+-- sql/views/4_policies.sql
+
+create or replace view dtpg.limits as
+select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use
+from dtpg.fleet_limits;
+comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of each are in use.';
+
+create or replace view dtpg.schedules as
+select schedule_id, name, nullif(version, '') as version, cron, every as "interval", timezone,
+       input::json, priority, tags, overlap, catch_up, start_at, end_at, paused,
+       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id
+from dtpg.timetable;
+comment on view dtpg.schedules is 'The schedules, with their next and last runs.';
+
+create or replace view dtpg.retention as select status::text, age from dtpg.retention_ages;
+comment on view dtpg.retention is 'How long ended instances are kept. A status with no row is kept for ever.';
+
+-- sql/access/1_entry_points.sql
+
+-- Every function and view that a role other than the schema's owner may use, and who may.
+create or replace view dtpg.entry_points as
+select unnest(access) as access, name
+from (values
+    ('{worker, client, monitor}'::text[], '{schema_version, read_histories}'::text[]),
+    ('{worker}', '{register_worker, heartbeat, poll, reconcile, unregister_worker}'),
+    ('{worker}', '{exchange, apply_batch}'),
+    ('{worker}', '{refuse_commit, complete_in_transaction, refuse_route}'),
+    ('{worker}', '{read_origins, count_sdk_deaths}'),
+    ('{client, monitor}', '{query_ended}'),
+    ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
+    ('{worker, client}', '{send_notifications}'),
+    ('{client}', '{submit, request, request_in_transaction, join_flood}'),
+    ('{client}', '{start_orchestration, raise_event, signal_entity}'),
+    ('{client, monitor}', '{read_states, query_states, query_entities, read_backlog}'),
+    ('{client, monitor}', '{demand, worker_demand}'),
+    ('{client, monitor}', '{diagnose, stranded_by}'),
+    ('{worker, client, monitor}', '{worker_health}'),
+    ('{client, monitor}', '{backlog, workers, instances, history_events, entities}'),
+    ('{client, monitor}', '{browse_hub, browse_routes, browse_entities}'),
+    ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
+    -- A view reads tables with its owner's rights, but calls functions with its reader's.
+    ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of}'),
+    ('{worker}', '{worker_access}'),
+    ('{client}', '{client_access}'),
+    ('{monitor}', '{monitor_access}')
+) listed (access, names), unnest(names) name;
+
+-- The right to call one of these is the record that a role has that access. Unlike a row in a
+-- table, it follows the role through a rename, `drop owned`, a dump and a restore.
+create or replace function dtpg.worker_access() returns boolean language sql immutable return true;
+create or replace function dtpg.client_access() returns boolean language sql immutable return true;
+create or replace function dtpg.monitor_access() returns boolean language sql immutable return true;
+
+-- sql/access/2_settings.sql
+
+-- Makes the entry points independent of their caller's settings. It runs after every revision,
+-- because replacing a function drops its settings.
+create or replace function dtpg.pin_settings() returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    v_function record;
+begin
+    for v_function in
+        select p.oid::regprocedure as signature, p.prosecdef, p.prosrc, l.lanname
+        from pg_proc p join pg_language l on l.oid = p.prolang
+        where p.pronamespace = 'dtpg'::regnamespace
+          -- A procedure that commits can have no settings, so it qualifies every name instead.
+          and p.prokind = 'f'
+          and (p.prosecdef or p.prosqlbody is null and p.proname in (select name from dtpg.entry_points))
+    loop
+        if v_function.prosecdef then
+            -- These run with the schema owner's rights, so that no other role needs a table, and
+            -- what they call inherits their settings.
+            -- The queues are empty most of the time and huge when it matters, so statistics mislead.
+            -- Each statement is written for one plan, nested loops over indexes, and made to keep it.
+            execute format($alter$
+                alter function %s
+                    set search_path = pg_catalog, pg_temp
+                    set plan_cache_mode = force_generic_plan
+                    set enable_seqscan = off
+                    set enable_bitmapscan = off
+                    set enable_hashjoin = off
+                    set enable_mergejoin = off
+                    set enable_memoize = off
+                    set max_parallel_workers_per_gather = 0
+                    set jit = off
+                $alter$, v_function.signature);
+        elsif v_function.lanname = 'sql' then
+            -- A setting would keep it from being inlined. An atomic body binds its names now.
+            execute format(e'%s begin atomic %s\n; end',
+                split_part(pg_get_functiondef(v_function.signature), e'\nAS $', 1), v_function.prosrc);
+        else
+            execute format('alter function %s set search_path = pg_catalog, pg_temp', v_function.signature);
+        end if;
+    end loop;
+
+    -- A worker does not wait long for an instance that someone's open transaction has locked.
+    alter function dtpg.apply_batch set lock_timeout = '1s';
+end $$;
+
+-- sql/access/3_grants.sql
+
+-- Gives roles their rights. Only the schema's owner can call these.
+
+create or replace function dtpg.grant_access(role_name text, access text) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+begin
+    perform dtpg.begin_access_change(role_name, access);
+    execute format('grant execute on function dtpg.%I to %I', access || '_access', role_name);
+    perform dtpg.apply_grants();
+end $$;
+comment on function dtpg.grant_access is 'Lets a role be a worker, a client or a monitor.';
+
+create or replace function dtpg.revoke_access(role_name text, access text) returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    v_right text;
+begin
+    perform dtpg.begin_access_change(role_name, access);
+    for v_right in select dtpg.rights_of(access) loop
+        execute format('revoke %s from %I', v_right, role_name);
+    end loop;
+    perform dtpg.apply_grants();  -- gives back what the role's other access shares with this one
+end $$;
+comment on function dtpg.revoke_access is 'Undoes dtpg.grant_access.';
+
+create or replace function dtpg.begin_access_change(p_role text, p_access text) returns void language plpgsql as $$
+declare
+    v_role oid := (select oid from pg_roles where rolname::text = p_role);
+begin
+    if not exists (select from dtpg.entry_points where access = p_access) then
+        raise exception 'The access is "%", and must be one of %.', p_access,
+            (select string_agg(distinct access, ', ') from dtpg.entry_points) using errcode = 'DT400';
+    elsif v_role is null then
+        raise exception 'No role is named "%". Create it first, and give its name without quotes.', p_role
+            using errcode = 'DT400';
+    elsif v_role = (select proowner from pg_proc where oid = 'dtpg.grant_access'::regproc) then
+        raise exception 'The role "%" owns dtpg, and always has every access. Name another.', p_role
+            using errcode = 'DT400';
+    end if;
+    -- The migrations' lock: of two transactions that grant on one object, the second would fail.
+    perform pg_advisory_xact_lock(x'647470676d696772'::bigint);
+end $$;
+
+-- Each is what stands between `grant` and `to`.
+create or replace function dtpg.rights_of(p_access text) returns setof text language sql stable as $$
+    select 'usage on schema dtpg'
+    union all
+    select format('execute on routine %s', p.oid::regprocedure)
+    from dtpg.entry_points e join pg_proc p on p.proname = e.name
+    where e.access = p_access and p.pronamespace = 'dtpg'::regnamespace
+    union all
+    select format('select on %s', c.oid::regclass)
+    from dtpg.entry_points e join pg_class c on c.relname = e.name
+    where e.access = p_access and c.relnamespace = 'dtpg'::regnamespace and c.relkind = 'v'
+$$;
+
+-- Runs after every revision, so that roles get the entry points that it has added or made anew.
+create or replace function dtpg.apply_grants() returns void
+language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare
+    v_statement text;
+begin
+    -- PostgreSQL lets every role use a new function or type.
+    revoke all on schema dtpg from public;
+    revoke all on all tables in schema dtpg from public;
+    revoke all on all sequences in schema dtpg from public;
+    revoke all on all routines in schema dtpg from public;
+    for v_statement in
+        select format('revoke all on type %s from public', t.oid::regtype)
+        from pg_type t left join pg_class c on c.oid = t.typrelid
+        where t.typnamespace = 'dtpg'::regnamespace and (t.typtype in ('e', 'd') or c.relkind = 'c')
+        union all
+        select format('grant %s to %s', dtpg.rights_of(e.access), holder.grantee::regrole)
+        from dtpg.entry_points e join pg_proc p on p.proname = e.name, aclexplode(p.proacl) holder
+        where e.name = e.access || '_access' and p.pronamespace = 'dtpg'::regnamespace
+          and holder.grantee <> p.proowner
+    loop
+        execute v_statement;
+    end loop;
+end $$;
+
+-- migrations/carry_over.sql
+
+-- Gives each new routine the callers and the rights of the one that it succeeds.
+do $$
+declare
+    v_caller record;
+    v_routines text;
+    v_dependents text;
+    v_statement text;
+begin
+    for v_caller in select * from dtpg.former_callers order by caller loop
+        begin
+            execute v_caller.definition;
+        exception when insufficient_privilege or undefined_function or undefined_column or ambiguous_function
+                       or invalid_table_definition or invalid_function_definition or invalid_column_reference then
+            raise exception 'The migration changed nothing: % calls a function of dtpg that has changed, and '
+                'could not be defined again (%). Drop it, migrate, and create it again.', v_caller.caller, sqlerrm
+                using errcode = 'object_not_in_prerequisite_state';
+        end;
+    end loop;
+
+    select string_agg(p.oid::regprocedure::text, ', ') into v_routines
+    from dtpg.former_routines f join pg_proc p on p.oid = f.routine;
+    if v_routines is not null then
+        begin
+            execute format('drop routine %s', v_routines);
+        exception when dependent_objects_still_exist then
+            get stacked diagnostics v_dependents = pg_exception_detail;
+            raise exception 'The migration changed nothing: it removes or changes a function that is in use (%). '
+                'Drop what depends on it, migrate, and create that again.',
+                replace(replace(v_dependents, 'former_', ''), e'\n', '; ')
+                using errcode = 'object_not_in_prerequisite_state';
+        end;
+    end if;
+
+    for v_statement in
+        select format('grant execute on routine %s to %s %s', p.oid::regprocedure, r.grantee::regrole,
+                      case when r.is_grantable then 'with grant option' end)
+        from dtpg.former_routines f
+        join pg_proc p on p.pronamespace = 'dtpg'::regnamespace and p.proname = f.name,
+        aclexplode(f.rights) r
+        where r.grantee not in (0, f.owner)
+    loop
+        execute v_statement;
+    end loop;
+
+    -- A role loses what its access no longer includes.
+    for v_statement in
+        with holders as (
+            select e.access, holder.grantee
+            from dtpg.entry_points e join pg_proc p on p.proname = e.name, aclexplode(p.proacl) holder
+            where e.name = e.access || '_access' and p.pronamespace = 'dtpg'::regnamespace
+              and holder.grantee <> p.proowner),
+        lost as (
+            select grantee, name from holders join dtpg.former_entry_points using (access)
+            except
+            select grantee, name from holders join dtpg.entry_points using (access))
+        select format('revoke execute on routine %s from %s', p.oid::regprocedure, grantee::regrole)
+        from lost join pg_proc p on p.pronamespace = 'dtpg'::regnamespace and p.proname = name
+        union all
+        select format('revoke select on %s from %s', c.oid::regclass, grantee::regrole)
+        from lost join pg_class c on c.relnamespace = 'dtpg'::regnamespace and c.relname = name and c.relkind = 'v'
+    loop
+        execute v_statement;
+    end loop;
+end $$;
+
+drop table dtpg.former_entry_points, dtpg.former_routines, dtpg.former_callers;
