@@ -5,18 +5,20 @@ from __future__ import annotations
 import hashlib
 import logging
 import uuid
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime, timedelta
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from dtpg.model import history, limits, payloads
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
-from dtpg.model.names import ActivityRef, result_decoder, target_of
+from dtpg.model.names import ActivityRef, input_annotation, result_decoder, target_of
+from dtpg.model.payloads import NO_INPUT
 from dtpg.model.retry import RetryPolicy, stored_retry
 from dtpg.replay.events import EventWait
 from dtpg.replay.execution import Continued, Execution
+from dtpg.replay.journal import Journal
 from dtpg.replay.mapping import MapTask
 from dtpg.replay.scheduled import ActivityTask, ChildTask, EntityCallTask, TimerTask
 from dtpg.replay.sections import EntityLock, Section
@@ -102,7 +104,7 @@ class OrchestrationContext:
         self,
         activity: str | Callable[..., object] | ActivityRef[Any, Any],
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: type[Out],
         **options: Unpack[ActivityCallOptions],
     ) -> Task[Out]: ...
@@ -127,7 +129,7 @@ class OrchestrationContext:
         self,
         activity: str,
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: Any = None,
         **options: Unpack[ActivityCallOptions],
     ) -> Task[Any]: ...
@@ -135,7 +137,7 @@ class OrchestrationContext:
         self,
         activity: Any,
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: Any = None,
         retry_policy: RetryPolicy | None = None,
         timeout: timedelta | None = None,
@@ -149,6 +151,7 @@ class OrchestrationContext:
         `timeout` bounds each attempt from its claim, and is retried. `start_timeout` bounds the
         wait for a worker, and is not. The version and the priority default to the orchestration's.
         """
+        annotation = Any if type(activity) is str else input_annotation(activity)
         if isinstance(activity, ActivityRef):
             retry_policy = retry_policy or activity.retry_policy
             timeout = activity.timeout if timeout is None else timeout
@@ -162,7 +165,7 @@ class OrchestrationContext:
             (registered or execution.identity.version)
             if version is None
             else limits.checked_version(version),
-            execution.journal.encode(input, f'input of "{name}"'),
+            execution.journal.encode(input, f'input of "{name}"', annotation),
         )
         if priority is not None or tags is not None:
             action.priority, action.tags = (
@@ -184,7 +187,7 @@ class OrchestrationContext:
         self,
         orchestrator: str | Callable[..., object],
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: type[Out],
         **options: Unpack[ChildCallOptions],
     ) -> Task[Out]: ...
@@ -211,7 +214,7 @@ class OrchestrationContext:
         self,
         orchestrator: str,
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: Any = None,
         **options: Unpack[ChildCallOptions],
     ) -> Task[Any]: ...
@@ -219,7 +222,7 @@ class OrchestrationContext:
         self,
         orchestrator: Any,
         *,
-        input: object = None,
+        input: object = NO_INPUT,
         return_type: Any = None,
         instance_id: str | None = None,
         retry_policy: RetryPolicy | None = None,
@@ -235,7 +238,7 @@ class OrchestrationContext:
             name,
             "" if instance_id is None else limits.checked_instance_id(instance_id),
             limits.checked_version(registered if version is None else version),
-            execution.journal.encode(input, f'input of "{name}"'),
+            execution.journal.encode(input, f'input of "{name}"', input_annotation(orchestrator)),
             limits.checked_priority(priority),
             stored_retry(retry_policy),
             limits.checked_tags(tags),
@@ -305,8 +308,16 @@ class OrchestrationContext:
             raise InvalidArgumentError("inputs must be a list of values, not a single string.")
         on_progress = options.pop("on_progress", None)
 
+        journal = self._execution.journal
+        allows_changes = journal.allows_changes
+
         def call(value: object) -> Task[Any]:
-            task: Task[Any] = self.call_activity(activity, input=value, **options)
+            # Later calls are made when the code may have left, or entered, such a block.
+            before, journal.allows_changes = journal.allows_changes, allows_changes
+            try:
+                task: Task[Any] = self.call_activity(activity, input=value, **options)
+            finally:
+                journal.allows_changes = before
             return task
 
         return MapTask(self._execution, call, list(inputs), max_concurrency, on_progress)
@@ -348,7 +359,7 @@ class OrchestrationContext:
         journal = self._execution.journal
         target = limits.checked_instance_id(instance_id)
         name = limits.checked_name("event name", event_name)
-        payload = journal.encode(data, f'data of the event "{name}"')
+        payload = journal.encode(NO_INPUT if data is None else data, f'data of the event "{name}"')
         journal.ask(history.EventSentEvent(journal.new_id(), name, target, payload))
 
     @overload
@@ -356,7 +367,7 @@ class OrchestrationContext:
         self,
         entity: EntityInstanceId,
         operation: str,
-        input: object = None,
+        input: object = NO_INPUT,
         *,
         return_type: type[Out],
     ) -> Task[Out]: ...
@@ -365,7 +376,7 @@ class OrchestrationContext:
         self,
         entity: EntityInstanceId,
         operation: str,
-        input: object = None,
+        input: object = NO_INPUT,
         *,
         return_type: Any = None,
     ) -> Task[Any]: ...
@@ -373,7 +384,7 @@ class OrchestrationContext:
         self,
         entity: EntityInstanceId,
         operation: str,
-        input: object = None,
+        input: object = NO_INPUT,
         *,
         return_type: Any = None,
     ) -> Task[Any]:
@@ -395,7 +406,7 @@ class OrchestrationContext:
         self,
         entity_id: EntityInstanceId,
         operation_name: str,
-        input: object = None,
+        input: object = NO_INPUT,
         signal_time: datetime | None = None,
     ) -> None:
         """Send an entity an operation, now or at `signal_time`, without waiting for it."""
@@ -423,11 +434,15 @@ class OrchestrationContext:
         return Section(self._execution, sorted({entity_id_text(entity) for entity in entities}))
 
     def continue_as_new(
-        self, new_input: object, *, save_events: bool = True, new_version: str | None = None
+        self,
+        new_input: object = NO_INPUT,
+        *,
+        save_events: bool = True,
+        new_version: str | None = None,
     ) -> None:
         """Start over with an empty history once the code returns or next awaits."""
         self._execution.continuation = Continued(
-            payloads.encode(new_input, "new input"),
+            payloads.encode_input(new_input, "new input"),
             None if new_version is None else limits.checked_version(new_version),
             save_events,
         )
@@ -444,6 +459,10 @@ class OrchestrationContext:
         """Guard a change: False for an execution that passed this point before it, else True."""
         return self._execution.journal.patched(limits.checked_name("patch name", name))
 
+    def allow_changed_inputs(self) -> AbstractContextManager[None]:
+        """In the `with` block, a recorded step keeps its outcome whatever its input is now."""
+        return _allowing_changes(self._execution.journal)
+
     def new_uuid(self) -> str:
         """A new UUID, the same in every replay."""
         name = f"{self.instance_id}_{self._execution.now:%Y-%m-%dT%H:%M:%S.%fZ}_{self._uuids}"
@@ -452,6 +471,15 @@ class OrchestrationContext:
 
     def create_replay_safe_logger(self, logger: logging.Logger) -> ReplaySafeLogger:
         return ReplaySafeLogger(logger, lambda: self._execution.is_replaying)
+
+
+@contextmanager
+def _allowing_changes(journal: Journal) -> Iterator[None]:
+    before, journal.allows_changes = journal.allows_changes, True
+    try:
+        yield
+    finally:
+        journal.allows_changes = before
 
 
 def _decoder(target: Any, return_type: Any) -> payloads.Decoder:

@@ -1,10 +1,12 @@
 """An execution's link to its history: it numbers actions, records new ones and checks old ones."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from dtpg.model import history, limits, payloads
 from dtpg.model.errors import LimitExceededError, NonDeterminismError, PayloadError
+from dtpg.replay.comparison import Comparison
 from dtpg.replay.tasks import Moment
 
 _HANDLED_AT = "__dtpg_handled_at__"
@@ -15,7 +17,9 @@ class Journal:
         "_patches",
         "_rejections",
         "_skips",
+        "allows_changes",
         "asked",
+        "comparison",
         "index",
         "is_closed",
         "is_fresh",
@@ -39,6 +43,10 @@ class Journal:
         self.notes: list[history.Note] = []
         self.turn_bytes = 0
         self.mismatch: str | None = None
+        self.comparison: Comparison | None = None
+        """Only during a replay."""
+        self.allows_changes = False
+        """The code is inside `ctx.allow_changed_inputs()`."""
         self._patches: dict[str, bool] = {}
         self._rejections: dict[int, str] = {}
         self._skips: dict[int, int] = {}
@@ -60,6 +68,8 @@ class Journal:
     def ask(self, action: history.Action) -> None:
         if not self.is_closed:
             self.asked[action.event_id] = action
+            if self.comparison is not None:
+                self.comparison.compare(action, may_differ=self.allows_changes)
             # From an `except` or a `finally`: if that error ends the execution, this came after it.
             if (error := sys.exception()) is not None and not hasattr(error, _HANDLED_AT):
                 BaseException.__setattr__(error, _HANDLED_AT, Moment(self.index, action.event_id))
@@ -69,6 +79,8 @@ class Journal:
     def note(self, note: history.Note) -> None:
         if self.is_fresh and not self.is_closed:
             self.notes.append(note)
+        elif isinstance(note, history.TaskCancelRequestedEvent) and not self.is_closed:
+            self._comparing().cancelled(note.task_scheduled_id, may_differ=self.allows_changes)
 
     def read_ahead(self, note: history.Note) -> None:
         """A note is recorded after the moment that it describes, and replay needs it before."""
@@ -76,6 +88,25 @@ class Journal:
             self._patches.setdefault(note.name, True)
         elif isinstance(note, history.PayloadRejectedEvent):
             self._rejections[note.index] = note.message
+        elif isinstance(note, history.TaskCancelRequestedEvent):
+            self._comparing().expect_cancel(note.task_scheduled_id)
+
+    def expect(self, recorded: history.Action) -> None:
+        """An action is recorded after it is asked for, and its input is compared at the call."""
+        self._comparing().expect(recorded)
+
+    def expect_again(self, task_ids: Iterable[int]) -> None:
+        self._comparing().expect_again(task_ids)
+
+    def _comparing(self) -> Comparison:
+        if self.comparison is None:
+            self.comparison = Comparison()
+        return self.comparison
+
+    def end_replay(self) -> None:
+        comparison, self.comparison = self.comparison, None
+        if comparison is not None:
+            comparison.check_whole()
 
     def patched(self, name: str) -> bool:
         if name not in self._patches:
@@ -83,8 +114,11 @@ class Journal:
             self.note(history.PatchedEvent(name))
         return self._patches[name]
 
-    def encode(self, value: object, what: str) -> str | None:
-        payload = payloads.encode(value, what)
+    def encode(self, value: object, what: str, annotation: Any = Any) -> str | None:
+        """Encode the input of the action that is asked for next."""
+        if self.comparison is not None:
+            self.comparison.value = value
+        payload = payloads.encode_input(value, what, annotation)
         if payload is not None:
             total = self.turn_bytes + limits.byte_size(payload)
             if total > limits.TURN_BYTES:
@@ -111,6 +145,8 @@ class Journal:
         asked = self.asked.pop(recorded.event_id, None)
         if asked is None or asked.step() != recorded.step():
             raise differs(recorded.event_id, recorded.step(), asked.step() if asked else otherwise)
+        if self.comparison is not None:
+            self.comparison.check_step(recorded.event_id)
         if type(recorded) is history.TimerCreatedEvent and isinstance(asked, type(recorded)):
             asked.fire_at = recorded.fire_at  # changed code does not move a timer that is set
 

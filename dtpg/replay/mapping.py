@@ -33,8 +33,13 @@ class MapTask(Group[list[T]]):
         self._running: dict[Task[Any], int] = {}
         self._next = self._completed = 0
         self._stopped_by: Exception | None = None
+        self._first_id = execution.journal.next_id
         execution.maps[self] = None
         self._fill()
+
+    def __hash__(self) -> int:
+        """Not by its members, which change."""
+        return self._first_id
 
     @property
     def total(self) -> int:
