@@ -11,16 +11,17 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SDKS := .tools/sdks
 DEMO := .tools/demo
-COMPILE := $(UV) pip compile pyproject.toml --quiet --universal --generate-hashes \
-	--python-version 3.11 --custom-compile-command "make lock"
+LOWEST := .tools/lowest
+RESOLVE := $(UV) pip compile pyproject.toml --quiet --universal --python-version 3.11
+COMPILE := $(RESOLVE) --generate-hashes --custom-compile-command "make lock"
 
 # Only from the command line: in the environment, POSTGRES may well mean something else.
 ifeq ($(origin POSTGRES),command line)
 SERVER := $(POSTGRES_FOLDER)/postgresql-$(POSTGRES)/bin/postgres
 endif
-PYTEST := $(BIN)/python -m pytest $(if $(SERVER),--postgres=$(dir $(SERVER)))
+PYTEST := -m pytest $(if $(SERVER),--postgres=$(dir $(SERVER)))
 
-.PHONY: help install demo test test-pooler sdks bench lint lock migration freeze-release
+.PHONY: help install demo test test-pooler test-lowest sdks bench lint lock migration freeze-release
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1	/p' Makefile | expand -t 22
@@ -31,10 +32,13 @@ demo: $(DEMO)/.installed ## Run orders across three worker processes, on a throw
 	@$(DEMO)/bin/python -m dtpg demo
 
 test: $(INSTALLED) $(SERVER) ## Run the tests; with POSTGRES=14, on that version
-	$(PYTEST) $(PYTEST_ARGS)
+	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
 
 test-pooler: $(INSTALLED) $(SERVER) ## Run the behaviour tests through PgBouncer
-	$(PYTEST) --pooler $(PYTEST_ARGS)
+	$(BIN)/python $(PYTEST) --pooler $(PYTEST_ARGS)
+
+test-lowest: $(LOWEST)/.installed $(SERVER) ## Run the tests on the lowest declared versions
+	$(LOWEST)/bin/python $(PYTEST) --lock=requirements/lowest.txt $(PYTEST_ARGS)
 
 sdks: $(SDKS)/javascript/.built $(SDKS)/java/.built ## Build the workers that test the gateway
 
@@ -52,6 +56,9 @@ lock: $(UV) ## Pin the dependencies of pyproject.toml in requirements/
 	$(COMPILE) --constraint requirements/dev.txt --output-file requirements/base.txt $(LOCK_ARGS)
 	$(COMPILE) --extra embedded --constraint requirements/dev.txt \
 		--output-file requirements/embedded.txt $(LOCK_ARGS)
+	$(RESOLVE) --all-extras --no-deps --resolution lowest-direct --no-header > .tools/floors.txt
+	$(COMPILE) --all-extras --group test --constraint .tools/floors.txt --no-annotate \
+		--output-file requirements/lowest.txt $(LOCK_ARGS)
 
 migration: $(INSTALLED) ## Write the unreleased revision from sql/ and migrations/changes/
 	$(BIN)/python -m migrations.generate
@@ -107,4 +114,11 @@ $(INSTALLED) $(DEMO)/.installed: pyproject.toml requirements/embedded.txt | $(UV
 	@$(@D)/bin/python -c "import dtpg.local as local; exit(not local.installed_bin_dir())" || \
 		{ echo "No PostgreSQL is installed: adding the embedded one"; \
 		$(SYNC) requirements/embedded.txt; }
+	@touch $@
+
+# The oldest Python too: the lowest versions have no wheels for the newest.
+$(LOWEST)/.installed: pyproject.toml requirements/lowest.txt | $(UV)
+	@echo "Installing dtpg and the lowest versions of its dependencies in $(@D)"
+	@test -x $(@D)/bin/python || $(UV) venv --quiet --python 3.11 $(@D)
+	@echo "--editable ." | $(UV) pip sync --quiet --python $(@D)/bin/python - requirements/lowest.txt
 	@touch $@

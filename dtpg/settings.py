@@ -15,11 +15,11 @@ _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _SCHEME = re.compile(r"(?P<dialect>[\w:]+)(?:\+(?P<driver>\w+))?://")
 
 
-class Settings(BaseSettings):
-    """Everything that can be set from outside. Make one with `load_settings`."""
-
-    model_config = SettingsConfigDict(
-        env_prefix="DTPG_",
+def variables_config(prefix: str) -> SettingsConfigDict:
+    """Read each field from the variable that has its name after `prefix`, and from no other."""
+    return SettingsConfigDict(
+        # With `env_prefix`, pydantic-settings before 2.11 also reads the bare name from .env.
+        alias_generator=lambda field: f"{prefix}{field.upper()}",
         env_file=".env",
         env_file_encoding="utf-8-sig",
         env_ignore_empty=True,
@@ -27,6 +27,12 @@ class Settings(BaseSettings):
         frozen=True,
         hide_input_in_errors=True,
     )
+
+
+class Settings(BaseSettings):
+    """Everything that can be set from outside. Make one with `load_settings`."""
+
+    model_config = variables_config("DTPG_")
 
     database_url: SecretStr = Field(
         default=SecretStr(""), validation_alias=AliasChoices("DTPG_DATABASE_URL", "DATABASE_URL")
@@ -59,13 +65,14 @@ class Settings(BaseSettings):
 
 def load_settings(database_url: str | None = None, *, listen_url: str | None = None) -> Settings:
     """Read the settings, or raise `ConfigurationError` with the fix."""
+    configured = _read()
     arguments = {}
-    if database_url is not None:
+    if database_url is not None and database_url != configured.database_url.get_secret_value():
         # A configured listen URL belongs to the configured database, not to this one.
         arguments = {"database_url": SecretStr(database_url), "listen_url": None}
     if listen_url:
         arguments["listen_url"] = SecretStr(listen_url)
-    settings = _read().model_copy(update=arguments)
+    settings = configured.model_copy(update=arguments)
 
     if not settings.conninfo:
         # An empty argument is a mistake. Falling back to the environment would hide it.
@@ -87,10 +94,10 @@ def _read() -> Settings:
         return Settings()
     except ValidationError as error:
         problem = " ".join(
-            f"DTPG_{str(found['loc'][0]).upper()} must be a positive "
+            f"{found['loc'][0]} must be a positive "
             + (
                 "whole number."
-                if str(found["loc"][0]).endswith("size")
+                if str(found["loc"][0]).endswith("SIZE")
                 else "number of seconds, such as 30 or 0.5."
             )
             for found in error.errors()

@@ -12,6 +12,14 @@ pytest_plugins = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--lock",
+        metavar="FILE",
+        help="the versions with which the packaging tests install dtpg (default: the usual locks)",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _no_configured_database(pytestconfig):
     """Keep the developer's own settings away from the tests and from the processes they start."""

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from dtpg.gateway.config import load_config
 from dtpg.model.errors import ConfigurationError
-from dtpg.settings import load_settings
+from dtpg.settings import Settings, load_settings
 
 URL = "postgresql://app:s3cr3t@db/shop"
 
@@ -87,6 +88,34 @@ def test_dotenv_is_read_as_people_save_it(text):
     assert (load_settings().conninfo, load_settings().listen_conninfo) == (URL, None)
 
 
+@pytest.mark.parametrize("spell", [str.upper, str.lower])
+@pytest.mark.parametrize("value", ["77", "not for dtpg"])
+def test_an_applications_own_variables_are_never_dtpgs(monkeypatch, spell, value):
+    defaults = load_settings(URL)
+    names = [spell(name) for name in Settings.model_fields if name != "database_url"]
+    dotenv("".join(f"{name}={value}\n" for name in names) + f"DATABASE_URL={URL}")
+    assert load_settings() == defaults
+    for name in names:
+        monkeypatch.setenv(name, value)
+    assert load_settings() == defaults
+
+
+def test_an_applications_own_variable_does_not_replace_dtpgs():
+    dotenv("DTPG_POLL_INTERVAL=2\nPOLL_INTERVAL=600")
+    assert load_settings(URL).poll_interval == 2
+
+
+def test_an_applications_own_token_is_not_the_gateways():
+    def config():
+        listening = {"host": "localhost", "port": 0, "tls_cert": None, "tls_key": None}
+        return load_config(**listening, hubs=[], database_url=URL, insecure=False, drain_timeout=1)
+
+    dotenv("TOKEN=the-token-of-a-chat-bot\nHUBS=north,south\nDTPG_TOKEN=something-else-again")
+    assert (config().token, config().hubs) == ("", {"default": URL})
+    dotenv("DTPG_GATEWAY_TOKEN=the-token-of-the-gateway\nTOKEN=the-token-of-a-chat-bot")
+    assert config().token == "the-token-of-the-gateway"
+
+
 def test_a_dotenv_in_another_encoding_is_named():
     dotenv(f"DATABASE_URL={URL}", "utf-16")
     assert ".env is not UTF-8" in refusal()
@@ -96,6 +125,7 @@ def test_a_configured_listen_url_goes_only_with_the_configured_database(monkeypa
     monkeypatch.setenv("DATABASE_URL", URL)
     monkeypatch.setenv("DTPG_LISTEN_URL", "postgres://direct/shop")
     assert load_settings().listen_conninfo == "postgresql://direct/shop"
+    assert load_settings(URL).listen_conninfo == "postgresql://direct/shop"
     assert load_settings("dbname=other").listen_conninfo is None
     assert load_settings("dbname=other", listen_url="dbname=x").listen_conninfo == "dbname=x"
 

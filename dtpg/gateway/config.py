@@ -10,14 +10,14 @@ from pydantic import SecretStr
 from pydantic_settings import BaseSettings
 
 from dtpg.model.errors import ConfigurationError
-from dtpg.settings import Settings, load_settings
+from dtpg.settings import load_settings, variables_config
 
 DEFAULT_HUB = "default"
 _SHORTEST_TOKEN = 16
 
 
 class _Environment(BaseSettings):
-    model_config = Settings.model_config | {"env_prefix": "DTPG_GATEWAY_"}
+    model_config = variables_config("DTPG_GATEWAY_")
 
     token: SecretStr = SecretStr("")
     hubs: SecretStr = SecretStr("{}")
