@@ -3,9 +3,10 @@ do $$
 declare
     v_caller record;
     v_routines text;
-    v_dependents text;
     v_statement text;
 begin
+    perform set_config('role', current_setting('dtpg.migrating_role'), true);
+
     for v_caller in select * from dtpg.former_callers order by caller loop
         begin
             execute v_caller.definition;
@@ -20,15 +21,7 @@ begin
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines
     from dtpg.former_routines f join pg_proc p on p.oid = f.routine;
     if v_routines is not null then
-        begin
-            execute format('drop routine %s', v_routines);
-        exception when dependent_objects_still_exist then
-            get stacked diagnostics v_dependents = pg_exception_detail;
-            raise exception 'The migration changed nothing: it removes or changes a function that is in use (%). '
-                'Drop what depends on it, migrate, and create that again.',
-                replace(replace(v_dependents, 'former_', ''), e'\n', '; ')
-                using errcode = 'object_not_in_prerequisite_state';
-        end;
+        execute format('drop routine %s', v_routines);
     end if;
 
     for v_statement in

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
-from dtpg.store.errors import is_contention
+from dtpg.store.errors import SCHEMA_VERSION, is_contention
 from dtpg.store.scheduler import as_json
 from dtpg.store.watcher import Watch
 
@@ -64,7 +64,7 @@ def request(operation: str, connection: object = None, /, **fields: object) -> P
     given = {
         name: value for name, value in fields.items() if value is not None and value is not False
     }
-    body = as_json({"request_id": uuid.uuid4()} | given)
+    body = as_json({"request_id": uuid.uuid4(), "schema": SCHEMA_VERSION} | given)
     if connection is not None:
         yield Join(connection, operation, body)
         return None

@@ -113,6 +113,12 @@ def _explain(error: psycopg.Error) -> DtpgError:
             return ConfigurationError(cause)
         case psycopg.errors.ObjectNotInPrerequisiteState():
             return SchemaMismatchError(cause)
+        case psycopg.errors.DependentObjectsStillExist():
+            dependents = (error.diag.message_detail or cause).replace("\n", "; ")
+            return SchemaMismatchError(
+                f"The migration changed nothing: it removes or changes what is in use "
+                f"({dependents}). Drop what depends on it, migrate, and create that again."
+            )
         case psycopg.errors.LockNotAvailable():
             return DatabaseUnavailableError(cause)
         case psycopg.errors.InsufficientPrivilege():

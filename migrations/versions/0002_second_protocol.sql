@@ -45,6 +45,23 @@ begin
     end loop;
 end $$;
 
+-- What the revision creates must belong to dtpg's owner, also when a superuser migrates.
+do $$
+declare
+    v_owner text := (select pg_get_userbyid(proowner) from pg_proc where oid = 'dtpg.worker_access'::regproc);
+begin
+    perform set_config('dtpg.migrating_role', current_setting('role'), true);
+    if v_owner <> current_user then
+        perform set_config('role', v_owner, true);
+    end if;
+end $$;
+
+-- migrations/changes/0002/0_protocol.sql
+
+-- A worker of 0.1 would go on until its next heartbeat. This refuses its very next exchange, so it
+-- reconnects, finds the new schema and ends.
+update dtpg.leases set epoch = epoch + 1;
+
 -- migrations/changes/0002/1_dead_letters.sql
 
 alter table dtpg.leases add column operations jsonb not null default '{}';
@@ -4250,9 +4267,10 @@ do $$
 declare
     v_caller record;
     v_routines text;
-    v_dependents text;
     v_statement text;
 begin
+    perform set_config('role', current_setting('dtpg.migrating_role'), true);
+
     for v_caller in select * from dtpg.former_callers order by caller loop
         begin
             execute v_caller.definition;
@@ -4267,15 +4285,7 @@ begin
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines
     from dtpg.former_routines f join pg_proc p on p.oid = f.routine;
     if v_routines is not null then
-        begin
-            execute format('drop routine %s', v_routines);
-        exception when dependent_objects_still_exist then
-            get stacked diagnostics v_dependents = pg_exception_detail;
-            raise exception 'The migration changed nothing: it removes or changes a function that is in use (%). '
-                'Drop what depends on it, migrate, and create that again.',
-                replace(replace(v_dependents, 'former_', ''), e'\n', '; ')
-                using errcode = 'object_not_in_prerequisite_state';
-        end;
+        execute format('drop routine %s', v_routines);
     end if;
 
     for v_statement in

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 import dtpg
+from dtpg.store.errors import SCHEMA_VERSION
 from tests.client.flows import HOSTILE, await_go, call, collect, echo, fail
 from tests.entities.kinds import log, until_state
 from tests.support.programs import eventually
@@ -262,7 +263,7 @@ def test_a_call_planned_on_empty_tables_reads_few_rows_of_full_ones(hub):
         hub.rows(
             "select dtpg.request(%s, %s)",
             operation,
-            json.dumps(fields | {"request_id": str(uuid.uuid4())}),
+            json.dumps(fields | {"request_id": str(uuid.uuid4()), "schema": SCHEMA_VERSION}),
         )
 
     def use_everything():

@@ -1,3 +1,4 @@
+import json
 import re
 from contextlib import ExitStack
 from datetime import timedelta
@@ -8,6 +9,7 @@ import pytest
 
 import dtpg
 from dtpg.store.connect import connect
+from dtpg.store.errors import SCHEMA_VERSION
 from dtpg.store.migrate import migrate
 from tests.support.direct import DirectWorker
 from tests.support.postgres import ordinary_role, public_rights
@@ -247,7 +249,7 @@ def test_a_hostile_search_path_changes_nothing(roles, empty_url):
 
         client.execute("select dtpg.start_orchestration('order', '1', 'a')")
         client.execute("select dtpg.signal_entity('counter', 'c', 'add', '1')")
-        event = '{"instance_id": "a", "name": "go"}'
+        event = json.dumps({"instance_id": "a", "name": "go", "schema": SCHEMA_VERSION})
         client.execute(f"call dtpg.submit('event', '{event}', null)")
         reply = client.execute(f"select dtpg.request_in_transaction('event', '{event}')")
         assert reply.fetchone() == (None,)

@@ -19,7 +19,7 @@ from dtpg.store.connect import connect
 from dtpg.store.migrate import closing_sql, opening_sql
 from dtpg.store.sandbox import changed_url, scratch_database
 from migrations.generate import source_files
-from tests.support import unavailable
+from tests.support import ROOT, unavailable
 
 pytest_plugins = ["tests.support.pooler"]
 
@@ -133,11 +133,11 @@ def public_rights(url):
         return [name for (name,) in rows]
 
 
-def apply_source(url):
+def apply_source(url, root=ROOT):
     """Apply sql/ without the migrations' frozen copy."""
     with connect(url) as connection, connection.transaction():
         connection.execute(opening_sql())
-        for path in source_files():
+        for path in source_files(root):
             try:
                 connection.execute(path.read_text(encoding="utf-8"))
             except psycopg.Error as error:

@@ -1,0 +1,69 @@
+"""What an installation of 0.1 has around the schema: roles, its own SQL, and running programs."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from dtpg.store.connect import connect
+from dtpg.store.migrate import migrate
+from tests.support.catalog import assert_same_schema
+from tests.support.postgres import ordinary_role
+
+VIEWS = "backlog workers instances history_events entities limits schedules retention"
+APPLICATION = """
+create function shop.place(id text) returns void begin atomic
+    select dtpg.start_orchestration('order', instance_id => id);
+    select dtpg.raise_event(id, 'paid');
+    select dtpg.signal_entity('account', id, 'add', '1');
+end;
+create view shop.demand as
+    select dtpg.demand('orchestration', 'order') as orders, dtpg.worker_demand('shop') as workers;
+create table shop.orders (id text);
+create function shop.on_order() returns trigger language plpgsql
+    as $$ begin perform shop.place(new.id); return new; end $$;
+create trigger placed after insert on shop.orders for each row
+    when (dtpg.demand('orchestration', 'order') < 100) execute function shop.on_order();
+"""
+
+
+def execute(url, sql):
+    with connect(url) as connection:
+        cursor = connection.execute(sql)
+        return cursor.fetchall() if cursor.description else None
+
+
+@pytest.mark.parametrize("migrator", ["owner", "superuser"])
+def test_roles_grants_and_an_applications_own_sql_survive(migrator, empty_url, direct_url):
+    with ExitStack() as stack:
+        owner, owner_url = stack.enter_context(ordinary_role(empty_url))
+        roles = {
+            access: stack.enter_context(ordinary_role(empty_url))
+            for access in ("worker", "client", "monitor")
+        }
+        client, client_url = roles["client"]
+        execute(empty_url, f"create schema dtpg authorization {owner}")
+        execute(empty_url, f"create schema shop authorization {client}")
+        migrate(owner_url, until="0001")
+        grants = [f"select dtpg.grant_access('{role}', '{to}');" for to, (role, _) in roles.items()]
+        grants += [f"grant select on dtpg.history, dtpg.backlog to {roles['worker'][0]};"]
+        for url in (owner_url, direct_url):
+            execute(url, "".join(grants))
+        everyone = ", ".join(role for role, _ in roles.values())
+        stack.callback(execute, direct_url, f"drop owned by {everyone}")
+        execute(client_url, APPLICATION)
+        for view in VIEWS.split():
+            execute(client_url, f"create view shop.{view} as select * from dtpg.{view}")
+
+        migrate(owner_url if migrator == "owner" else empty_url)
+
+        assert_same_schema(empty_url, direct_url)
+        owners = """select proowner::regrole::text from pg_proc
+            where pronamespace = 'dtpg'::regnamespace
+            union select relowner::regrole::text from pg_class
+            where relnamespace = 'dtpg'::regnamespace"""
+        assert execute(empty_url, owners) == [(owner,)]
+        execute(client_url, "insert into shop.orders values ('o-1')")
+        assert execute(client_url, "select instance_id from shop.instances") == [("o-1",)]
+        assert execute(client_url, "select * from shop.demand") == [(1, 0)]
+        for view in VIEWS.split():
+            execute(client_url, f"select * from shop.{view}")
