@@ -13,7 +13,8 @@ import typer
 from dtpg.model import limits, payloads
 from dtpg.model.errors import DtpgError, InvalidArgumentError
 
-Payload = msgspec.Raw | None
+Payload = object
+"""JSON text as `msgspec.Raw`, None for null, or NO_INPUT."""
 
 
 def one_payload(inline: str | None, file: str | None, *, option: str = "--input") -> Payload:
@@ -22,7 +23,7 @@ def one_payload(inline: str | None, file: str | None, *, option: str = "--input"
     if file is not None:
         return _payload(_read(file), _name_of(file), 1)
     if inline is None:
-        return None
+        return payloads.NO_INPUT
     try:
         return _payload(inline, option, 1)
     except InvalidArgumentError as error:
@@ -45,7 +46,7 @@ def payload_lines(file: str) -> Iterator[tuple[str, Payload]]:
 
 
 def id_in(payload: Payload, field: str, place: str) -> str:
-    value = None if payload is None else msgspec.json.decode(payload)
+    value = msgspec.json.decode(payload) if isinstance(payload, msgspec.Raw) else None
     found = value.get(field) if isinstance(value, dict) else None
     if type(found) not in (str, int):
         raise InvalidArgumentError(f'{place} has no text or whole number under "{field}".')

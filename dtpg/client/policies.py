@@ -11,7 +11,7 @@ from dtpg.model import payloads
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.filters import Kind
-from dtpg.model.names import ActivityRef, own_name, target_of
+from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
 from dtpg.model.schedules import CatchUp, Limit, Overlap, Schedule, parse_cron
 from dtpg.model.states import OrchestrationStatus
 
@@ -82,7 +82,7 @@ def create_schedule(
     cron: str | None = None,
     interval: timedelta | None = None,
     timezone: str = "UTC",
-    input: object = None,
+    input: object = payloads.NO_INPUT,
     overlap: Overlap = "skip",
     catch_up: CatchUp = "latest",
     start_at: datetime | None = None,
@@ -110,7 +110,7 @@ def create_schedule(
         schedule_id=_checked_schedule_id(schedule_id),
         name=name,
         version=checks.checked_version(registered if version is None else version),
-        input=payloads.encode(input, "input"),
+        input=payloads.encode_input(input, "input", input_annotation(orchestrator)),
         priority=checks.checked_priority(priority) or 0,
         tags=checks.checked_tags(tags),
         cron=cron,

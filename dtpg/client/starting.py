@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from dtpg.client.steps import Plan, request
 from dtpg.model import limits, payloads, tracing
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
-from dtpg.model.names import target_of
+from dtpg.model.names import input_annotation, target_of
 
 ReuseIdPolicy = Literal["error", "use_existing", "if_finished", "terminate"]
 
@@ -24,7 +24,7 @@ def new_ids(count: int) -> list[str]:
 def schedule_new_orchestration(
     orchestrator: str | Callable[..., object],
     *,
-    input: object = None,
+    input: object = payloads.NO_INPUT,
     instance_id: str | None = None,
     start_at: datetime | None = None,
     reuse_id_policy: ReuseIdPolicy | None = None,
@@ -72,7 +72,7 @@ def schedule_many(
             f"The reuse_id_policy is {reuse_id_policy!r}, and must be one of "
             f"{', '.join(map(repr, get_args(ReuseIdPolicy)))}."
         )
-    encoded = _encoded_inputs(listed("inputs", inputs))
+    encoded = _encoded_inputs(listed("inputs", inputs), input_annotation(orchestrator))
     ids = (
         new_ids(len(encoded)) if instance_ids is None else _checked_ids(instance_ids, len(encoded))
     )
@@ -105,12 +105,12 @@ def listed(what: str, values: Iterable[object]) -> list[object]:
     return list(values)
 
 
-def _encoded_inputs(inputs: list[object]) -> list[str | None]:
+def _encoded_inputs(inputs: list[object], annotation: Any) -> list[str | None]:
     if len(inputs) == 1:
-        return [payloads.encode(inputs[0], "input")]
+        return [payloads.encode_input(inputs[0], "input", annotation)]
     encoded, size = [], 0
     for place, value in enumerate(inputs):
-        payload = payloads.encode(value, f"input at index {place}")
+        payload = payloads.encode_input(value, f"input at index {place}", annotation)
         encoded.append(payload)
         size += 64 + limits.byte_size(payload)
         if size > limits.BULK_BYTES:
@@ -152,7 +152,7 @@ def raise_orchestration_event(
 def signal_entity(
     entity_instance_id: EntityInstanceId,
     operation_name: str,
-    input: object = None,
+    input: object = payloads.NO_INPUT,
     signal_time: datetime | None = None,
     *,
     idempotency_key: str | None = None,
@@ -164,7 +164,7 @@ def signal_entity(
         connection,
         instance_id=entity_id_text(entity_instance_id),
         name=limits.checked_name("operation name", operation_name),
-        payload=payloads.encode(input, "input"),
+        payload=payloads.encode_input(input, "input"),
         due_at=limits.optional_time("signal_time", signal_time),
         idempotency_key=_checked_key(idempotency_key),
     )

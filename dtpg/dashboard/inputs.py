@@ -86,7 +86,7 @@ def moment(fields: Fields, name: str) -> datetime | None:
 def payload(fields: Fields, name: str) -> object:
     """JSON as it was typed, so that no number is rounded. An empty field is no payload."""
     if not (text := fields.get(name, "").removeprefix("\ufeff").strip()):
-        return None
+        return payloads.NO_INPUT
     try:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:

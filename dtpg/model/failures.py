@@ -11,6 +11,8 @@ from dtpg.model.errors import DtpgError, LimitExceededError, NonRetryableError, 
 from dtpg.model.limits import storable_text
 
 _LONGEST_CHAIN = 10
+_MOST_LISTED = 20
+_LONGEST_LISTED = 1000
 _PERMANENT = (NonRetryableError, PayloadError, LimitExceededError)
 
 
@@ -24,12 +26,23 @@ class FailureDetails:
     stack_trace: str | None = None
     inner_failure: "FailureDetails | None" = None
     properties: dict[str, Any] | None = None
+    """A Python exception's `notes`, and a group's `exceptions`, each with its type and message."""
 
     def is_caused_by(self, error_type: type[BaseException] | str) -> bool:
-        """Whether this failure (not an inner one) has that name, class or imported subclass."""
+        """Whether this failure (not an inner one) has that name, class or imported subclass.
+
+        An exception group also has those of its members.
+        """
+        names = {self.error_type, *self._member_types()}
         if isinstance(error_type, str):
-            return self.error_type == error_type or self.error_type.endswith(f".{error_type}")
-        return any(self.error_type == _type_name(found) for found in _family(error_type))
+            return any(name == error_type or name.endswith(f".{error_type}") for name in names)
+        return any(_type_name(found) in names for found in _family(error_type))
+
+    def _member_types(self) -> list[str]:
+        members = (self.properties or {}).get("exceptions")
+        if not isinstance(members, list):  # another SDK may store anything here
+            return []
+        return [str(found.get("error_type")) for found in members if isinstance(found, dict)]
 
 
 class TaskFailedError(DtpgError):
@@ -62,22 +75,67 @@ class OrchestrationFailedError(DtpgError):
 
 
 def describe(error: BaseException, depth: int = 1) -> FailureDetails:
+    members = _members(error)
     inner = None
     if isinstance(error, TaskFailedError) and not isinstance(error, TaskTimeoutError):
         inner = _cut(error.details, _LONGEST_CHAIN - depth)
-    elif (cause := cause_of(error)) and depth < _LONGEST_CHAIN:
+    elif (cause := members[0] if members else cause_of(error)) and depth < _LONGEST_CHAIN:
         inner = describe(cause, depth + 1)
-    try:
-        message = str(error)
-    except Exception:
-        message = "(its message could not be read)"
+    message = _text(error)
     stack = "".join(traceback.format_tb(error.__traceback__, limit=-30))
+    properties: dict[str, Any] = {}
+    if members:
+        properties["exceptions"] = listed = [_summary(found) for found in _varied(members)]
+        message += ": " + "; ".join(f"{m['error_type']}: {m['message']}" for m in listed)
+    if notes := _notes(error):
+        properties["notes"] = notes
+        stack += "\n".join(notes) + "\n"
     return FailureDetails(
         storable_text(message),
         storable_text(_type_name(type(error))),
         storable_text(stack) or None,
         inner,
+        properties or None,
     )
+
+
+def _members(error: BaseException) -> list[BaseException]:
+    """Return the errors in a group and in its groups, first those that no retry can mend."""
+    found, pending = [], [error] if isinstance(error, BaseExceptionGroup) else []
+    while pending:
+        group = pending.pop(0)
+        pending += [one for one in group.exceptions if isinstance(one, BaseExceptionGroup)]
+        found += [one for one in group.exceptions if not isinstance(one, BaseExceptionGroup)]
+    return sorted(found, key=is_retryable)
+
+
+def _varied(members: list[BaseException]) -> list[BaseException]:
+    """Choose the members that are stored: one of each class before a second of any."""
+    firsts = {type(found): found for found in reversed(members)}
+    return sorted(members, key=lambda found: firsts[type(found)] is not found)[:_MOST_LISTED]
+
+
+def _summary(error: BaseException) -> dict[str, str]:
+    text = "\n".join([_text(error), *_notes(error)])
+    if cause := cause_of(error):
+        text += f" (caused by {_type_name(type(cause))}: {_text(cause)})"
+    return {
+        "error_type": storable_text(_type_name(type(error))),
+        "message": storable_text(text, _LONGEST_LISTED),
+    }
+
+
+def _notes(error: BaseException) -> list[str]:
+    notes = getattr(error, "__notes__", None)
+    listed = notes[:_MOST_LISTED] if isinstance(notes, list) else []
+    return [storable_text(_text(note), _LONGEST_LISTED) for note in listed]
+
+
+def _text(subject: object) -> str:
+    try:
+        return str(subject)
+    except Exception:
+        return "(its message could not be read)"
 
 
 def cause_of(error: BaseException) -> BaseException | None:
@@ -86,6 +144,8 @@ def cause_of(error: BaseException) -> BaseException | None:
 
 def is_retryable(error: BaseException) -> bool:
     """An orchestrator that lets an activity's NonRetryableError through is not retried either."""
+    if isinstance(error, BaseExceptionGroup):
+        return not isinstance(error, _PERMANENT) and all(map(is_retryable, error.exceptions))
     details = getattr(error, "details", None) if isinstance(error, TaskFailedError) else None
     if not isinstance(details, FailureDetails):
         return not isinstance(error, _PERMANENT)

@@ -1,23 +1,23 @@
-"""How a function, or a reference to one, becomes a name and a result type."""
+"""How a function, or a reference to one, becomes a name and the types of its payloads."""
 
 import collections.abc
-import contextlib
+import copy
+import dataclasses
 import functools
 import inspect
 import typing
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
-from dtpg.model import payloads
+from dtpg.model import payloads, registrations
 from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.limits import checked_name, optional_seconds
+from dtpg.model.registrations import Target
 from dtpg.model.retry import RetryPolicy, stored_retry
 
 In = TypeVar("In")
 Out = TypeVar("Out")
-
-_REGISTERED = "__dtpg_registered__"
 
 
 class ActivityRef(Generic[In, Out]):
@@ -49,24 +49,6 @@ class ActivityRef(Generic[In, Out]):
         return (given[0], given[1]) if given else (Any, Any)
 
 
-class Target(NamedTuple):
-    name: str
-    version: str | None
-    """The one version under which a function is registered, if there is just one."""
-
-
-def remember_registration(fn: object, name: str, version: str | None) -> None:
-    """Note it on the function, so that a call by function finds the name anywhere."""
-    holder = getattr(fn, "__func__", fn)
-    with contextlib.suppress(AttributeError, TypeError):
-        setattr(holder, _REGISTERED, {*_registrations(holder), Target(name, version)})
-
-
-def _registrations(fn: object) -> set[Target]:
-    found: set[Target] = getattr(fn, "__dict__", {}).get(_REGISTERED, set())
-    return found
-
-
 def own_name(what: str, fn: object) -> str:
     name = getattr(fn, "__name__", None)
     if name is None or name == "<lambda>":
@@ -85,9 +67,17 @@ def target_of(what: str, target: object) -> Target:
         return _named(what, target)
     if not callable(target) or isinstance(target, str):
         return Target(checked_name(f"{what} name", target), None)
-    registered = _registrations(getattr(target, "__func__", target))
+    kind = None if what == "function" else what
+    registered = registrations.targets_of(kind, target)
     if len(registered) == 1:
-        return next(iter(registered))
+        return registered.pop()
+    if not registered:
+        name = own_name(what, target)
+        if kind is not None and (reason := registrations.mix_up(kind, target, name)):
+            raise InvalidArgumentError(
+                f'This {what} "{name}" is not registered, but {reason}, or call by the name.'
+            )
+        return Target(name, None)
     own = {found for found in registered if found.name == getattr(target, "__name__", None)}
     if len(own) == 1:
         return own.pop()
@@ -96,7 +86,7 @@ def target_of(what: str, target: object) -> Target:
         raise InvalidArgumentError(
             f"This function is registered as {' and '.join(names)}. Call it by one of the names."
         )
-    return Target(names[0] if names else own_name(what, target), None)
+    return Target(names[0], None)
 
 
 def get_name(fn: Callable[..., object]) -> str:
@@ -104,14 +94,53 @@ def get_name(fn: Callable[..., object]) -> str:
     return target_of("function", fn).name
 
 
-def input_decoder(fn: Callable[..., object], position: int = 1) -> payloads.Decoder:
-    """Return the decoder of a parameter. An absent input is None, whatever the annotation."""
-    return lenient_about_absence(_parameter_annotation(fn, position))
+def input_decoder(
+    fn: Callable[..., object], position: int = 1, otherwise: Any = Any
+) -> payloads.Decoder:
+    """Return the decoder of a parameter. No input gives its default, or else None."""
+    parameter = _parameter(fn, position)
+    annotation = parameter_annotation(fn, position)
+    decode = payloads.decoder(otherwise if annotation is Any else annotation)
+    default = None if parameter.default is parameter.empty else parameter.default
+    is_shared = not _is_mutable_data(default)
+
+    def decode_input(payload: str | None, what: str) -> Any:
+        if payload is None:
+            return default if is_shared else copy.deepcopy(default)
+        try:
+            return decode(payload, what)
+        except PayloadError:
+            if payload == "null":  # None is passed on whatever the annotation
+                return None
+            raise
+
+    return decode_input
 
 
-def _parameter_annotation(fn: Callable[..., object], position: int) -> Any:
-    parameters = list(inspect.signature(fn).parameters.values())[position : position + 1]
-    return _resolved(fn, parameters[0].annotation) if parameters else Any
+def _is_mutable_data(value: object) -> bool:
+    """Anything else, such as a marker or a client, must stay the very object that it is."""
+    try:
+        hash(value)
+    except TypeError:
+        return True
+    return dataclasses.is_dataclass(type(value))
+
+
+def _parameter(fn: Callable[..., object], position: int) -> inspect.Parameter:
+    parameters = list(inspect.signature(fn).parameters.values())
+    if position < len(parameters):
+        return parameters[position]
+    return inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)
+
+
+def parameter_annotation(fn: Callable[..., object], position: int) -> Any:
+    return _resolved(fn, _parameter(fn, position).annotation)
+
+
+def _per_function(read: Callable[[Any], Out]) -> Callable[[Any], Out]:
+    """Remember the answers, except for a callable object that cannot be hashed."""
+    cached = functools.lru_cache(maxsize=4096)(read)
+    return lambda fn: read(fn) if type(fn).__hash__ is None else cached(fn)
 
 
 def input_annotation(target: object) -> Any:
@@ -121,32 +150,35 @@ def input_annotation(target: object) -> Any:
     return _input_annotation(target) if callable(target) else Any
 
 
-@functools.lru_cache(maxsize=4096)
+@_per_function
 def _input_annotation(fn: Callable[..., object]) -> Any:
     try:
-        return _parameter_annotation(fn, 1)
+        return parameter_annotation(fn, 2 if _parameter(fn, 0).name == "self" else 1)
     except (PayloadError, ValueError):  # the worker that hosts it reports that
         return Any
 
 
-def lenient_about_absence(annotation: Any) -> payloads.Decoder:
-    decode = payloads.decoder(annotation)
-    if decode is payloads.decode:
-        return decode
-    return lambda payload, what: None if payload in (None, "null") else decode(payload, what)
+def result_annotation(fn: Callable[..., object]) -> Any:
+    """Return the annotation by which a result will be decoded, or Any if it is unknown."""
+    try:
+        return _returned(fn)
+    except PayloadError:  # a call by this function reports that
+        return Any
 
 
-@functools.lru_cache(maxsize=4096)
+@_per_function
 def result_decoder(fn: Callable[..., object]) -> payloads.Decoder:
+    return payloads.decoder(_returned(fn))
+
+
+def _returned(fn: Callable[..., object]) -> Any:
     annotation = _resolved(fn, inspect.signature(fn).return_annotation)
     match typing.get_origin(annotation), typing.get_args(annotation):
         case (collections.abc.Generator | collections.abc.Coroutine, (_, _, returned)):
-            annotation = returned
+            return returned
         case (collections.abc.Awaitable, (returned,)):
-            annotation = returned
-        case _ if inspect.isgeneratorfunction(fn):
-            annotation = Any
-    return payloads.decoder(annotation)
+            return returned
+    return Any if inspect.isgeneratorfunction(fn) else annotation
 
 
 def _resolved(fn: Any, annotation: Any) -> Any:

@@ -60,7 +60,7 @@ def encode_input(value: object, what: str, annotation: Any = Any) -> str | None:
 
 def encode(value: object, what: str, annotation: Any = Any) -> str | None:
     """Return the value as JSON, or raise an error that names the field."""
-    if value is None:
+    if value is None or value is NO_INPUT:
         return None
     try:
         least_size = survey(value)

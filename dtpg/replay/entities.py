@@ -10,7 +10,8 @@ from dtpg.model import limits, payloads
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import ConfigurationError, UnknownOperationError
 from dtpg.model.exchange import Send, Start
-from dtpg.model.names import input_decoder, target_of
+from dtpg.model.names import input_annotation, input_decoder, result_annotation, target_of
+from dtpg.model.payloads import NO_INPUT
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ class EntityContext:
         self._sends: list[Send] = []
         self._starts: list[Start] = []
         self._bytes = 0
+        self._result_annotation: Any = Any
 
     @property
     def orchestration_id(self) -> str:
@@ -51,7 +53,7 @@ class EntityContext:
         self,
         entity_instance_id: EntityInstanceId,
         operation: str,
-        input: object = None,
+        input: object = NO_INPUT,
         signal_time: datetime | None = None,
     ) -> None:
         name = limits.checked_name("operation name", operation)
@@ -60,31 +62,34 @@ class EntityContext:
             target_id=entity_id_text(entity_instance_id),
             name=name,
             due_at=limits.optional_time("signal_time", signal_time),
-            payload=self._encode(input, f'input of "{name}"'),
+            payload=self._counted(payloads.encode_input(input, f'input of "{name}"')),
         )
         self._sends.append(send)
 
     def schedule_new_orchestration(
         self,
         orchestration_name: str | Callable[..., object],
-        input: object = None,
+        input: object = NO_INPUT,
         instance_id: str | None = None,
         *,
         version: str | None = None,
     ) -> str:
         """Start an orchestration when this operation commits, unless the id is taken by then."""
         name, registered = target_of("orchestration", orchestration_name)
+        annotation = input_annotation(orchestration_name)
         start = Start(
             uuid.uuid4().hex if instance_id is None else limits.checked_instance_id(instance_id),
             name,
             limits.checked_version(registered if version is None else version),
-            self._encode(input, f'input of "{name}"'),
+            self._counted(payloads.encode_input(input, f'input of "{name}"', annotation)),
         )
         self._starts.append(start)
         return start.instance_id
 
-    def _encode(self, value: object, what: str) -> str | None:
-        payload = payloads.encode(value, what)
+    def _encode(self, result: object, what: str) -> str | None:
+        return self._counted(payloads.encode(result, what, self._result_annotation))
+
+    def _counted(self, payload: str | None) -> str | None:
         total = self._bytes + limits.byte_size(payload)
         limits.check_size("output of one operation", total, limits.TURN_BYTES)
         self._bytes = total
@@ -112,7 +117,7 @@ class DurableEntity:
         self,
         entity_instance_id: EntityInstanceId,
         operation: str,
-        input: object = None,
+        input: object = NO_INPUT,
         signal_time: datetime | None = None,
     ) -> None:
         self.entity_context.signal_entity(entity_instance_id, operation, input, signal_time)
@@ -120,7 +125,7 @@ class DurableEntity:
     def schedule_new_orchestration(
         self,
         orchestration_name: str | Callable[..., object],
-        input: object = None,
+        input: object = NO_INPUT,
         instance_id: str | None = None,
         *,
         version: str | None = None,
@@ -141,8 +146,7 @@ def operate_with(code: Callable[..., object]) -> Operate:
     """Check an entity's function or class, and return how to run its operations."""
     if not isinstance(code, type):
         _refuse_async(code)
-        decode = input_decoder(code)
-        return lambda ctx, payload: code(ctx, decode(payload, f'input of "{ctx.operation}"'))
+        return _function_operation(code)
 
     methods = methods_of(code)
     operations = {name: _method_operation(code, name, method) for name, method in methods.items()}
@@ -170,20 +174,28 @@ def methods_of(cls: type) -> dict[str, Callable[..., object]]:
     }
 
 
+def _function_operation(fn: Callable[..., object]) -> Operate:
+    decode, returns = input_decoder(fn), result_annotation(fn)
+
+    def operate(ctx: EntityContext, payload: str | None) -> object:
+        ctx._result_annotation = returns
+        return fn(ctx, decode(payload, f'input of "{ctx.operation}"'))
+
+    return operate
+
+
 def _method_operation(cls: type, name: str, method: Callable[..., object]) -> Operate:
     _refuse_async(method)
     takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
     parameters = list(inspect.signature(method).parameters.values())[takes_self:]
-    needs_input = any(
-        found.default is found.empty and found.kind <= found.POSITIONAL_OR_KEYWORD
-        for found in parameters
-    )
-    decode = input_decoder(method, int(takes_self))
+    has_parameter = any(found.kind <= found.POSITIONAL_OR_KEYWORD for found in parameters)
+    decode, returns = input_decoder(method, int(takes_self)), result_annotation(method)
 
     def operate(ctx: EntityContext, payload: str | None) -> object:
         entity = cls()
         entity.entity_context = ctx
-        if payload is None and not needs_input:
+        ctx._result_annotation = returns
+        if not has_parameter and payload in (None, "null"):
             return getattr(entity, name)()
         return getattr(entity, name)(decode(payload, f'input of "{name}"'))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from dtpg.model import limits, names, payloads
+from dtpg.model import limits, names, payloads, registrations
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import ConfigurationError, NotRegisteredError, PayloadError
 from dtpg.model.filters import Kind, WorkItemFilters
@@ -43,8 +43,15 @@ class Hosted:
     # Annotations are read when the worker starts, so they may name classes defined further down.
     @cached_property
     def decode_input(self) -> payloads.Decoder:
-        decode = names.input_decoder(self.code)
-        return names.lenient_about_absence(self.input_type) if decode is payloads.decode else decode
+        return names.input_decoder(self.code, otherwise=self.input_type)
+
+    @cached_property
+    def input_annotation(self) -> Any:
+        return names.input_annotation(self.code)
+
+    @cached_property
+    def result_annotation(self) -> Any:
+        return names.result_annotation(self.code)
 
     @cached_property
     def operate(self) -> Operate:
@@ -80,7 +87,8 @@ class Registry:
             )
         versions[hosted.version] = hosted
         if hosted.kind != "entity":
-            names.remember_registration(hosted.code, hosted.name, hosted.version)
+            target = registrations.Target(hosted.name, hosted.version)
+            registrations.remember(hosted.kind, hosted.code, target)
 
     def lookup(self, kind: Kind, name: str, version: str) -> Hosted | None:
         versions = self._hosted.get((kind, name), {})
