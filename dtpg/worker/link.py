@@ -6,7 +6,7 @@ import random
 import socket
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dtpg.model.errors import DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
@@ -61,6 +61,8 @@ class Link:
         self._session: Session | None = None
         self._lease: Lease | None = None
         self.answered_at = 0.0
+        self.errand: Callable[[Session], object] | None = None
+        """A call that another thread wants made on this connection, between two exchanges."""
 
     def takes_any_version(self, kind: Kind, name: str) -> bool:
         return not self._registration.filters.get(kind, {}).get(name)
@@ -97,6 +99,12 @@ class Link:
     def register(self) -> None:
         self._lease = scheduler.register(self.session, self._registration)
         self._registration.request_id = str(uuid.uuid4())  # for the lease after this one
+
+    def run_errand(self) -> None:
+        errand, self.errand = self.errand, None
+        if errand is not None:
+            errand(self.session)
+            self.answered_at = time.monotonic()
 
     def send(self, batch: Batch) -> None:
         scheduler.send_batch(self.session, self.lease, batch)
