@@ -31,7 +31,10 @@ class BaseClient:
     def __init__(self, database_url: str | None = None) -> None:
         self._settings = load_settings(database_url)
         conninfo = self._settings.listen_conninfo or self._settings.conninfo
-        self._watchers = {name: Watcher(conninfo, name) for name in ("dtpg_started", "dtpg_ended")}
+        self._watchers = {
+            name: Watcher(conninfo, name, self._settings.call_timeout)
+            for name in ("dtpg_started", "dtpg_ended")
+        }
         self._is_closed = False
 
     def _check_open(self) -> None:

@@ -57,8 +57,9 @@ class Watch:
 
 
 class Watcher:
-    def __init__(self, conninfo: str, channel: str) -> None:
+    def __init__(self, conninfo: str, channel: str, call_timeout: float) -> None:
         self._conninfo, self._channel = conninfo, channel
+        self._check_seconds = min(call_timeout / 6, 5)
         self._reset()
 
     def _reset(self) -> None:
@@ -107,7 +108,8 @@ class Watcher:
         while self._is_needed():
             if can_listen:
                 try:
-                    with Session(self._conninfo, "dtpg client listener", 10) as session:
+                    timeout = 2 * self._check_seconds
+                    with Session(self._conninfo, "dtpg client listener", timeout) as session:
                         self._session = session
                         if can_listen := session.can_listen():
                             self._listen(session)
@@ -129,9 +131,11 @@ class Watcher:
         session.listen([self._channel])
         self._set_listening(True)
         while self._is_needed():
-            for _, payload in session.notifications(5):
+            for _, payload in session.notifications(self._check_seconds):
                 if self._watches:
                     self._tell({int(key) for key in payload.split() if key.isdecimal()})
+            # Only a call that gets no answer shows that the connection is half open.
+            session.rows("select")
 
     def _tell(self, keys: set[int] | None) -> None:
         with self._lock:
