@@ -38,6 +38,10 @@ class ScheduledTask(Leaf[T_co]):
         execution.open_tasks[action.event_id] = self
         execution.journal.ask(action)
 
+    def __hash__(self) -> int:
+        task_id: int = self._action.event_id
+        return task_id
+
     def cancel(self) -> bool:
         """Drop the work if it has not begun, else signal it. Awaiting gives the real outcome."""
         if not self._done:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -133,6 +134,10 @@ class Leaf(Task[T_co]):
         Task.__init__(self)
         self._execution = execution
 
+    def __hash__(self) -> int:
+        """Not by address, so that a set of tasks has the same order in every replay."""
+        return zlib.crc32(self._task_name().encode())
+
     def _fail(self, error: Exception, order: int) -> None:
         if isinstance(error, TaskFailedError):
             error.task_name = self._task_name()
@@ -162,6 +167,9 @@ class Group(Task[T_co]):
                     "several steps side by side with others, put them in a sub-orchestration."
                 )
             self._has_event_waits |= member._has_event_waits
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._members))
 
     def get_tasks(self) -> list[Task[Any]]:
         return list(self._members)

@@ -71,7 +71,7 @@ class Loop:
         self._courier = Courier(link, self._outbox, self._settle, self._give_up)
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
-        self._is_abandoned = False
+        self._is_abandoned = self._is_waiting = False
         self.busy_at = time.monotonic()
 
     # From other threads
@@ -93,6 +93,19 @@ class Loop:
 
     def heard_of_lost_lease(self) -> None:
         self._post(self._rejoin_soon)
+
+    def wake(self) -> None:
+        self._post(lambda: None)
+
+    def is_idle(self) -> bool:
+        """Whether it holds nothing, and has asked for all the work that it has heard of."""
+        return (
+            self._is_waiting
+            and self._inbound.empty()
+            and self._courier.flight is None
+            and self._admission.next_change(time.monotonic()) is None
+            and self.is_empty_handed()
+        )
 
     def stop_claiming(self) -> None:
         self._post(partial(setattr, self._admission, "is_open", False))
@@ -120,7 +133,9 @@ class Loop:
         wait = 0.0
         while not self._is_abandoned and not self._is_done():
             if wait > 0 or not self._inbound.empty():
+                self._is_waiting = wait > 0
                 self._receive(wait)
+                self._is_waiting = False
             try:
                 wait = self._round() if self._courier.flight is None else self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
@@ -158,6 +173,8 @@ class Loop:
             courier.rejoin([attempt.report() for attempt in self.activities.held])
         elif not self._link.is_connected:
             return 0.0 if self._is_done() else (courier.rejoin_at or 0) - now
+        if self._link.errand is not None:
+            self._link.run_errand()
         if (put_off := self._outbox.next_due()) is not None and put_off <= now:
             courier.report_apart([self._outbox.take_put_off()])
 
