@@ -1,44 +1,80 @@
 import random
 from functools import partial
+from itertools import pairwise
 
 import dtpg
 from tests.client.flows import sessions, together
 from tests.entities.kinds import LOG, A, Account, B, state_of, until_state
 from tests.entities.test_sections import transfer
+from tests.support.fleet import expire
 from tests.support.programs import eventually
 
+# Its state counts each sender's entries, and lists those that came twice or out of order.
 DYING_LOG = """
 @worker.entity
 def log(ctx, entry):
-    ctx.set_state([*ctx.get_state(default=[]), entry])
-    if entry[1] == {fatal}:
+    sender, n = entry
+    state = ctx.get_state(default=dict(counts=[0] * 4, wrong=[]))
+    if n != state["counts"][sender]:
+        state["wrong"].append(entry)
+    state["counts"][sender] += 1
+    ctx.set_state(state)
+    if sum(state["counts"]) == {fatal}:
         note("stuck")
         wait_for_file("never")
+
+@worker.entity
+def cold(ctx, _):
+    ctx.set_state(True)
+"""
+NOTE_TURNS = """
+create table public.turns (id serial, name text, state json);
+create function public.note_turn() returns trigger language plpgsql as $$
+begin
+    insert into public.turns (name, state) values (new.name, new.output::json);
+    return null;
+end $$;
+create trigger turned after update of output on dtpg.orchestrations for each row
+when (new.output is not null) execute function public.note_turn();
 """
 
 
-def test_a_hot_entity_applies_each_signal_once_and_in_order_while_its_workers_are_killed(
+def test_a_hot_entity_applies_each_signal_once_in_order_and_in_batches_while_workers_are_killed(
     hub, fleet
 ):
+    backlog, total = 2400, 2500
+
     def send(sender):
-        for n in range(300):
+        for n in range(backlog, total):
             hub.client.signal_entity(LOG, "add", [sender, n])
 
+    def start_worker(fatal):
+        # With one slot, the cold entity runs only if the hot one makes way.
+        return fleet.start(DYING_LOG.format(fatal=fatal), options="max_entities=1")
+
     def kill_workers():
-        for deaths, fatal in enumerate((100, 200)):
-            process = fleet.start(DYING_LOG.format(fatal=fatal))
+        for deaths, fatal in enumerate((3500, 6500)):
+            process = start_worker(fatal)
             eventually(lambda deaths=deaths: len(fleet.ledger()) > deaths)
             process.kill()  # in the middle of a batch
-            hub.client.signal_entity(A, "add", 1)
-            until_state(hub, A, deaths + 1)
-        fleet.start(DYING_LOG.format(fatal=None))
+            expire(hub, process)
+        start_worker(None)
 
-    hub.serve(entities=[Account])
+    hub.rows(NOTE_TURNS)
+    hub.rows(
+        """select dtpg.signal_entity('log', 'main', 'add', json_build_array(i %% 4, i / 4))
+           from generate_series(0, %s) i""",
+        4 * backlog - 1,
+    )
+    hub.client.signal_entity(dtpg.EntityInstanceId("cold", "1"), "touch")
     assert together(kill_workers, *(partial(send, n) for n in range(4))) == [None] * 5
     eventually(lambda: hub.is_empty("inbox", "sends"))
-    entries = state_of(hub, LOG)
-    for sender in range(4):
-        assert [n for found, n in entries if found == sender] == list(range(300))
+    assert state_of(hub, LOG) == {"counts": [total] * 4, "wrong": []}
+
+    turns = hub.rows("select name, state from public.turns order by id")
+    applied = [sum(state["counts"]) for name, state in turns if name == "log"]
+    assert max(after - before for before, after in pairwise([0, *applied])) <= 1000
+    assert turns.index(("cold", True)) < 3
 
 
 def test_entities_that_come_and_go_lose_no_signal(hub):

@@ -1,6 +1,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import timedelta
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -94,6 +95,48 @@ def test_after_an_outage_longer_than_any_lease_no_worker_is_taken_for_dead(own_s
         own_server.start()
 
     under_load(own_server.tcp_url, outage)
+
+
+def test_an_outage_that_outlasts_every_timeout_ends_no_worker_listener_or_wait(
+    own_server, monkeypatch, caplog
+):
+    def work(ctx, i):
+        return ctx.connection.execute("select %s", [i]).fetchone()[0]
+
+    async def approval(ctx, _):
+        return await flow(ctx, await ctx.wait_for_external_event("go"))
+
+    url = own_server.tcp_url
+    apply_source(url)
+    monkeypatch.setenv("DTPG_POLL_INTERVAL", "600")  # so that only a notification ends a wait
+    with dtpg.Worker(url) as worker, dtpg.Client(url) as client, ThreadPoolExecutor() as threads:
+        monkeypatch.setenv("DTPG_CALL_TIMEOUT", "1")
+        monkeypatch.setenv("DTPG_START_TIMEOUT", "3")
+        worker.add_orchestrator(flow)
+        worker.add_orchestrator(approval)
+        worker.add_activity(work, transactional=True)
+        worker.start()
+        [before] = client.workers()
+        client.schedule_new_orchestration(approval, instance_id="across")
+        client.wait_for_orchestration_start("across")
+        with dtpg.Client(url) as impatient:
+            waiting = threads.submit(impatient.wait_for_orchestration_completion, "across")
+            own_server.stop()
+            for _ in range(4):  # and so past the heartbeat's timeout too
+                with pytest.raises(dtpg.DatabaseUnavailableError, match="Gave up after 1 s"):
+                    impatient.backlog()
+            own_server.start()
+            client.raise_orchestration_event("across", "go", data=1)
+            assert waiting.result(30).get_output() == [1, 1, 1]
+
+        client.create_schedule("later", flow, input=2, interval=timedelta(milliseconds=100))
+        completed = dtpg.OrchestrationQuery(runtime_status=[dtpg.OrchestrationStatus.COMPLETED])
+        eventually(lambda: len(list(client.get_all_orchestration_states(completed))) > 1)
+        client.delete_schedule("later")
+        woken = client.schedule_new_orchestration(flow, input=3)
+        assert client.wait_for_orchestration_completion(woken, timeout=30).get_output() == [3] * 3
+        assert [found.worker_id for found in client.workers()] == [before.worker_id]
+    assert "will keep trying" in caplog.text
 
 
 def test_nothing_is_lost_or_repeated_when_a_synchronous_standby_is_promoted(own_server):

@@ -5,6 +5,8 @@ import logging
 import threading
 from datetime import timedelta
 
+import pytest
+
 import dtpg
 from dtpg.replay.execution import Execution, Identity
 from tests.support.programs import eventually
@@ -73,21 +75,28 @@ def test_when_all_raises_once_after_its_slowest_member(hub):
     assert hub.state(instance_id).get_custom_status() == "double"
 
 
-def test_a_fan_in_keeps_its_order_and_runs_its_code_once(hub):
+def test_a_fan_in_keeps_its_order_and_reads_and_writes_in_proportion_to_its_width(hub, proxy):
     runs = []
 
     async def fan_out(ctx, count):
         runs.append(count)
         return await dtpg.when_all(ctx.call_activity(double, input=n) for n in range(count))
 
-    def history_bytes(count):
-        assert hub.run(fan_out, count, instance_id=str(count)) == list(range(0, 2 * count, 2))
-        return hub.value("select sum(length(events)) from dtpg.history")
+    def bytes_read_and_written(count):
+        before = proxy.reply_bytes
+        assert hub.output(hub.start(fan_out, count)) == list(range(0, 2 * count, 2))
+        written = hub.value("select sum(length(events)) from dtpg.history")
+        hub.client.purge_orchestrations_by()
+        return proxy.reply_bytes - before, written
 
-    hub.serve(fan_out, activities=[double])
-    small = history_bytes(100)
-    assert history_bytes(1000) - small < 13 * small
-    assert runs == [100, 1000]
+    hub.serve(activities=[double], max_activities=10)  # so that results come in small batches
+    with dtpg.Worker(proxy.url) as worker:
+        worker.add_orchestrator(fan_out)
+        worker.start()
+        narrow, wide = bytes_read_and_written(200), bytes_read_and_written(2000)
+    assert wide[0] < 25 * narrow[0]  # the number of batches varies
+    assert wide[1] < 15 * narrow[1]
+    assert runs == [200, 2000]
 
 
 MISUSES = {
@@ -121,19 +130,28 @@ def test_returning_a_task_or_exiting_fails_only_that_instance(hub):
     assert hub.run(plain, 1) == 1
 
 
-def test_an_orchestrator_that_never_awaits_is_named_and_holds_up_no_other(hub, caplog, monkeypatch):
-    release = threading.Event()
+@pytest.mark.parametrize("spins", [True, False], ids=["spinning", "blocked"])
+def test_an_orchestrator_that_never_awaits_is_named_and_holds_up_no_other(
+    hub, caplog, monkeypatch, spins
+):
+    has_begun, release = threading.Event(), threading.Event()
 
     def stuck(ctx, _):
-        release.wait(20)
+        has_begun.set()
+        while spins and not release.is_set():
+            pass
+        release.wait()
 
     monkeypatch.setenv("DTPG_TURN_WARNING", "0.1")
     hub.serve(stuck, awaiting, activities=[double])
     instance_id = hub.start(stuck)
-    others = hub.client.wait_for_many(hub.client.schedule_many(awaiting, range(50)), timeout=10)
-    assert [state.get_output() for state in others] == list(range(0, 100, 2))
-    eventually(lambda: f'"stuck" of {instance_id!r}' in caplog.text, timeout=5)
-    release.set()
+    try:
+        assert has_begun.wait(30)
+        others = hub.client.wait_for_many(hub.client.schedule_many(awaiting, range(50)), timeout=30)
+        assert [state.get_output() for state in others] == list(range(0, 100, 2))
+        eventually(lambda: f'"stuck" of {instance_id!r} has run for over 0.1 s' in caplog.text)
+    finally:
+        release.set()
     assert hub.output(instance_id) is None
 
 

@@ -1,5 +1,6 @@
 """Retries and timeouts, which the database carries out."""
 
+import random
 import threading
 from collections import Counter
 from datetime import timedelta
@@ -26,27 +27,54 @@ def calling(name, **options):
     return call
 
 
-def test_parallel_retries_each_take_one_task_and_leave_no_timer(hub):
+def test_parallel_retries_in_any_order_each_take_one_task_and_leave_no_timer(hub):
     runs, keys = Counter(), set()
+    gates = {(n, attempt): threading.Event() for n in range(40) for attempt in (1, 2, 3)}
+    minimal = dtpg.RetryPolicy(first_retry_interval=timedelta(0), max_number_of_attempts=3)
+    fan_outs, shuffle = (range(20), range(20, 40)), random.Random(1).shuffle
 
     def flaky(ctx, number):
         runs[number] += 1
         keys.add((number, ctx.idempotency_key))
+        gates[number, ctx.attempt].wait()
         return number // (ctx.attempt // 3)
 
     async def fan_out_twice(ctx, _):
         return [
             await dtpg.when_all(
-                ctx.call_activity(flaky, input=number, retry_policy=policy(3)) for number in numbers
+                ctx.call_activity(flaky, input=number, retry_policy=minimal) for number in numbers
             )
-            for numbers in (range(20), range(20, 40))
+            for numbers in fan_outs
         ]
 
-    hub.serve(fan_out_twice, activities=[flaky])
-    assert hub.run(fan_out_twice, instance_id="i") == [list(range(20)), list(range(20, 40))]
+    def end_attempts_in_random_order(numbers):
+        """Returns the numbers in the order of their last attempts."""
+        order, ended, completed = [*numbers] * 3, Counter(), []
+        shuffle(order)
+        for number in order:
+            ended[number] += 1
+            eventually(lambda n=number: runs[n] == ended[n])
+            gates[number, ended[number]].set()
+            if ended[number] == 3:
+                completed.append(number)
+                eventually(lambda n=number: str(n) in results())
+        return completed
+
+    def results():
+        return [event.result for event in hub.events("i", dtpg.TaskCompletedEvent)]
+
+    hub.serve(activities=[flaky])
+    hub.start(fan_out_twice, instance_id="i")
+    completed = []
+    for numbers in fan_outs:  # a new worker for each, so that the second replays the first's order
+        with hub.serve(fan_out_twice):
+            completed += end_attempts_in_random_order(numbers)
+    assert hub.output("i") == [list(numbers) for numbers in fan_outs]
+    assert list(map(int, results())) == completed != sorted(completed)
     assert runs == dict.fromkeys(range(40), 3)
     assert len(keys) == len({key for _, key in keys}) == 40
     assert len(hub.events("i", dtpg.TaskScheduledEvent)) == 40
+    assert hub.events("i", dtpg.TimerCreatedEvent) == []
     assert (hub.count("timers"), hub.count("work_items")) == (0, 0)
 
 

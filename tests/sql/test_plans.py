@@ -1,5 +1,7 @@
 """What a call costs must not follow the size of the tables. Cost is counted in pages."""
 
+import re
+
 import psycopg
 import pytest
 
@@ -98,6 +100,39 @@ def test_a_backlog_of_one_name_does_not_slow_the_claim_of_another(direct, hub, w
     small = [claim_both() for _ in range(3)][-1]
     load(hub, 30_000)
     assert claim_both() < 2.5 * small
+
+
+def count_copies(hub, *functions):
+    """Make each assignment to an array in these functions add its length to `public.copied`."""
+    hub.rows("create sequence public.copied")
+    for function in functions:
+        definition = hub.value("select pg_get_functiondef(%s::regproc)", f"dtpg.{function}")
+        head, declared, body = re.split(
+            r"^(?:declare|begin)$", definition, maxsplit=2, flags=re.MULTILINE
+        )
+        for element in set(re.findall(r" (\w+)\[\]", declared)):
+            domain = f"public.{function}_{element}"
+            hub.rows(
+                f"create domain {domain} as {element}[] check (setval('public.copied', "
+                "nextval('public.copied') + coalesce(cardinality(value), 0)) > 0)"
+            )
+            declared = declared.replace(f" {element}[]", f" {domain}")
+        hub.rows(f"{head}declare{declared}begin{body}")
+
+
+def test_a_claim_that_its_bytes_cut_short_costs_in_proportion_to_its_slots(direct, hub, worker):
+    def pages_and_copies(slots):
+        before = hub.value("select nextval('public.copied')")
+        pages = worker.buffers(wanted=worker.look(), slots=Slots(activity=slots))
+        return pages, hub.value("select nextval('public.copied')") - before
+
+    direct.schedule("Ship", 2100)
+    hub.rows("update dtpg.work_items set bytes = dtpg.batch_bytes() / 4")
+    count_copies(hub, "claim_from")
+    _, few, many = map(pages_and_copies, (1, 200, 2000))
+    assert hub.route("activity", "Ship").running == 1 + 4 + 4
+    assert many[0] < 15 * few[0]
+    assert 2000 <= many[1] < 15 * few[1]
 
 
 def test_a_claim_steps_over_the_dead_rows_that_an_old_snapshot_keeps(direct, hub, worker):

@@ -33,7 +33,6 @@ CANNOT_BE_POOLED = {
     ],
     "a pooler hides a worker's death, so its lease lasts a minute": [
         "test_a_killed_workers_item_moves_to_one_that_has_only_just_started",
-        "test_a_hot_entity_applies_each_signal_once",
         "test_a_closed_connection_shortens_the_lease_only_if_it_was_direct",
         "test_an_order_survives_workers_that_are_killed_in_the_middle_of_it",
     ],

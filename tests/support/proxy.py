@@ -12,6 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from dtpg.store.sandbox import changed_url
 
 _READY_FOR_QUERY = b"Z\0\0\0\x05I"
+_LISTEN = b'listen "dtpg_'
 _PARSE = re.compile(rb"P\0...([^\0]+)\0([^\0]*)", re.DOTALL)
 _BIND = re.compile(rb"B....\0([^\0]+)\0", re.DOTALL)
 
@@ -31,11 +32,16 @@ class Proxy:
         self._traps = []
         self._lock = threading.Lock()
         self._is_swallowing = False
+        self.reply_bytes = 0
+        """How much the server has sent in all."""
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def lose_reply(self, *words):
-        """The next request with these words commits, and its connection closes unanswered."""
-        return self._trap(words, is_forwarded=True)
+    def lose_reply(self, *words, until=None):
+        """The next request with these words commits, and its connection closes unanswered.
+
+        With `until`, an event, it closes only once that is set.
+        """
+        return self._trap(words, is_forwarded=True, until=until)
 
     def lose_request(self, *words):
         return self._trap(words, is_forwarded=False)
@@ -45,6 +51,15 @@ class Proxy:
         self._is_swallowing = True
         for link in list(self._links):
             link.is_dead = True
+
+    def swallow_listeners(self):
+        """The same for the connections that listen for notifications, and for no other."""
+        for link in list(self._links):
+            link.is_dead |= link.is_listening
+
+    def listeners(self):
+        """How many connections listen, and would be heard."""
+        return sum(link.is_listening and not link.is_dead for link in list(self._links))
 
     def recover(self):
         self._is_swallowing = False
@@ -59,10 +74,10 @@ class Proxy:
         self._listener.close()
         self.cut()
 
-    def _trap(self, words, is_forwarded):
+    def _trap(self, words, is_forwarded, until=None):
         """Returns an event that is set once it has sprung."""
         sprung = threading.Event()
-        self._traps.append(([word.encode() for word in words], is_forwarded, sprung))
+        self._traps.append(([word.encode() for word in words], is_forwarded, sprung, until))
         return sprung
 
     def _spring(self, data):
@@ -113,19 +128,24 @@ class Proxy:
                 continue
             request = link.spelled_out(data)
             if self._traps and (trap := self._spring(request)):
-                is_forwarded, link.loses_reply = trap
+                is_forwarded, link.loses_reply, link.stays_until = trap
                 if not is_forwarded:
                     link.loses_reply.set()
                     return
             if self._delay:
                 time.sleep(self._delay)
             link.server.sendall(data)
+            link.is_listening |= _LISTEN in request
 
     def _replies(self, link):
         while data := link.server.recv(1 << 18):
+            with self._lock:
+                self.reply_bytes += len(data)
             if link.loses_reply is not None:
                 if _READY_FOR_QUERY in data:
                     link.loses_reply.set()
+                    if link.stays_until is not None:
+                        link.stays_until.wait()
                     return
             elif not link.is_dead:
                 link.client.sendall(data)
@@ -134,7 +154,8 @@ class Proxy:
 class _Link:
     def __init__(self, client, server, is_dead):
         self.client, self.server, self.is_dead = client, server, is_dead
-        self.loses_reply = None
+        self.loses_reply = self.stays_until = None
+        self.is_listening = False
         self._statements = {}
 
     def spelled_out(self, data):

@@ -36,16 +36,16 @@ def test_work_of_another_version_makes_a_worker_look_for_nothing(hub, direct_url
     assert len(polls) < 10
 
 
-def test_a_locked_instance_holds_up_no_other_after_a_reconnection(hub):
-    in_turn, is_locked, overlaps = threading.Event(), threading.Event(), []
+def test_a_locked_instance_neither_holds_up_nor_repeats_another_after_a_reconnection(hub):
+    in_turn, is_locked, runs = threading.Event(), threading.Event(), []
 
     def blocked(ctx, _):
         in_turn.set()
         is_locked.wait()
 
     def slow(ctx, _):
-        overlaps.append(1)
-        time.sleep(1.5)
+        runs.append(ctx.operation)
+        time.sleep(1.5)  # across the worker's tries to give the locked instance back
         ctx.set_state(1)
 
     async def caller(ctx, _):
@@ -65,3 +65,4 @@ def test_a_locked_instance_holds_up_no_other_after_a_reconnection(hub):
         is_locked.set()
         hub.output(hub.start(caller))
     hub.output(instance_id)
+    assert runs == ["op"]

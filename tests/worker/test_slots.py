@@ -1,11 +1,13 @@
 import asyncio
 import contextvars
 import threading
+import time
 from datetime import timedelta
 
 import pytest
 
 import dtpg
+from tests.client.flows import await_go
 from tests.support.programs import eventually
 
 
@@ -91,34 +93,53 @@ def test_full_activity_slots_do_not_hold_up_orchestrations_that_need_none(hub):
 @pytest.mark.parametrize("is_async", [False, True])
 def test_slots_survive_timeouts_and_every_kind_of_exception(hub, is_async):
     errors = [SystemExit(1), KeyboardInterrupt(), asyncio.CancelledError(), GeneratorExit()]
-    pair = threading.Barrier(2, timeout=15)
+    trio, recovered = threading.Barrier(3, timeout=30), threading.Event()
+
+    def is_wanted(ctx):
+        return hub.rows("select from dtpg.work_items where task = %s", ctx.task_id)
 
     def work(ctx, i):
         if i < len(errors):
             raise errors[i]
-        threading.Event().wait(0.03)
+        while is_wanted(ctx):
+            time.sleep(0.002)
 
     async def work_async(ctx, i):
         work(ctx, i)
+
+    def meet(ctx, _):
+        trio.wait()
+        recovered.wait()
 
     async def flow(ctx, _):
         limit = timedelta(milliseconds=5)
         outcomes = [
             ctx.call_activity("work", input=i, timeout=None if i < len(errors) else limit)
-            for i in range(24)
+            for i in range(len(errors) + 100)
         ]
         with pytest.raises(dtpg.TaskFailedError):
             await dtpg.when_all(outcomes)
-        await dtpg.when_all([ctx.call_activity("meet"), ctx.call_activity("meet")])
-        return [task.get_exception().details.error_type for task in outcomes[: len(errors)]]
+        await dtpg.when_all([ctx.call_activity(meet), ctx.call_activity(meet)])
+        return [task.get_exception().details.error_type for task in outcomes]
 
+    with hub.serve(await_go):
+        waiting = hub.client.schedule_many(await_go, range(50))
+        eventually(lambda: hub.is_empty("work_items"))
     worker = dtpg.Worker(max_activities=2)
     worker.add_orchestrator(flow)
+    worker.add_orchestrator(await_go)
     worker.add_activity(work_async if is_async else work, name="work")
-    worker.add_activity(lambda ctx, _: pair.wait(), name="meet")
+    worker.add_activity(meet)
     hub.host(worker)
-    names = [name.rpartition(".")[2] for name in hub.output(hub.start(flow))]
-    assert names == [type(error).__name__ for error in errors]
+    instance_id = hub.start(flow)
+
+    trio.wait()  # both slots work, and stay taken while the fifty are replayed
+    for found in waiting:
+        hub.client.raise_orchestration_event(found, "go", data=found)
+    assert [state.get_output() for state in hub.client.wait_for_many(waiting)] == waiting
+    recovered.set()
+    names = [name.rpartition(".")[2] for name in hub.output(instance_id)]
+    assert names == [type(error).__name__ for error in errors] + ["TaskTimeoutError"] * 100
 
 
 def _echo(name):
