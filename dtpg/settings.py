@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import AliasChoices, Field, SecretStr, ValidationError
+from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dtpg.model.errors import ConfigurationError
@@ -12,6 +13,7 @@ from dtpg.model.errors import ConfigurationError
 EXAMPLE_URL = "postgresql://user:password@host:5432/database"
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_LONGEST_WAIT = 2_000_000  # seconds: a wait on a socket counts milliseconds in 31 bits
 _SCHEME = re.compile(r"(?P<dialect>[\w:]+)(?:\+(?P<driver>\w+))?://")
 
 
@@ -39,7 +41,7 @@ class Settings(BaseSettings):
     )
     listen_url: SecretStr | None = None
     """A direct connection for notifications, where `database_url` goes through a pooler."""
-    call_timeout: _Seconds = 30.0
+    call_timeout: Annotated[_Seconds, Field(le=_LONGEST_WAIT)] = 30.0
     """The deadline of a client's call, reconnections included."""
     start_timeout: _Seconds = 30.0
     """How long `Worker.start()` waits for the server."""
@@ -47,6 +49,8 @@ class Settings(BaseSettings):
     """An orchestrator's turn that runs longer than this is named in the log."""
     transaction_pool_size: Annotated[int, Field(gt=0)] = 10
     """The most transactional activities that a worker runs at once, each on a connection."""
+    payload_budget_mib: Annotated[int, Field(gt=0)] = 128
+    """With this much in large payloads of one kind of work, a worker takes only small items."""
     poll_interval: _Seconds = 1.0
     """How often to look for what a notification did not announce."""
     dashboard_token: SecretStr | None = None
@@ -93,21 +97,22 @@ def _read() -> Settings:
     try:
         return Settings()
     except ValidationError as error:
-        problem = " ".join(
-            f"{found['loc'][0]} must be a positive "
-            + (
-                "whole number."
-                if str(found["loc"][0]).endswith("SIZE")
-                else "number of seconds, such as 30 or 0.5."
-            )
-            for found in error.errors()
-        )
+        problem = " ".join(_explain(found) for found in error.errors())
     except UnicodeError:
         problem = f"{Path('.env').absolute()} is not UTF-8 text. Save it as UTF-8."
     except OSError as error:
         problem = f"{Path('.env').absolute()} cannot be read: {error.strerror}."
     # Raised out here because the caught error holds the file's content, passwords included.
     raise ConfigurationError(problem)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    variable = str(problem["loc"][0])
+    if problem["type"] == "less_than_equal":
+        return f"{variable} must be at most {problem['ctx']['le']:.0f}."
+    if Settings.model_fields[variable.removeprefix("DTPG_").lower()].annotation is int:
+        return f"{variable} must be a positive whole number."
+    return f"{variable} must be a positive number of seconds, such as 30 or 0.5."
 
 
 def _for_libpq(secret: SecretStr, subject: str) -> str:

@@ -142,6 +142,19 @@ def test_a_duration_must_be_a_positive_number(monkeypatch, value):
     assert refusal().startswith("DTPG_CALL_TIMEOUT must be a positive number of seconds")
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "rule"),
+    [
+        ("DTPG_CALL_TIMEOUT", "99999999", "at most 2000000"),
+        ("DTPG_TRANSACTION_POOL_SIZE", "2.5", "a positive whole number"),
+        ("DTPG_PAYLOAD_BUDGET_MIB", "1GB", "a positive whole number"),
+    ],
+)
+def test_a_wrong_number_is_refused_with_its_rule(variable, value, rule):
+    dotenv(f"{variable}={value}")
+    assert refusal(URL) == f"{variable} must be {rule}."
+
+
 def test_printed_settings_hide_the_password():
     settings = load_settings(URL, listen_url=URL)
     assert "s3cr3t" not in f"{settings!r} {settings} {settings.model_dump_json()}"
