@@ -3,6 +3,7 @@
 from dtpg.client.asynchronous import AsyncClient
 from dtpg.client.blocking import Client
 from dtpg.client.diagnosis import Finding
+from dtpg.model.dead_letters import DeadLetter
 from dtpg.model.entities import (
     EntityInstanceId,
     EntityMetadata,
@@ -63,6 +64,7 @@ from dtpg.model.history import (
     ExecutionStartedEvent,
     ExecutionTerminatedEvent,
     HistoryEvent,
+    InputRefusedEvent,
     OrchestratorStartedEvent,
     PatchedEvent,
     PayloadRejectedEvent,
@@ -86,6 +88,7 @@ from dtpg.model.states import (
     OrchestrationStatus,
     PurgeInstancesResult,
     RouteBacklog,
+    StuckWork,
     Wait,
     WorkerInfo,
 )
@@ -118,6 +121,7 @@ __all__ = [
     "ConfigurationError",
     "DatabaseError",
     "DatabaseUnavailableError",
+    "DeadLetter",
     "DeclaredFilter",
     "DtpgError",
     "DurableEntity",
@@ -145,6 +149,7 @@ __all__ = [
     "FailureDetails",
     "Finding",
     "HistoryEvent",
+    "InputRefusedEvent",
     "InvalidArgumentError",
     "Limit",
     "LimitExceededError",
@@ -179,6 +184,7 @@ __all__ = [
     "Schedule",
     "ScheduleNotFoundError",
     "SchemaMismatchError",
+    "StuckWork",
     "SubOrchestrationInstanceCompletedEvent",
     "SubOrchestrationInstanceCreatedEvent",
     "SubOrchestrationInstanceFailedEvent",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from dtpg.client import dead_letters as letters
 from dtpg.client import diagnosis, inspecting, managing, policies, starting, states, waiting
 from dtpg.client.base import BaseClient, as_method
 from dtpg.client.steps import AwaitNews, Join, Pause, Plan, Query, Subscribe
@@ -55,6 +56,9 @@ class Client(BaseClient):
     purge_orchestrations_by = _method(managing.purge_orchestrations_by)
     get_entity = _method(inspecting.get_entity)
     get_all_entities = _method(inspecting.get_all_entities)
+    dead_letters = _method(letters.dead_letters)
+    resend_dead_letter = _method(letters.resend_dead_letter)
+    drop_dead_letter = _method(letters.drop_dead_letter)
     backlog = _method(inspecting.backlog)
     workers = _method(inspecting.workers)
     set_limit = _method(policies.set_limit)

@@ -20,7 +20,8 @@ def terminate_orchestration(
 ) -> Plan[None]:
     """End the instance at once, and its descendants. No orchestrator code runs.
 
-    Work that has not begun never does, and running activities see `ctx.cancelled`.
+    Work that has not begun never does, and running activities see `ctx.cancelled`. That includes
+    what an ended instance, or an earlier run of the id, has left running.
     """
     has_more = yield from request(
         "terminate",
@@ -37,7 +38,7 @@ def terminate_orchestration(
 def cancel_orchestration(instance_id: str, *, reason: str | None = None) -> Plan[None]:
     """Raise OrchestrationCancelledError at the instance's current await, so that it can compensate.
 
-    Its activities and children are cancelled first. Only the first request counts.
+    Its activities and children are cancelled first. Each request raises the error again.
     """
     yield from request("cancel", instance_id=checked_instance_id(instance_id), reason=_text(reason))
 

@@ -68,6 +68,8 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
     waiting_on: list[_WaitRow] | None
     suspended_reason: str | None
     priority: int
+    start_at: datetime | None
+    unread_events: dict[str, int] | None
 
     @property
     def execution_id(self) -> str:
@@ -91,6 +93,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
             [wait.public() for wait in self.waiting_on] if self.waiting_on else [],
             self.suspended_reason,
             self.priority,
+            self.unread_events or {},
         )
 
 

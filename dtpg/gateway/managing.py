@@ -59,7 +59,8 @@ def raise_event(asked: pb.RaiseEventRequest) -> Plan[pb.RaiseEventResponse]:
 def signal_entity(asked: pb.SignalEntityRequest) -> Plan[pb.SignalEntityResponse]:
     send = operation(asked.instanceId, asked.name, asked)
     # With the caller's own id, a call that gRPC has repeated applies once.
-    request_id = uuid.uuid5(uuid.NAMESPACE_OID, asked.requestId) if asked.requestId else None
+    name = f"{send.target_id} {asked.requestId}"
+    request_id = uuid.uuid5(uuid.NAMESPACE_OID, name) if asked.requestId else None
     yield from request(
         "signal",
         instance_id=send.target_id,

@@ -12,7 +12,16 @@ from dtpg.gateway.actions import operation
 from dtpg.gateway.events import Origin
 from dtpg.model import limits
 from dtpg.model.errors import InvalidArgumentError, LimitExceededError
-from dtpg.model.exchange import Actions, ClaimedTurn, Message, Send, Start, Turn, execution_id
+from dtpg.model.exchange import (
+    Actions,
+    ClaimedTurn,
+    FailedSignal,
+    Message,
+    Send,
+    Start,
+    Turn,
+    execution_id,
+)
 from dtpg.model.failures import encode_failure
 
 logger = logging.getLogger("dtpg.entity")
@@ -82,7 +91,7 @@ def answered(claim: ClaimedTurn, batch: list[Message], result: pb.EntityBatchRes
         elif message.task is not None:
             output = wire.stored_payload(outcome.success.result, f'result of "{message.name}"')
             actions.sends.append(_answer(message, output))
-    turn.actions = actions if actions.sends or actions.starts else None
+    turn.actions = None if actions == Actions() else actions
     return turn
 
 
@@ -111,6 +120,8 @@ def _start(asked: pb.StartNewOrchestrationAction) -> Start:
 def _fail(claim: ClaimedTurn, message: Message, failure: str, actions: Actions) -> None:
     if message.task is None:
         logger.error('Signal "%s" to %s failed: %.500s', message.name, claim.instance_id, failure)
+        signal = FailedSignal(message.name or "", failure, message.payload, message.sender_key)
+        actions.failed_signals.append(signal)
     else:
         actions.sends.append(answer := _answer(message, failure))
         answer.type = "failed"

@@ -62,7 +62,7 @@ class OrchestrationFinishedError(OrchestrationStateError):
 
 
 class OrchestrationCancelledError(DtpgError):
-    """Raised in an orchestrator, once, when its instance is cancelled."""
+    """Raised in an orchestrator, once for each request to cancel its instance."""
 
 
 class OrchestrationTerminatedError(DtpgError):

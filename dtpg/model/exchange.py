@@ -49,6 +49,8 @@ class Report(_Sent):
     token: int
     payload: str | None = None
     retryable: bool = False
+    is_cancelled: bool = False
+    """The failure is only that the activity stopped when it was asked to."""
 
 
 class CallContext(_Sent):
@@ -115,10 +117,43 @@ class Section(_Sent):
     entities: list[str]
 
 
+class UnreadEvent(_Sent):
+    id: int
+    name: str
+    payload: str | None = None
+
+
+class Unread(_Sent):
+    """What a continue-as-new leaves of the events: see sql/functions/events.sql."""
+
+    events: list[UnreadEvent] = []
+    """Those that had left the inbox."""
+    taken: list[int] = []
+    """Those that the code has read ahead of the turn's `read_to`."""
+    names: list[str] = []
+    """Those that the execution asked for, as the next one probably will."""
+    is_dropped: bool = False
+
+
 class Continuation(_Sent):
     input: str | None = None
     version: str | None = None
     events: str | None = None
+    """A turn with which the new history begins."""
+    unread: Unread | None = None
+
+
+class Looked(_Sent):
+    """Which events a turn's code looked for, by their folded names."""
+
+    before: dict[str, int]
+    """The code took it that no event of the name is older than this id and still unread."""
+    seen_to: int
+    """The id of the last message that the turn could have read."""
+    more: int
+    """How many events of a name to bring, if that was wrong."""
+    polled: list[str] = []
+    """Those for which it asked without waiting, and found none."""
 
 
 class FailedSignal(_Sent):
@@ -147,6 +182,8 @@ class Aftermath(_Sent):
     retryable: bool
     tasks: list[int]
     obstacle: Literal["work", "section", "cancelled", "history"] | None = None
+    unread: list[int] = []
+    """The ids of the events that went unread, which a child's next attempt gets."""
 
 
 class Turn(_Sent):
@@ -165,6 +202,8 @@ class Turn(_Sent):
     custom_status: str | None = None
     """None if unchanged, and JSON's null to clear it."""
     awaited_events: dict[str, datetime] | None = None
+    unread_events: dict[str, int] | None = None
+    looked: Looked | None = None
     calls: list[Call] = []
     actions: Actions | None = None
 
@@ -290,4 +329,6 @@ decode_claimed_turns = msgspec.json.Decoder(list[ClaimedTurn]).decode
 
 def execution_id(request_id: str, key: int, execution: int) -> str:
     """Names one execution of one instance, uniquely also among databases."""
-    return f"{request_id}.{key}.{execution}"
+    # A derived request id belongs to one instance, and unlike the key it survives a restore.
+    is_derived = request_id[14:15] == "8"
+    return f"{request_id}.{execution}" if is_derived else f"{request_id}.{key}.{execution}"

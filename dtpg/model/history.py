@@ -91,6 +91,10 @@ class ExecutionCancelledEvent(_Unnumbered):
 class EventRaisedEvent(_Unnumbered):
     name: str
     input: str | None = None
+    sequence: int = 0
+    """Orders an instance's events by their arrival, also across executions. 0 is unknown."""
+    during: int | None = None
+    """If the code asked for it ahead of its turn: the index of the event being handled."""
 
 
 class Action(HistoryEvent):
@@ -99,7 +103,7 @@ class Action(HistoryEvent):
     event_id: int = field(name="id")
 
     def step(self) -> str:
-        """What replay compares: the kind and the name, never an input or a time."""
+        """The kind, the name and the target. dtpg/replay/comparison.py compares the rest."""
         raise NotImplementedError
 
 
@@ -259,6 +263,13 @@ class PayloadRejectedEvent(Note):
     """The index of the event that was being handled, which is later for a buffered payload."""
 
 
+class InputRefusedEvent(Note):
+    """The code passed an input that could not be stored, and was given an error."""
+
+    next_id: int
+    """The id that the step would have had."""
+
+
 AnyHistoryEvent = (
     OrchestratorStartedEvent
     | ExecutionStartedEvent
@@ -286,6 +297,7 @@ AnyHistoryEvent = (
     | TaskCancelRequestedEvent
     | PatchedEvent
     | PayloadRejectedEvent
+    | InputRefusedEvent
 )
 
 _encode = msgspec.json.Encoder().encode

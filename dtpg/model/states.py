@@ -2,9 +2,9 @@
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from dtpg.model import payloads
 from dtpg.model.failures import FailureDetails, OrchestrationFailedError
@@ -66,6 +66,8 @@ class OrchestrationState:
     """Oldest first, and at most a hundred of a kind."""
     suspended_reason: str | None = None
     priority: int = 0
+    unread_events: dict[str, int] = field(default_factory=dict)
+    """Once it has ended: how many events of each name were accepted and never read."""
 
     @overload
     def get_input(self, expected_type: None = None) -> Any: ...
@@ -129,6 +131,18 @@ class PurgeInstancesResult:
 
 
 @dataclass(frozen=True, slots=True)
+class StuckWork:
+    """Code that holds a slot of its worker, and that the worker cannot stop."""
+
+    kind: Kind
+    name: str
+    version: str | None
+    instance_id: str
+    reason: Literal["not_stopping", "blocking_loop", "slow_operation"]
+    since: datetime
+
+
+@dataclass(frozen=True, slots=True)
 class RouteBacklog:
     """A row of the view `dtpg.backlog`."""
 
@@ -145,6 +159,9 @@ class RouteBacklog:
     """Of the pending, those that a limit holds back."""
     other_engine: int
     """Of the pending, instances whose history is of the other engine, SDK or native."""
+    stuck: int = 0
+    """Slots held by code that cannot be stopped. See `WorkerInfo.stuck`."""
+    stuck_since: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,3 +189,6 @@ class WorkerInfo:
     listening: bool
     """False if it polls, since notifications do not reach it."""
     sdk: bool
+    stuck: list[StuckWork] = field(default_factory=list)
+    unresponsive_since: datetime | None = None
+    """Set while its code holds the GIL, and only its helper process renews its lease."""

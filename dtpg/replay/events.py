@@ -1,14 +1,19 @@
 """External events. One goes to a wait that is being awaited, and otherwise stays buffered.
 
 So a wait that lost a race, and was left behind, cannot swallow the next event.
+
+Code that asks `is_complete` also sees the events further on in the turn's mail. Otherwise code
+that drains its events and returns would end past them.
 """
 
 from __future__ import annotations
 
+import bisect
 from collections import deque
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from dtpg.model import history, limits, payloads
 from dtpg.model.errors import PayloadError, TaskCancelledError
@@ -22,13 +27,20 @@ if TYPE_CHECKING:
 T_co = TypeVar("T_co", covariant=True)
 
 
-class _Raised(NamedTuple):
+NO_EVENT = 2**62
+"""Stands for the sequence of an event that has not come."""
+
+
+class Received(NamedTuple):
     at: int
     event: history.EventRaisedEvent
 
+    def order(self) -> tuple[int, int]:
+        return self.event.sequence, self.at
+
 
 class EventWait(Leaf[T_co]):
-    __slots__ = ("_deadline", "_decode", "_expired_at", "_key", "_name", "_since")
+    __slots__ = ("_deadline", "_decode", "_expired_at", "_is_outrun", "_key", "_name", "_since")
     _has_event_waits = True
 
     def __init__(
@@ -39,6 +51,8 @@ class EventWait(Leaf[T_co]):
         self._decode = decode
         self._since = execution.now
         self._expired_at: int | None = None
+        self._is_outrun = False
+        """It has lost a race against a timer, which a later event must not overturn."""
         self._deadline = None if until is None else _Deadline(execution, self, until)
 
     def cancel(self) -> bool:
@@ -49,6 +63,13 @@ class EventWait(Leaf[T_co]):
         return True
 
     def _poll(self) -> None:
+        execution, deadline = self._execution, self._deadline
+        is_overdue = deadline is not None and deadline._action.fire_at <= execution.now
+        if not (self._is_outrun or is_overdue):
+            execution.events.look_ahead(self._key, execution.journal.index)
+        self._try()
+
+    def _try(self) -> None:
         if (raised := self._next_event()) is not None:
             self._execution.events.remove(self._key)
             self._take(raised)
@@ -57,13 +78,13 @@ class EventWait(Leaf[T_co]):
             details = FailureDetails(message, "dtpg.TaskTimeoutError")
             self._fail(TaskTimeoutError(message, details), self._expired_at)
 
-    def _next_event(self) -> _Raised | None:
+    def _next_event(self) -> Received | None:
         """An event that came in time counts, also for a wait that is awaited too late."""
         raised = self._execution.events.oldest(self._key)
         is_late = raised and self._expired_at is not None and raised.at > self._expired_at
         return None if is_late else raised
 
-    def _take(self, raised: _Raised) -> None:
+    def _take(self, raised: Received) -> None:
         self._stop_deadline()
         what = f'data of the event "{self._name}"'
         try:
@@ -105,7 +126,7 @@ class _Deadline(TimerTask):
         self._settle(None)
         self._wait._expired_at = index
         if self._wait._next_event() is None:
-            self._wait._poll()
+            self._wait._try()
 
 
 class _Armed(NamedTuple):
@@ -117,20 +138,35 @@ class _Armed(NamedTuple):
         return not self.wait._done and not any(group._done for group in self.groups)
 
 
+class Ahead(Protocol):
+    """The events that come after the one being handled: see dtpg/replay/mail.py."""
+
+    def take(self, key: str, during: int) -> Received | None: ...
+    def next_sequence(self, key: str) -> int: ...
+
+
 class Events:
     """An execution's buffered events, and the waits that its code is awaiting."""
 
     def __init__(self) -> None:
-        self._buffered: dict[str, deque[_Raised]] = {}
+        self._buffered: dict[str, deque[Received]] = {}
         self._armed: dict[str, deque[_Armed]] = {}
+        self.ahead: Ahead | None = None
+        self.names: dict[str, None] = {}
+        """The first hundred that the code has looked for."""
+        self.looked_before: dict[str, int] = {}
+        self.polled: dict[str, None] = {}
+        """These two are the turn's: see `Looked` in dtpg/model/exchange.py."""
 
     def arm(self, task: Task[Any]) -> None:
         """The code awaits this task. Buffered events are handed out in the order they came."""
         self._armed = {}
         for armed in _waits_in(task, ()):
+            armed.wait._is_outrun = False
             self._armed.setdefault(armed.wait._key, deque()).append(armed)
+        self._note_armed()
         available = [
-            (raised.at, key)
+            (raised.order(), key)
             for key, waits in self._armed.items()
             for raised, _ in zip(self._buffered.get(key, ()), waits, strict=False)
         ]
@@ -139,19 +175,57 @@ class Events:
         for waits in self._armed.values():
             for armed in waits:
                 if armed.wait._expired_at is not None and armed.is_awaited():
-                    armed.wait._poll()
+                    armed.wait._try()
 
-    def disarm(self) -> None:
+    def disarm(self, *, by_timer: bool = False) -> None:
+        for waits in self._armed.values() if by_timer else ():
+            for armed in waits:
+                armed.wait._is_outrun = True
         self._armed = {}
 
     def receive(self, event: history.EventRaisedEvent, index: int) -> None:
-        key = event.name.casefold()
-        self._buffered.setdefault(key, deque()).append(_Raised(index, event))
-        self._offer(key)
+        self._offer(self.buffer(Received(index, event)))
 
-    def oldest(self, key: str) -> _Raised | None:
-        buffered = self._buffered.get(key)
-        return buffered[0] if buffered else None
+    def buffer(self, raised: Received) -> str:
+        key = raised.event.name.casefold()
+        buffered = self._buffered.setdefault(key, deque())
+        if buffered and raised.order() < buffered[-1].order():  # an earlier execution left it
+            bisect.insort(buffered, raised, key=Received.order)
+        else:
+            buffered.append(raised)
+        return key
+
+    def look_ahead(self, key: str, during: int) -> None:
+        if key in self._buffered:
+            return
+        if self.ahead is None or (raised := self.ahead.take(key, during)) is None:
+            self.polled[key] = None
+        else:
+            self.buffer(raised)
+
+    def oldest(self, key: str) -> Received | None:
+        if buffered := self._buffered.get(key):
+            self._note(key, buffered[0].event.sequence)
+            return buffered[0]
+        self._note(key, NO_EVENT if self.ahead is None else self.ahead.next_sequence(key))
+        return None
+
+    def _note_armed(self) -> None:
+        for key in self._armed:
+            self.oldest(key)
+
+    def _note(self, key: str, before: int) -> None:
+        self.looked_before[key] = max(before, self.looked_before.get(key, 0))
+        if len(self.names) < 100:
+            self.names[key] = None
+
+    def begin_turn(self) -> None:
+        if self.looked_before:
+            self.looked_before, self.polled = {}, {}
+
+    def end_turn(self) -> None:
+        """A wait that has had one of several events still looks for the next."""
+        self._note_armed()
 
     def remove(self, key: str) -> None:
         self._buffered[key].popleft()
@@ -160,7 +234,13 @@ class Events:
 
     def unread(self) -> list[history.EventRaisedEvent]:
         found = [raised for buffered in self._buffered.values() for raised in buffered]
-        return [raised.event for raised in sorted(found, key=lambda raised: raised.at)]
+        return [raised.event for raised in sorted(found, key=Received.order)]
+
+    def unread_counts(self) -> dict[str, int] | None:
+        """For the first hundred names."""
+        if not self._buffered:
+            return None
+        return {found[0].event.name: len(found) for found in islice(self._buffered.values(), 100)}
 
     def awaited(self) -> dict[str, datetime] | None:
         """The first hundred names that are awaited, and since when."""
@@ -177,7 +257,7 @@ class Events:
         while waits and key in self._buffered:
             armed = waits.popleft()
             if armed.is_awaited():
-                armed.wait._poll()
+                armed.wait._try()
                 if armed.wait._expired_at is None:
                     break
         if waits is not None and not waits:

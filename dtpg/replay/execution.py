@@ -15,6 +15,7 @@ from dtpg.model.errors import NonDeterminismError
 from dtpg.replay.events import Events
 from dtpg.replay.guard import ADVICE
 from dtpg.replay.journal import Journal, differs
+from dtpg.replay.mail import HistoryAhead
 from dtpg.replay.rewind import Indexed, Reopened, Resumed, as_rewound
 from dtpg.replay.scheduled import ScheduledTask, TimerTask
 from dtpg.replay.shield import Cancellation
@@ -34,6 +35,7 @@ class Identity(NamedTuple):
 
 class Returned(NamedTuple):
     output: str | None
+    value: object = None
 
 
 class Raised(NamedTuple):
@@ -94,21 +96,30 @@ class Execution:
         for _, event in indexed:
             if isinstance(event, history.Note):
                 journal.read_ahead(event)
+            elif isinstance(event, history.Action):
+                journal.expect(event)
+            elif isinstance(event, Reopened):
+                journal.expect_again(event.failed)
             elif isinstance(event, Resumed):
                 journal.skip_ids(event.plan.first_dropped_id, event.plan.first_free_id)
 
         self.is_replaying, journal.is_fresh = True, False
+        ahead = HistoryAhead(indexed)
+        self.events.ahead = ahead
         for found in indexed:
-            self._replay_one(found)
+            if found[0] not in ahead.taken:
+                self._replay_one(found)
             if journal.mismatch is not None:
                 raise NonDeterminismError(journal.mismatch)
         if not journal.is_fresh:
             journal.check_nothing_asked()
-            has_ended = bool(events) and isinstance(events[-1], history.ExecutionCompletedEvent)
+            has_ended = any(type(event) is history.ExecutionCompletedEvent for _, event in indexed)
             if self.ending is not None and not has_ended:
                 raise differs(journal.next_id, "go on waiting", self._doing())
             self.custom_status = None
+        journal.end_replay()
         self.is_replaying, journal.is_fresh = False, True
+        self.events.ahead = None
 
     def _replay_one(self, found: Indexed) -> None:
         index, event = found
@@ -171,6 +182,7 @@ class Execution:
     def begin_turn(self, now: datetime) -> None:
         self.now = max(self.now, now)
         self.journal.turn_bytes = 0
+        self.events.begin_turn()
 
     def handle(self, event: history.HistoryEvent, index: int) -> None:
         """Give the code one inbound event, and run it as far as it can go."""
@@ -189,11 +201,15 @@ class Execution:
         elif isinstance(event, history.EventRaisedEvent):
             self.events.receive(event, index)
         elif isinstance(event, history.ExecutionCancelledEvent):
+            if self.cancellation.was_requested:  # a child may have swallowed the last one too
+                self._cancels = {task: False for task, asked in self._cancels.items() if not asked}
             self.cancellation.request(event.reason)
             if (cancelled := self.cancellation.take(self)) is not None:
                 self._run(None, cancelled)
 
         if (awaited := self._awaited) is not None and awaited._done:
+            if awaited._has_event_waits:
+                self.events.disarm(by_timer=type(event) is history.TimerFiredEvent)
             self._run(awaited._value, None if awaited._error is None else awaited._raised())
 
     def _was_dropped_in_vain(self, outcome: history.Outcome) -> bool:
@@ -266,7 +282,7 @@ class Execution:
                 raise TypeError(
                     "The orchestrator returned a task. Await it, and return its result."
                 )
-            self.ending = Returned(payloads.encode(value, "output"))
+            self.ending = Returned(payloads.encode(value, "output"), value)
         except Exception as error:
             self.ending = Raised(error)
 
@@ -282,3 +298,4 @@ class Execution:
         # Tasks refer back to this, so it would otherwise wait for the cycle collector.
         self.open_tasks.clear()
         self._awaited = self.section = None
+        self.events.ahead = None

@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 
 
 class Cancellation:
-    __slots__ = ("_shields", "_spared", "pending")
+    __slots__ = ("_shields", "_spared", "pending", "was_requested")
 
     def __init__(self) -> None:
         self.pending: OrchestrationCancelledError | None = None
         """Asked for, and not yet raised in the code."""
+        self.was_requested = False
         self._shields = 0
         self._spared: tuple[Task[Any], ...] = ()
 
     def request(self, reason: str | None) -> None:
         message = "The orchestration was cancelled" + (f": {reason}" if reason else "")
-        self.pending = OrchestrationCancelledError(message)
+        self.pending, self.was_requested = OrchestrationCancelledError(message), True
 
     def take(self, execution: Execution) -> OrchestrationCancelledError | None:
         """Drop the execution's work and return the error to raise, if it is time for that."""

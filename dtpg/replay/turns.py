@@ -8,17 +8,22 @@ from dtpg.model.exchange import (
     Aftermath,
     Call,
     Continuation,
+    Looked,
     Message,
     Section,
     Send,
     Start,
     Timer,
     Turn,
+    Unread,
+    UnreadEvent,
 )
 from dtpg.model.failures import encode_failure
 from dtpg.replay import rewind
+from dtpg.replay.events import Received
 from dtpg.replay.execution import Continued, Execution, Raised, Returned
 from dtpg.replay.journal import history_full
+from dtpg.replay.mail import MailAhead
 from dtpg.replay.scheduled import TimerTask
 
 _STARTED = history.ExecutionStartedEvent()
@@ -42,28 +47,37 @@ def take_turn(
     _record(execution, events, turn)  # what a rewind has set going
     clock = execution.now
     execution.begin_turn(started.timestamp)
+    ahead = execution.events.ahead = _events_in(messages, execution, events)
     if not execution.has_begun:
         _handle(execution, _STARTED, events, turn)
     for message in messages:
-        if execution.ending is not None and not isinstance(execution.ending, Raised):
+        if isinstance(execution.ending, Continued):
             break
         turn.read_to = message.id or turn.read_to
-        if (event := _event_for(execution, message)) is None:
+        if (event := _event_for(execution, message, ahead)) is None:
             continue
         if execution.repeated and message.type == "timer" and message.task in execution.repeated:
             # It may have fired before a rewind set it again, and then the second is still there.
             _actions_of(turn).cancels.append(message.task)
         if execution.ending is None:
             _handle(execution, event, events, turn)
-        else:
+        elif isinstance(event, history.EventRaisedEvent):
+            execution.events.buffer(Received(execution.length + len(events), event))
+            events.append(event)
+        elif isinstance(execution.ending, Raised):
             events.append(event)  # a rewind will need it
 
     if execution.length + len(events) > limits.HISTORY_EVENTS:
         return _out_of_room()
     if execution.ending is not None:
-        _end(execution, started, events, turn)
+        _end(execution, started, events, turn, ahead)
     else:
+        execution.events.end_turn()
         turn.awaited_events = execution.events.awaited()
+    execution.events.ahead = None
+    turn.unread_events = execution.events.unread_counts()
+    if execution.events.looked_before:
+        turn.looked = _looked(execution, messages)
     turn.custom_status, execution.custom_status = execution.custom_status, None
     # The turn after a rewind is always recorded, which settles the new course.
     follows_rewind, execution.follows_rewind = execution.follows_rewind, False
@@ -73,6 +87,25 @@ def take_turn(
         turn.events = history.encode_turn(events)
         execution.length += len(events)
     return turn
+
+
+def _events_in(
+    messages: Sequence[Message], execution: Execution, events: list[history.HistoryEvent]
+) -> MailAhead | None:
+    for message in messages:
+        if message.type == "event":
+            return MailAhead(messages, events, execution.length)
+    return None
+
+
+def _looked(execution: Execution, messages: Sequence[Message]) -> Looked:
+    return Looked(
+        execution.events.looked_before,
+        seen_to=max((message.id for message in messages), default=0),
+        # Twice as many each time, so that a long drain is taken again only a few times.
+        more=8 + execution.length + len(messages),
+        polled=list(execution.events.polled),
+    )
 
 
 def _out_of_room() -> Turn:
@@ -94,12 +127,14 @@ def _not_before_timers(
     return started
 
 
-def _event_for(execution: Execution, message: Message) -> history.HistoryEvent | None:
+def _event_for(
+    execution: Execution, message: Message, ahead: MailAhead | None
+) -> history.HistoryEvent | None:
     if message.task is not None:
         task = execution.open_tasks.get(message.task)
         return None if task is None else task._event_for(message)
-    if message.type == "event":
-        return history.EventRaisedEvent(message.name or "", message.payload)
+    if ahead is not None and message.type == "event":
+        return ahead.reach(message)
     return history.ExecutionCancelledEvent(message.payload)
 
 
@@ -199,6 +234,7 @@ def _end(
     started: history.OrchestratorStartedEvent,
     events: list[history.HistoryEvent],
     turn: Turn,
+    ahead: MailAhead | None,
 ) -> None:
     match execution.ending:
         case Returned(output):
@@ -207,8 +243,18 @@ def _end(
         case Raised(error):
             turn.status, turn.failure = "failed", encode_failure(error)
             plan, turn.rewind = rewind.plan_for(execution, error)
+            if execution.identity.parent_instance_id is not None:
+                turn.rewind.unread = [e.sequence for e in execution.events.unread() if e.sequence]
             events.append(history.ExecutionCompletedEvent("failed", None, turn.failure, plan))
         case Continued(new_input, version, keeps_events):
-            unread = execution.events.unread() if keeps_events else []
-            carried = history.encode_turn([started, *unread]) if unread else None
-            _actions_of(turn).continuation = Continuation(new_input, version, carried)
+            left = execution.events.unread() if keeps_events else []
+            # Those that release 0.1 recorded have no id to be saved under, and are the oldest.
+            oldest = [event for event in left if not event.sequence]
+            unread = Unread(
+                [UnreadEvent(e.sequence, e.name, e.input) for e in left if e.sequence],
+                sorted(ahead.taken) if ahead else [],
+                list(execution.events.names),
+                is_dropped=not keeps_events,
+            )
+            carried = history.encode_turn([started, *oldest]) if oldest else None
+            _actions_of(turn).continuation = Continuation(new_input, version, carried, unread)

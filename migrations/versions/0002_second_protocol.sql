@@ -11,7 +11,12 @@ select oid as routine, proname as name, proowner as owner, proacl as rights
 from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'current_routes',
-        'read_mail'
+        'is_new_request',
+        'make_way_for_sdk',
+        'read_mail',
+        'resolve_taken_id',
+        'send_event',
+        'send_signal'
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
@@ -101,6 +106,29 @@ create table dtpg.saved_events (
     primary key (key, folded_name, id)
 );
 
+update dtpg.orchestrations set cancelled_at = updated_at
+where cancelled and status in ('pending', 'running', 'suspended');
+
+create index orchestrations_retired on dtpg.orchestrations (former_id) where former_id is not null;
+create index orchestrations_cancelled on dtpg.orchestrations (cancelled_at) where cancelled_at is not null;
+
+alter table dtpg.receipts add column answer text;
+
+-- migrations/changes/0002/1_policies.sql
+
+alter table dtpg.admitted add column reserved_by bigint;
+
+alter table dtpg.timetable
+    add column live_ids text[] not null default '{}',
+    add column seed uuid not null default gen_random_uuid();
+
+update dtpg.timetable t set live_ids = r.ids
+from (select tags ->> 'schedule' as schedule_id, array_agg(instance_id) as ids from dtpg.orchestrations
+      where status in ('pending', 'running', 'suspended') and parent_key is null
+        and starts_with(instance_id, (tags ->> 'schedule') || ':')
+      group by 1) r
+where t.schedule_id = r.schedule_id;
+
 -- migrations/changes/0002/1_routes.sql
 
 alter table dtpg.routes
@@ -165,12 +193,18 @@ begin
     if 'cancels' = any (v_present) then
         v_heads := v_heads || dtpg.cancel_tasks(p_turns);
     end if;
+    if v_present && '{failed_signals, resumed_signals}' then
+        perform dtpg.record_signals(p_turns);
+    end if;
     if 'continuation' = any (v_present) then
         for v_turn in
             select t.key, a.* from unnest(p_turns) t,
-                jsonb_to_record(t.actions -> 'continuation') a (input text, version text, events text)
+                jsonb_to_record(t.actions -> 'continuation') a (input text, version text, events text, unread jsonb)
             where t.actions ? 'continuation'
         loop
+            if v_turn.unread is not null then
+                perform dtpg.carry_events(v_turn.key, v_turn.unread);
+            end if;
             v_heads := v_heads
                 || dtpg.begin_execution(v_turn.key, v_turn.input, v_turn.version, v_turn.events);
         end loop;
@@ -201,44 +235,79 @@ end $$;
 create or replace function dtpg.start_from_turns(p_turns dtpg.turn_actions[]) returns dtpg.head[]
 language plpgsql as $$
 declare
-    v_request_id uuid := gen_random_uuid();
     v_starts dtpg.start[] := array(
         select (s.instance_id, s.name, s.version, s.input, coalesce(s.priority, t.priority), s.tags,
                 s.start_at, s.retry || jsonb_build_object('input', s.input, 'version', s.version),
-                v_request_id, p.key, p.execution, s.task, p.instance_id,
-                coalesce(s.trace, (select trace from dtpg.orchestrations where key = p.key)))::dtpg.start
+                case when p.key is null then gen_random_uuid()
+                     else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
+                p.key, p.execution, s.task, t.instance_id, coalesce(s.trace, p.trace))::dtpg.start
         from unnest(p_turns) t
-        left join lateral (select t.key, t.execution, t.instance_id where t.kind = 'orchestration') p on true,
+        left join lateral (
+            select key, t.execution, trace,
+                   dtpg.execution_id(request_id, key, t.execution) || '.' || rewinds as origin
+            from dtpg.orchestrations where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
             tags jsonb, retry jsonb, trace text, start_at timestamptz));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
-    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way_for_sdk(p_turns) then
+    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way(p_turns) then
         v_keys := v_keys || dtpg.create_instances(v_starts);
     end if;
     if cardinality(v_keys) < cardinality(v_starts) then
         foreach v_start in array v_starts loop
-            perform dtpg.resolve_taken_id(v_start);
+            perform dtpg.resolve_taken_id(v_start, v_keys);
         end loop;
     end if;
     return dtpg.enqueue(v_keys);
 end $$;
 
-create or replace function dtpg.resolve_taken_id(p_start dtpg.start) returns void language plpgsql as $$
+-- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
+-- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
+create or replace function dtpg.make_way(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+declare
+    v_keys bigint[] := array(
+        select o.key
+        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
+        lateral (select key from dtpg.orchestrations
+                 where instance_id = s.instance_id and dtpg.has_ended(status)
+                   and (s.replaces or parent_id = t.instance_id and (parent_key <> t.key or parent_execution < (
+                            select first_execution from dtpg.orchestrations where key = t.key)))
+                   -- One that this very call has ended has yet to tell its parent.
+                   and updated_at <> dtpg.now()
+                 -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
+                 for update nowait) o);
+begin
+    perform dtpg.delete_instances(v_keys);
+    return v_keys <> '{}';
+end $$;
+
+create or replace function dtpg.resolve_taken_id(p_start dtpg.start, p_created bigint[]) returns void
+language plpgsql as $$
 declare
     v_found record;
+    v_failure text;
 begin
-    select key, request_id,
-           (parent_key, parent_execution, parent_task) is not distinct from
-           (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
+    select key, request_id, parent_id = p_start.parent_id and parent_key <> p_start.parent_key as is_earlier_runs,
+           (parent_key, parent_execution, parent_task)
+               = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
     into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
+    if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
+        return;
+    end if;
 
-    if v_found.is_own and v_found.request_id = p_start.request_id then
-        return;  -- just created
-    elsif p_start.parent_key is null then
-        raise warning 'An entity did not start "%": that instance id is taken.', p_start.instance_id;
+    v_failure := dtpg.failure('OrchestrationAlreadyExistsError',
+        format('An orchestration with the id "%s" already exists.', p_start.instance_id) || case
+            when v_found.is_earlier_runs then format(
+                ' An earlier run of "%s" started it. Let it end or terminate it, then restart.', p_start.parent_id)
+            else '' end);
+    if p_start.parent_key is null then
+        insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)
+        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
+        raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
+            p_start.instance_id;
     elsif v_found.is_own then
         -- The task's own earlier attempt, so its parent has been rewound.
         insert into dtpg.sends (target_id, target_key, type)
@@ -246,8 +315,7 @@ begin
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         values (p_start.parent_id, p_start.parent_key, 'failed', p_start.parent_execution,
-                p_start.parent_task, dtpg.failure('OrchestrationAlreadyExistsError',
-                    format('An orchestration with the id "%s" already exists.', p_start.instance_id)));
+                p_start.parent_task, v_failure);
     end if;
 end $$;
 
@@ -732,23 +800,6 @@ begin
     return '@' || lower(p_name collate "C") || '@' || p_key;
 end $$;
 
--- Whether this is the first time that the request arrives. A caller's key is remembered for
--- 30 days; the id that a client gives each call, to retry it safely, for an hour.
-create or replace function dtpg.is_new_request(p_target_id text, p_idempotency_key text, p_request_id uuid)
-returns boolean language plpgsql as $$
-begin
-    if p_idempotency_key is not null then
-        perform dtpg.check_name('idempotency key', p_idempotency_key);
-    elsif p_request_id is null then
-        return true;
-    end if;
-    insert into dtpg.receipts (target_id, request, expires_at)
-    values (p_target_id, coalesce(p_idempotency_key, p_request_id::text),
-            dtpg.now() + case when p_idempotency_key is null then interval '1 hour' else '30 days' end)
-    on conflict do nothing;
-    return found;
-end $$;
-
 -- sql/functions/chores.sql
 
 -- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
@@ -1067,6 +1118,36 @@ end $$;
 -- Failed signals, undeliverable events and refused starts. Nobody waits for their outcome, so they
 -- are kept with their error.
 
+create or replace function dtpg.id_of(p_key bigint) returns text language plpgsql stable strict as $$
+begin
+    return (select coalesce(former_id, instance_id) from dtpg.orchestrations where key = p_key);
+end $$;
+
+-- Keeps the signals that failed in these entities' turns, and forgets the waiting ones that ran.
+create or replace function dtpg.record_signals(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+begin
+    delete from dtpg.undelivered where id = any (array(
+        select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
+    insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure, awaits_operation)
+    select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
+           s.awaits_operation is true
+    from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
+        name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
+end $$;
+
+-- The signals to this entity that wait for one of these operations, oldest first.
+create or replace function dtpg.waiting_signals(p_operations jsonb, p_entity_id text) returns setof dtpg.undelivered
+language sql stable as $$
+    select * from (select * from dtpg.undelivered where target_id = p_entity_id order by id offset 0) u
+    where awaits_operation and p_operations -> split_part(p_entity_id, '@', 2) ? name
+$$;
+
+create or replace function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (select from dtpg.waiting_signals(p_operations, p_entity_id));
+end $$;
+
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
 -- Whichever worker has the operation finds them at the head of the entity's mail.
 create or replace function dtpg.wake_for_waiting_signals(p_lease dtpg.leases) returns void language plpgsql as $$
@@ -1085,6 +1166,64 @@ begin
     if v_keys <> '{}' then
         perform dtpg.announce(dtpg.wake(v_keys));
     end if;
+end $$;
+
+-- Removes a dead letter, and returns it. Its fields are null if there is none.
+create or replace function dtpg.take_dead_letter(p_id bigint) returns dtpg.undelivered language plpgsql as $$
+declare
+    v_letter dtpg.undelivered;
+    v_entity_key bigint;
+begin
+    select key into v_entity_key from dtpg.orchestrations
+    where instance_id = (select target_id from dtpg.undelivered where id = p_id and awaits_operation)
+    for no key update;
+    delete from dtpg.undelivered where id = p_id returning * into v_letter;
+    if v_entity_key is not null then
+        -- A turn that is under way may have been given this signal, and must not count.
+        delete from dtpg.work_items where key = v_entity_key and execution = 0 and task = 0;
+        perform dtpg.announce(dtpg.wake_entities(array[v_entity_key]));
+    end if;
+    return v_letter;
+end $$;
+
+-- Sends it again as a client would, by default to the same target. If that is refused, the letter
+-- stays. Returns false if there is none.
+create or replace function dtpg.resend_dead_letter(p_id bigint, p_target_id text) returns boolean language plpgsql as $$
+declare
+    v_letter dtpg.undelivered := dtpg.take_dead_letter(p_id);
+    v_target_id text := coalesce(p_target_id, v_letter.target_id);
+begin
+    if v_letter.id is null then
+        return false;
+    elsif dtpg.is_entity_id(v_target_id) <> (v_letter.type = 'signal') then
+        raise exception 'The dead letter % is a %, which cannot go to "%".', p_id, v_letter.type, v_target_id
+            using errcode = 'DT400';
+    end if;
+    case v_letter.type
+        when 'signal' then
+            perform dtpg.send_signal(v_target_id, v_letter.name, v_letter.payload, null, null);
+        when 'event' then
+            perform dtpg.send_event(v_target_id, v_letter.name, v_letter.payload, null);
+        when 'start' then
+            perform dtpg.start_many(jsonb_build_object(
+                'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
+                'instances', jsonb_build_array(jsonb_build_array(v_target_id, v_letter.payload))));
+    end case;
+    perform dtpg.relay_now(v_target_id);
+    return true;
+end $$;
+
+-- Deletes some of those that are older than p_age, and says whether there may be more. A signal
+-- that waits for its operation has not failed, and stays.
+create or replace function dtpg.expire_dead_letters(p_age interval) returns boolean language plpgsql as $$
+declare
+    v_ids bigint[] := array(
+        select id from (select id, created_at from dtpg.undelivered where not awaits_operation
+                        order by id limit 1000 for update skip locked) u
+        where created_at < dtpg.now() - p_age);
+begin
+    delete from dtpg.undelivered where id = any (v_ids);
+    return cardinality(v_ids) = 1000;
 end $$;
 
 -- sql/functions/demand.sql
@@ -1289,6 +1428,10 @@ end $$;
 -- An entity is an instance with a state and no history. Its row exists while it has a state, mail
 -- or a holder. Locks are granted here, in the order of the inbox, and need no worker.
 
+-- An id that begins with "@@" is that of a retired orchestration.
+create or replace function dtpg.is_entity_id(p_id text) returns boolean
+language sql immutable as $$ select p_id like '@%' and p_id not like '@@%' $$;
+
 -- A locked entity serves only its holder.
 create or replace function dtpg.is_admitted(p_sender_key bigint, p_locked_by bigint) returns boolean
 language sql immutable as 'select p_locked_by is null or p_sender_key = p_locked_by';
@@ -1311,7 +1454,7 @@ create or replace function dtpg.create_entities(p_ids text[]) returns void langu
 declare
     v_missing text[] := array(
         select t.id from unnest(p_ids) t (id)
-        where case when t.id like '@%'
+        where case when dtpg.is_entity_id(t.id)
                     and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
                    then pg_try_advisory_xact_lock(hashtext('dtpg entities'), hashtext(t.id) & 15) end);
 begin
@@ -1375,7 +1518,9 @@ begin
         end if;
     end loop;
 
-    if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state then
+    if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state and not exists (
+        select from dtpg.undelivered where target_id = v_entity.instance_id and awaits_operation)
+    then
         delete from dtpg.orchestrations where key = p_key;
     else
         update dtpg.orchestrations set locked_by = v_entity.locked_by where key = p_key;
@@ -1423,19 +1568,243 @@ end $$;
 create or replace function dtpg.fail_next_operation(p_key bigint, p_failure text) returns void
 language plpgsql as $$
 declare
+    v_entity record;
     v_operation record;
 begin
+    select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
+    -- A worker that has its operation is given a waiting signal first.
+    update dtpg.undelivered set awaits_operation = false, failure = p_failure
+    where v_entity.locked_by is null and id = (
+        select min(s.id) from dtpg.leases l, dtpg.waiting_signals(l.operations, v_entity.instance_id) s);
+    if found then
+        return;
+    end if;
+
     delete from dtpg.inbox where ctid = (
         select i.ctid from dtpg.inbox i
-        where i.key = p_key and dtpg.is_admitted(
-            i.sender_key, (select locked_by from dtpg.orchestrations where key = p_key))
+        where i.key = p_key and dtpg.is_admitted(i.sender_key, v_entity.locked_by)
         order by i.id limit 1)
-    returning sender_key, execution, task, name into v_operation;
+    returning sender_key, execution, task, name, payload into v_operation;
+    if not found then
+        return;
+    end if;
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
-    insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
-    select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
-    from dtpg.orchestrations where key = v_operation.sender_key and v_operation.task is not null;
+    if v_operation.task is null then
+        insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+        values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
+                v_operation.payload, p_failure);
+    else
+        insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+        select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
+        from dtpg.orchestrations where key = v_operation.sender_key;
+    end if;
+end $$;
+
+-- sql/functions/events.sql
+
+-- External events that an orchestration has not read. None may vanish, and the code must get them
+-- in the order in which they came. The caller holds the instance's lock.
+--
+-- An instance that continues as new leaves its unread events in `saved_events`, and its next
+-- execution is given only a few of the names that the last one asked for. So a backlog costs the
+-- same to work off however long it is. A turn says which names its code asked for, and is taken
+-- again if it should have been given more.
+
+-- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
+-- here, which may match any: at worst a turn is taken again for nothing.
+create or replace function dtpg.folded(p_name text) returns text language sql immutable as $$
+    select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
+$$;
+
+-- The keys of those turns that must be taken again.
+create or replace function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
+begin
+    return array(
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
+        where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+end $$;
+
+-- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.
+create or replace function dtpg.has_missed_events(p_key bigint, p_looked jsonb, p_is_ending boolean) returns boolean
+language plpgsql as $$
+declare
+    v_instance record;
+    v_names text[];
+    v_last_missed bigint;
+begin
+    select instance_id, execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    if v_instance.execution > 1 then
+        if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
+            return true;  -- the reply had no room for its mail
+        end if;
+        v_names := array(
+            select n.key from jsonb_each(p_looked -> 'before') n
+            where exists (select from dtpg.saved_events
+                          where key = p_key and folded_name in (dtpg.folded(n.key), '') and id < n.value::bigint));
+        if v_names <> '{}' then
+            perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
+            return true;
+        end if;
+    end if;
+    if not (p_is_ending and p_looked ? 'polled') then
+        return false;
+    end if;
+
+    -- The code has ended because it found no event. This lock waits for senders who have seen the
+    -- instance live, and makes later ones see it ended.
+    perform from dtpg.orchestrations where key = p_key for update;
+    v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
+    select max(id) into v_last_missed from dtpg.inbox
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);
+    if v_last_missed is not null then
+        update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
+    elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
+                                           and dtpg.folded(name) = any (v_names)) then
+        perform dtpg.relay_now(v_instance.instance_id);
+    else
+        return false;
+    end if;
+    return true;
+end $$;
+
+-- Moves up to p_count saved events of each of these names back to the inbox, for the next turn.
+create or replace function dtpg.restore_events(p_key bigint, p_names text[], p_count integer) returns void
+language plpgsql as $$
+begin
+    with taken as (
+        delete from dtpg.saved_events where ctid = any (array(
+            select e.ctid from (select dtpg.folded(unnest(p_names)) union select '') n (name), lateral (
+                select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
+                from dtpg.saved_events where key = p_key and folded_name = n.name order by id limit p_count) e
+            where e.before < dtpg.batch_bytes()))
+        returning id, name, payload),
+    restored as (
+        insert into dtpg.inbox (key, id, type, name, payload) overriding system value
+        select p_key, id, 'event', name, payload from taken)
+    update dtpg.orchestrations
+    set read_to = least(read_to, r.first_id - 1),
+        all_at_once_to = greatest(r.last_id, case when all_at_once_to > read_to then all_at_once_to end)
+    from (select min(id) as first_id, max(id) as last_id from taken) r
+    where key = p_key and r.first_id is not null;
+end $$;
+
+-- At a continue-as-new. p_unread is `Unread` of dtpg/model/exchange.py.
+create or replace function dtpg.carry_events(p_key bigint, p_unread jsonb) returns void language plpgsql as $$
+begin
+    if not (p_unread ? 'events' or exists (select from dtpg.inbox where key = p_key)
+            or exists (select from dtpg.saved_events where key = p_key)) then
+        update dtpg.orchestrations set all_at_once_to = null where key = p_key and all_at_once_to is not null;
+        return;
+    end if;
+    delete from dtpg.inbox where key = p_key and id = any (array(
+        select jsonb_array_elements(p_unread -> 'taken')::bigint));
+    if p_unread ? 'is_dropped' then
+        delete from dtpg.saved_events where key = p_key;
+        delete from dtpg.inbox where key = p_key and type = 'event'
+          and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
+    end if;
+    update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+
+    with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
+    insert into dtpg.saved_events (key, id, folded_name, name, payload)
+    select p_key, id, dtpg.folded(name), name, payload from (
+        select * from jsonb_to_recordset(p_unread -> 'events') e (id bigint, name text, payload text)
+        union all
+        select * from waiting) e;
+    perform dtpg.restore_events(p_key, array(select jsonb_array_elements_text(p_unread -> 'names')), 8);
+end $$;
+
+-- A failed child's history is about to go. The events in it that went unread are for its next attempt.
+create or replace function dtpg.save_unread_of_failed(p_key bigint) returns void language plpgsql as $$
+declare
+    v_ids bigint[] := array(
+        select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
+begin
+    insert into dtpg.saved_events (key, id, folded_name, name, payload)
+    select p_key, e.sequence, dtpg.folded(e.name), e.name, e.input
+    from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
+    where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
+end $$;
+
+create or replace function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
+begin
+    update dtpg.orchestrations set unread_events = (
+        select jsonb_object_agg(name, count) from (
+            select name, sum(count) as count from (
+                select key as name, value::bigint as count from jsonb_each(unread_events)
+                union all
+                select unnest(p_names), 1) n
+            group by name order by count desc, name limit 100) n)
+    where key = p_key and p_names <> '{}';
+end $$;
+
+-- Counts the events that these ended instances never got to, and adds them to their histories.
+-- A failed one keeps them where they are, for a rewind.
+create or replace function dtpg.record_unread(p_keys bigint[]) returns void language plpgsql as $$
+declare
+    v_instance record;
+begin
+    for v_instance in
+        select key, status, turns from dtpg.orchestrations o where key = any (p_keys)
+          and (exists (select from dtpg.inbox where key = o.key and type = 'event' offset 0)
+               or exists (select from dtpg.saved_events where key = o.key offset 0))
+    loop
+        perform dtpg.count_unread(v_instance.key, array(
+            select name from dtpg.inbox where key = v_instance.key and type = 'event'
+            union all
+            select name from dtpg.saved_events where key = v_instance.key));
+        continue when v_instance.status = 'failed';
+
+        with waiting as (
+            delete from dtpg.inbox where key = v_instance.key and type = 'event' returning id, name, payload),
+        saved as (delete from dtpg.saved_events where key = v_instance.key returning id, name, payload),
+        recorded as (
+            insert into dtpg.history (key, turn, events)
+            select v_instance.key, v_instance.turns - 1 + row_number() over (order by part),
+                   json_strip_nulls(json_agg(json_build_object(
+                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload) order by id))
+            from (select *, sum(dtpg.size(payload) + 1000) over (order by id) / dtpg.batch_bytes() as part
+                  from (select * from waiting union all select * from saved) e) e
+            group by part
+            returning turn)
+        update dtpg.orchestrations set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
+    end loop;
+end $$;
+
+-- For events whose target has ended, is gone or has been replaced. One that was sent before the end
+-- went unread, and a failed instance may yet be rewound. The others are dead letters.
+create or replace function dtpg.keep_late_events(p_sends dtpg.sends[]) returns void language plpgsql as $$
+declare
+    v_target record;
+begin
+    for v_target in
+        with late as materialized (
+            select s.*, o.key, o.status, coalesce(o.status = 'failed' or s.created_at <= o.updated_at, false) as is_kept
+            from unnest(p_sends) s left join lateral (
+                select key, status, updated_at from dtpg.orchestrations
+                where instance_id = s.target_id and coalesce(key = s.target_key, true) and dtpg.has_ended(status)
+                for no key update skip locked) o on true),
+        kept as (
+            insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
+        lost as (
+            insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+            select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
+                when key is not null then dtpg.failure('OrchestrationFinishedError',
+                    format('The orchestration "%s" is %s, and takes no more events.', target_id, status))
+                when target_key is not null then dtpg.failure('OrchestrationNotFoundError',
+                    format('The orchestration "%s" was purged or replaced before the event reached it.', target_id))
+                else dtpg.failure('OrchestrationNotFoundError',
+                    format('No orchestration has the id "%s".', target_id)) end
+            from late where not is_kept)
+        select key, status, array_agg(name) as names from late where is_kept group by key, status
+    loop
+        if v_target.status = 'failed' then
+            perform dtpg.count_unread(v_target.key, v_target.names);
+        else
+            perform dtpg.record_unread(array[v_target.key]);
+        end if;
+    end loop;
 end $$;
 
 -- sql/functions/exchange.sql
@@ -1833,7 +2202,8 @@ begin
              trace)
         select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
                input, priority, tags, start_at, retry, request_id,
-               parent_key, parent_execution, parent_task, parent_id, trace
+               parent_key, parent_execution, parent_task,
+               case when parent_key is not null then parent_id end, trace
         from numbered
         order by instance_id  -- so that two creators of the same ids cannot deadlock
         on conflict (instance_id) do nothing
@@ -1855,10 +2225,18 @@ begin
     update dtpg.orchestrations
     set status = 'running', execution = execution + 1, turns = (p_events is not null)::integer,
         input = p_input, version = coalesce(p_version, version), output = null, failure = null,
-        rewind = null, awaited_events = null, updated_at = dtpg.now(),
+        rewind = null, awaited_events = null, unread_events = null, updated_at = dtpg.now(),
         cancelled = cancelled and exists (select from dtpg.inbox where key = p_key and type = 'cancel')
     where key = p_key;
     return dtpg.wake(array[p_key]);
+end $$;
+
+-- Starts a child over from its input, for a retry or for its rewound parent.
+create or replace function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
+begin
+    perform dtpg.save_unread_of_failed(p_key);
+    update dtpg.orchestrations set first_execution = execution + 1 where key = p_key;
+    perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 
 -- Everything that follows from instances having been given a final status.
@@ -1870,16 +2248,20 @@ declare
     v_had_sections boolean := false;
 begin
     select array_agg(k.key) filter (where o.parent_key is not null),
-           array_agg(k.key) filter (where
-               exists (select from dtpg.inbox where key = k.key offset 0)
+           array_agg(k.key) filter (where o.cancelled_at is not null
+               or o.execution > 1 and exists (select from dtpg.saved_events where key = k.key offset 0)
+               or exists (select from dtpg.inbox where key = k.key offset 0)
                or exists (select from dtpg.timers where key = k.key offset 0)
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key from dtpg.orchestrations where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at from dtpg.orchestrations where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
+        update dtpg.orchestrations set cancelled_at = null
+        where key = any (v_has_leftovers) and cancelled_at is not null;
+        perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
         v_has_leftovers := array(select key from dtpg.orchestrations
                                  where key = any (v_has_leftovers) and status <> 'failed');
@@ -1907,8 +2289,7 @@ begin
         continue when v_child.retry_at is null;
         update dtpg.orchestrations set attempt = attempt + 1, start_at = v_child.retry_at
         where key = v_child.key;
-        perform dtpg.announce(dtpg.begin_execution(
-            v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version', null));
+        perform dtpg.start_over(v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version');
     end loop;
 end $$;
 
@@ -1965,15 +2346,16 @@ begin
         not dtpg.has_ended(c.status)
         or exists (select from dtpg.orchestrations where parent_key = c.key offset 0)
         or exists (select from dtpg.work_items where key = c.key offset 0));
+    perform dtpg.delete_retired(array[p_key]);
 end $$;
 
--- Only the first request counts, so that a second cannot interrupt the compensation.
+-- Each request is raised in the code, which may have swallowed an earlier one.
 create or replace function dtpg.cancel_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 declare
     v_instance record;
 begin
-    update dtpg.orchestrations set cancelled = true, start_at = null
-    where key = p_key and not cancelled and not dtpg.has_ended(status)
+    update dtpg.orchestrations set cancelled = true, cancelled_at = dtpg.now(), start_at = null
+    where key = p_key and not dtpg.has_ended(status)
     returning execution = 1 and turns = 0 as has_not_begun into v_instance;
     if not found then
         return;
@@ -1993,7 +2375,8 @@ end $$;
 create or replace function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 begin
     update dtpg.orchestrations
-    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, updated_at = dtpg.now()
+    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
+        updated_at = dtpg.now()
     where key = p_key;
     perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);
     perform dtpg.announce(dtpg.wake(array[p_key]));
@@ -2004,29 +2387,17 @@ create or replace function dtpg.rewind_child(p_key bigint) returns void language
 declare
     v_child record;
 begin
-    select status, input, retry, rewind ->> 'obstacle' as obstacle into v_child
+    select name, status, input, rewind ->> 'obstacle' as obstacle into v_child
     from dtpg.orchestrations where key = p_key;
+    update dtpg.admitted set reserved_by = null where name = v_child.name and key = p_key;
     if v_child.status = 'completed' then
         perform dtpg.tell_parents(array[p_key]);
     elsif v_child.status = 'failed' and coalesce(v_child.obstacle, 'work') = 'work' then
         perform dtpg.rewind_instance(p_key, 'Its parent was rewound.');
     elsif dtpg.has_ended(v_child.status) then
         delete from dtpg.inbox where key = p_key and type = 'cancel';
-        perform dtpg.announce(dtpg.begin_execution(p_key, v_child.input, null, null));
+        perform dtpg.start_over(p_key, v_child.input, null);
     end if;
-end $$;
-
--- Deletes ended instances with all that is theirs.
-create or replace function dtpg.delete_instances(p_keys bigint[]) returns void language plpgsql as $$
-begin
-    delete from dtpg.work_items where key = any (p_keys);
-    delete from dtpg.timers where key = any (p_keys);
-    delete from dtpg.inbox where key = any (p_keys);
-    delete from dtpg.history where key = any (p_keys);
-    with deleted as (delete from dtpg.orchestrations where key = any (p_keys) returning instance_id)
-    delete from dtpg.receipts where ctid = any (array(
-        select r.ctid from deleted d, lateral (
-            select ctid from dtpg.receipts where target_id = d.instance_id for update skip locked) r));
 end $$;
 
 -- sql/functions/limits.sql
@@ -2038,6 +2409,11 @@ end $$;
 create or replace function dtpg.is_gated(p_kind dtpg.kind, p_position bigint) returns boolean
 language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_position) $$;
 
+create or replace function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
+begin
+    return exists (select from dtpg.orchestrations where key = p_key and not dtpg.has_ended(status));
+end $$;
+
 create or replace function dtpg.slots_in_use(p_limit dtpg.fleet_limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
@@ -2046,9 +2422,10 @@ begin
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg.orchestrations where key = a.key offset 0) o
-            where a.name = p_limit.name and not dtpg.has_ended(o.status) and (
-                o.sdk is not null or (select worker_id from dtpg.work_items
-                                      where key = a.key and execution = 0 and task = 0) is not null));
+            where a.name = p_limit.name and case
+                when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
+                else o.sdk is not null or (select worker_id from dtpg.work_items
+                                           where key = a.key and execution = 0 and task = 0) is not null end);
 end $$;
 
 create or replace function dtpg.recent_claims(p_limit dtpg.fleet_limits) returns table (at float8, count integer)
@@ -2085,7 +2462,8 @@ begin
         return null;
     elsif p_kind = 'orchestration' then
         delete from dtpg.admitted a where a.name = p_name and coalesce(
-            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true);
+            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true)
+            and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
 end $$;
@@ -2102,11 +2480,23 @@ end $$;
 -- reopens. Takes their limits for the rest of the transaction, and returns a name that has too few.
 create or replace function dtpg.name_without_slots(p_names text[]) returns text language plpgsql as $$
 begin
+    perform dtpg.hold_limits_steady();
     perform from dtpg.fleet_limits where kind = 'orchestration' and name = any (p_names)
     order by name for update;
     return (select min(l.name) from dtpg.fleet_limits l
             where l.kind = 'orchestration' and l.name = any (p_names)
               and dtpg.slots_in_use(l) + cardinality(array_positions(p_names, l.name)) > l.concurrency);
+end $$;
+
+-- A rewound instance reopens its failed children only in its next turn. Until then their slots are
+-- kept for them, unless it ends first.
+create or replace function dtpg.reserve_slots(p_rewound_key bigint, p_names text[], p_keys bigint[]) returns void
+language plpgsql as $$
+begin
+    insert into dtpg.admitted (name, key, reserved_by)
+    select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
+    where exists (select from dtpg.fleet_limits where kind = 'orchestration' and name = r.name)
+    on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
 -- Seconds until a rate that is used up allows more, and otherwise null.
@@ -2169,7 +2559,8 @@ end $$;
 
 create or replace function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
 declare
-    v_newest bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0);
+    -- Keys commit out of order, so the search for live instances is repeated for the latest.
+    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - 100000;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
@@ -2193,8 +2584,8 @@ begin
         insert into dtpg.admitted (name, key)
         select o.name, o.key
         from (select * from dtpg.orchestrations where key = any (v_live)
-              union all select * from dtpg.orchestrations where key > v_newest) o
-        where o.kind = 'orchestration' and o.name = p_limit.name and (
+              union all select * from dtpg.orchestrations where key > v_recent) o
+        where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
             o.sdk is not null or (select worker_id from dtpg.work_items
                                   where key = o.key and execution = 0 and task = 0) is not null)
         on conflict do nothing;
@@ -2218,29 +2609,70 @@ end $$;
 
 -- sql/functions/mail.sql
 
+-- What a turn is given to read. Each row is a `Message` of dtpg/model/exchange.py.
+
+create or replace function dtpg.as_mail(p_message dtpg.inbox) returns json language sql stable as $$
+    select json_build_array(
+        (p_message).key, (p_message).id, (p_message).type, (p_message).execution, (p_message).task,
+        (p_message).name, (p_message).payload, (p_message).sender_key, (p_message).worker_id,
+        (p_message).worker, (p_message).attempt, (p_message).started_at)
+$$;
+
 -- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
 -- possibly an empty one: what does not fit is left for its next turn.
 create or replace function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
+declare
+    v_mail json[];
+    v_owed bigint[];
 begin
-    return (
-        select json_agg(json_build_array(
-                   m.key, m.id, m.type, m.execution, m.task, m.name, m.payload, m.sender_key,
-                   m.worker_id, m.worker, m.attempt, m.started_at))
-        from (select i.*, sum(dtpg.size(i.payload)) over (rows unbounded preceding)
-                              - dtpg.size(i.payload) as before
+    select array_agg(dtpg.as_mail(m.message)) filter (where m.id is not null),
+           array_agg(m.key) filter (where m.is_owed)
+    into v_mail, v_owed
+    from (select k.key, o.is_owed, i.id, i.message,
+                 coalesce(sum(i.bytes) over (rows unbounded preceding) - i.bytes, 0) as before
+          from unnest(p_keys) k (key)
+          cross join lateral (
+              select kind, read_to, locked_by, one_by_one_to,
+                     case when kind = 'orchestration' then all_at_once_to > read_to
+                          when locked_by is null and p_lease.operations ? name
+                              then dtpg.has_waiting_signals(p_lease.operations, instance_id)
+                     end as is_owed
+              from dtpg.orchestrations where key = k.key offset 0) o
+          left join lateral (
+              select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
+              where o.is_owed is not true and i.key = k.key and i.id > o.read_to
+                and i.id < case when o.kind = 'entity'
+                                then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
+                                else 9223372036854775807 end
+                and dtpg.is_admitted(i.sender_key, o.locked_by)
+              order by i.id
+              limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
+          limit 20000) m
+    where m.before < dtpg.batch_bytes();
+    if v_owed is not null then
+        v_mail := v_mail || dtpg.read_owed_mail(p_lease, v_owed);
+    end if;
+    return to_json(v_mail);
+end $$;
+
+-- What must come before any other mail: an entity's signals that have waited for this worker's
+-- operations, and the messages that an orchestration's turn must see together.
+create or replace function dtpg.read_owed_mail(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+language plpgsql as $$
+begin
+    return array(
+        select dtpg.as_mail(i.message) from unnest(p_keys) k (key),
+        lateral (select read_to, all_at_once_to from dtpg.orchestrations where key = k.key offset 0) o,
+        lateral (select i as message from dtpg.inbox i
+                 where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
+    ) || array(
+        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
+        from (select k.key, s.id, s.name, s.payload,
+                     sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select kind, read_to, locked_by, one_by_one_to
-                       from dtpg.orchestrations where key = k.key offset 0) o,
-              lateral (select * from dtpg.inbox i
-                       where i.key = k.key and i.id > o.read_to
-                         and i.id < case when o.kind = 'entity'
-                                         then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
-                                         else 9223372036854775807 end
-                         and dtpg.is_admitted(i.sender_key, o.locked_by)
-                       order by i.id
-                       limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i
-              limit 20000) m
-        where m.before < dtpg.batch_bytes());
+              lateral (select instance_id from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id) limit 100) s) s
+        where before < dtpg.batch_bytes());
 end $$;
 
 -- sql/functions/managing.sql
@@ -2258,12 +2690,34 @@ begin
         select * into v_instance from dtpg.orchestrations where key = v_instance.key for no key update;
         exit when found;  -- else it was deleted during the wait, perhaps to make way for a successor
     end loop;
-    if v_instance.kind is distinct from 'orchestration' then
+    if v_instance.kind is distinct from 'orchestration' or v_instance.former_id is not null then
         raise exception 'No orchestration has the id "%".', left(p_instance_id, 512) using errcode = 'DT404';
     end if;
     -- Returning them would read them whole, and each may be 16 MiB.
     v_instance.input := null; v_instance.output := null; v_instance.custom_status := null;
     return v_instance;
+end $$;
+
+-- Stops all that this id has set going, also in runs that have ended or been replaced. Says whether
+-- there is more to do.
+create or replace function dtpg.terminate(p_instance_id text, p_output text, p_recursive boolean) returns boolean
+language plpgsql as $$
+declare
+    v_has_more boolean := false;
+    v_key bigint;
+begin
+    if p_recursive then
+        insert into dtpg.sends (target_id, target_key, type)
+        select instance_id, key, 'terminate' from dtpg.orchestrations where former_id = p_instance_id;
+        v_has_more := found;
+    end if;
+    if not v_has_more or exists (select from dtpg.orchestrations where instance_id = p_instance_id) then
+        v_key := (dtpg.find_orchestration(p_instance_id, p_lock => true)).key;
+        perform dtpg.terminate_instance(v_key, p_output, p_recursive);
+        v_has_more := v_has_more or p_recursive and exists (select from dtpg.orchestrations where parent_key = v_key);
+    end if;
+    -- Without children, whatever remains is someone else's cascade.
+    return dtpg.continue_termination() and v_has_more;
 end $$;
 
 -- Carries a termination on through the descendants, and says whether there is more to do.
@@ -2304,6 +2758,7 @@ declare
     v_obstacle text := p_instance.rewind ->> 'obstacle';
     v_risky_id text;
     v_reopened text[];
+    v_reopened_keys bigint[];
     v_full_name text;
 begin
     if p_instance.status <> 'failed' then
@@ -2327,8 +2782,9 @@ begin
             where parent_key = f.key and parent_task = t.task::integer
               and parent_execution = f.execution offset 0) c)
     select (array_agg(instance_id) filter (where status = 'terminated' or rewind ? 'obstacle'))[1],
-           array_agg(name) filter (where status in ('failed', 'terminated'))
-    into v_risky_id, v_reopened from failed;
+           array_agg(name) filter (where status in ('failed', 'terminated')),
+           array_agg(key) filter (where status in ('failed', 'terminated'))
+    into v_risky_id, v_reopened, v_reopened_keys from failed;
     if v_risky_id is not null and not p_force then
         raise exception 'Rewinding would repeat or ignore work that "%" has done, such as a compensation. Pass force=True if that is safe.',
             v_risky_id using errcode = 'DT412';
@@ -2338,16 +2794,14 @@ begin
         raise exception 'Rewinding "%" would pass the concurrency limit of "%". Wait for a free slot, or pass force=True to go over it.',
             p_instance.instance_id, v_full_name using errcode = 'DT412';
     end if;
-    perform dtpg.admit(p_instance.name, array[p_instance.key]);
+    perform dtpg.reserve_slots(p_instance.key, v_reopened, v_reopened_keys);
     perform dtpg.rewind_instance(p_instance.key, p_reason);
 end $$;
 
 create or replace function dtpg.restart(p_instance dtpg.orchestrations, p_new_id text, p_request_id uuid)
 returns void language plpgsql as $$
 begin
-    if p_instance.request_id = p_request_id then
-        return;  -- a retry, and the first try got through
-    elsif not dtpg.has_ended(p_instance.status) then
+    if not dtpg.has_ended(p_instance.status) then
         raise exception 'The orchestration "%" is %. Terminate it before restarting it.',
             p_instance.instance_id, p_instance.status using errcode = 'DT412';
     end if;
@@ -2366,24 +2820,29 @@ create or replace function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.
 declare
     v_orchestrations bigint[];
     v_entities bigint[];
+    v_retired bigint[];
 begin
     if coalesce(cardinality(p_messages), 0) = 0 then
         return '{}';
     end if;
     with accepted as materialized (
-        select m.*, o.kind from unnest(p_messages) m, lateral (
-            select kind, status, execution from dtpg.orchestrations where key = m.key offset 0) o
-        where o.kind = 'entity' or o.status not in ('completed', 'terminated')
-                                   and coalesce(m.execution = o.execution, true)),
+        select m.*, case when o.former_id is null then o.kind end as kind from unnest(p_messages) m, lateral (
+            select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
+        where o.kind = 'entity' or o.former_id is not null
+           or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
         insert into dtpg.inbox
             (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
         select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
-        from accepted)
+        from accepted where kind is not null)
     select array_agg(distinct key) filter (where kind = 'orchestration'),
-           array_agg(distinct key) filter (where kind = 'entity')
-    into v_orchestrations, v_entities from accepted;
+           array_agg(distinct key) filter (where kind = 'entity'),
+           array_agg(key) filter (where kind is null)
+    into v_orchestrations, v_entities, v_retired from accepted;
 
+    if v_retired is not null then  -- this may be the outcome of its last activity
+        perform dtpg.delete_retired(v_retired);
+    end if;
     return case when v_orchestrations is not null then dtpg.wake(v_orchestrations) end
         || case when v_entities is not null then dtpg.wake_entities(v_entities) end;
 end $$;
@@ -2424,35 +2883,38 @@ language plpgsql as $$
 declare
     v_ids text[];
     v_keys bigint[];
+    v_ended boolean[];
+    v_late dtpg.sends[];
     v_messages dtpg.message[];
     v_sent_at timestamptz[];
     v_commands dtpg.message[];
     v_command dtpg.message;
-    v_dropped integer := 0;
 begin
     perform dtpg.create_entities(p_targets);
-    select array_agg(t.id), array_agg(o.key) into v_ids, v_keys
+    select array_agg(t.id), array_agg(o.key), array_agg(dtpg.has_ended(o.status)) into v_ids, v_keys, v_ended
     from unnest(p_targets) t (id), lateral (
-        select key from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
+        select key, status from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
 
     with due as (
-        select t.key, s.item,
+        select t.key, t.has_ended, s.item,
                sum(s.bytes) over (rows unbounded preceding) - s.bytes as before
-        from unnest(v_ids, v_keys) t (id, key), lateral (
+        from unnest(v_ids, v_keys, v_ended) t (id, key, has_ended), lateral (
             select ctid as item, dtpg.size(payload) as bytes from dtpg.sends
             where target_id = t.id and due_at <= dtpg.now() order by due_at, id limit 1000) s
         limit 5000),
     taken as (
         delete from dtpg.sends s using due d where s.ctid = d.item and d.before < dtpg.batch_bytes()
-        returning s.due_at, s.id, s.created_at, coalesce(s.target_key = d.key, true) as is_meant,
+        returning s as send, s.due_at, s.id, s.created_at,
+                  coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
                   (d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
                    s.worker_id, s.worker, s.attempt, s.started_at)::dtpg.message as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),
-           array_agg(message order by due_at, id) filter (where is_meant and is_command)
-    into moved, v_messages, v_sent_at, v_commands from taken;
+           array_agg(message order by due_at, id) filter (where is_meant and is_command),
+           array_agg(send order by id) filter (where not is_meant and (send).type = 'event')
+    into moved, v_messages, v_sent_at, v_commands, v_late from taken;
     if v_messages is not null and (select due_at from dtpg.timers order by due_at limit 1) <= dtpg.now() then
         v_messages := dtpg.with_earlier_timers(v_messages, v_sent_at);
     end if;
@@ -2467,14 +2929,19 @@ begin
     end loop;
 
     if coalesce(cardinality(v_ids), 0) < cardinality(p_targets) then
-        delete from dtpg.sends where ctid = any (array(
-            select s.ctid from unnest(p_targets) t (id), lateral (
-                select ctid from dtpg.sends where target_id = t.id for update skip locked) s
-            where t.id not like '@%'
-              and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)));
-        get diagnostics v_dropped = row_count;
+        with unaddressed as (
+            delete from dtpg.sends d where ctid = any (array(
+                select s.ctid from unnest(p_targets) t (id), lateral (
+                    select ctid from dtpg.sends where target_id = t.id for update skip locked) s
+                where not dtpg.is_entity_id(t.id)
+                  and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)))
+            returning d as send)
+        select moved + count(*), v_late || array_agg(send) filter (where (send).type = 'event')
+        into moved, v_late from unaddressed;
     end if;
-    moved := moved + v_dropped;
+    if v_late is not null then
+        perform dtpg.keep_late_events(v_late);
+    end if;
 end $$;
 
 -- Whether an event has beaten its deadline must not depend on when a worker was there to sweep.
@@ -2627,6 +3094,66 @@ end $$;
 -- sql/functions/purging.sql
 
 -- Purging goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
+--
+-- An ended instance may still have activities that it did not wait for, and children. Deleting it
+-- would lose the first and orphan the second. So it is retired instead: its payloads and history
+-- go, it is hidden, and it gives up its id for "@@" and its key. The row goes with the last of them.
+
+-- Deletes or retires these ended instances, which the caller has locked.
+create or replace function dtpg.delete_instances(p_keys bigint[]) returns void language plpgsql as $$
+declare
+    v_parents bigint[];
+begin
+    if p_keys = '{}' then
+        return;
+    end if;
+    perform dtpg.settle_receipts(p_keys);
+    delete from dtpg.timers where key = any (p_keys);
+    delete from dtpg.inbox where key = any (p_keys);
+    delete from dtpg.saved_events where key = any (p_keys);
+    delete from dtpg.history where key = any (p_keys);
+    with deleted as (
+        delete from dtpg.orchestrations o where key = any (p_keys) and not dtpg.is_referred_to(o.key)
+        returning parent_key)
+    select array(select distinct parent_key from deleted where parent_key is not null) into v_parents;
+
+    update dtpg.orchestrations
+    set former_id = instance_id, instance_id = '@@' || key, status = 'completed', parent_task = null,
+        input = null, output = null, failure = null, custom_status = null, unread_events = null,
+        rewind = null, retry = null, tags = null
+    where key = any (p_keys) and former_id is null;
+    perform dtpg.delete_retired(v_parents);
+end $$;
+
+create or replace function dtpg.is_referred_to(p_key bigint) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg.work_items where key = p_key)
+        or exists (select from dtpg.orchestrations where parent_key = p_key);
+end $$;
+
+-- Of these instances and their ancestors, deletes the retired that nothing refers to any more.
+create or replace function dtpg.delete_retired(p_keys bigint[]) returns void language plpgsql as $$
+begin
+    while p_keys <> '{}' loop
+        with deleted as (
+            delete from dtpg.orchestrations where key = any (array(
+                select o.key from unnest(p_keys) k (key), lateral (
+                    select key from dtpg.orchestrations
+                    where key = k.key and case when former_id is not null then not dtpg.is_referred_to(key) end
+                    for update skip locked) o))
+            returning parent_key)
+        select array(select distinct parent_key from deleted where parent_key is not null) into p_keys;
+    end loop;
+end $$;
+
+-- The instance of this id and its retired predecessors, unless it is live.
+create or replace function dtpg.ended_runs(p_instance_id text) returns bigint[] language plpgsql as $$
+begin
+    return (select case when bool_and(dtpg.has_ended(status)) then array_agg(key) end from (
+        select key, status from dtpg.orchestrations where instance_id = p_instance_id
+        union all
+        select key, status from dtpg.orchestrations where former_id = p_instance_id) r);
+end $$;
 
 -- Deletes up to 1000 of these ended instances and, if asked, of their ended descendants. The
 -- deepest go first, so that the rest can still be found from the roots.
@@ -2637,20 +3164,23 @@ declare
     v_keys bigint[];
 begin
     with recursive tree as (
-        select key, 0 as depth from dtpg.orchestrations
+        select key, former_id, 0 as depth from dtpg.orchestrations
         where key = any (p_roots) and dtpg.has_ended(status)
         union all
-        -- A step's worth of children is enough: they fill it, and keep their parent out of it.
-        select c.key, t.depth + 1 from tree t, lateral (
-            select key from dtpg.orchestrations
-            where parent_key = t.key and dtpg.has_ended(status) limit 1000) c
+        select c.key, c.former_id, t.depth + 1 from tree t, lateral (
+            -- A step's worth of children is enough: they fill it, and keep their parent out of it.
+            (select key, former_id from dtpg.orchestrations
+             where parent_key = t.key and parent_task is not null and dtpg.has_ended(status) limit 1000)
+            union all
+            select key, former_id from dtpg.orchestrations where parent_key = t.key and parent_task is null) c
         where p_recursive)
-    select array(select key from tree group by key order by max(depth) desc, key limit 1000)
+    select array(select key from tree where former_id is null
+                 group by key order by max(depth) desc, key limit 1000)
     into v_candidates;
 
     v_keys := array(select key from dtpg.orchestrations
-                    where key = any (v_candidates) and dtpg.has_ended(status)
-                    order by key for no key update);
+                    where key = any (v_candidates) and dtpg.has_ended(status) and former_id is null
+                    order by key for update);
     perform dtpg.delete_instances(v_keys);
     deleted := cardinality(v_keys);
     is_done := cardinality(v_candidates) < 1000;
@@ -2661,13 +3191,20 @@ create or replace function dtpg.purge_matching(p_filter jsonb) returns json lang
 declare
     v_after bigint := p_filter -> 'after';
     v_roots bigint[];
+    v_retired bigint[];
     v_last bigint;
     v_step record;
 begin
-    select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter))
-    into v_last, v_roots
+    select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter)),
+           array_agg(o.key) filter (where (o.instance).former_id is not null)
+    into v_last, v_roots, v_retired
     from (select key, o as instance from dtpg.orchestrations o where key > v_after order by key limit 900) o;
+    if p_filter ? 'recursive' then
+        v_roots := array(select distinct unnest(dtpg.ended_runs(instance_id))
+                         from dtpg.orchestrations where key = any (v_roots));
+    end if;
     v_step := dtpg.purge_step(v_roots, p_filter ? 'recursive');
+    perform dtpg.delete_retired(v_retired);  -- one may be left if two calls each took a last reference
     return json_build_array(v_step.deleted, case when v_step.is_done then v_last else v_after end);
 end $$;
 
@@ -2844,7 +3381,8 @@ returns text language sql stable as $$
         case when p_payloads then (p_instance).custom_status end,
         (p_instance).failure, (p_instance).tags, (p_instance).parent_id, (p_instance).stalled_reason,
         case when not dtpg.has_ended((p_instance).status) then p_waits end,
-        (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at)::text
+        (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at,
+        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -2870,7 +3408,7 @@ end $$;
 
 create or replace function dtpg.matches(p_instance dtpg.orchestrations, p_filter jsonb) returns boolean
 language sql stable as $$
-    select (p_instance).kind = 'orchestration'
+    select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
        and coalesce((p_instance).version = p_filter ->> 'version', true)
        and coalesce(p_filter -> 'statuses' ? (p_instance).status::text, true)
@@ -2998,19 +3536,114 @@ begin
     end case;
 end $$;
 
+-- sql/functions/receipts.sql
+
+-- What makes a request apply once.
+--
+-- A client gives each call an id and may send it again, as after a lost reply. Its receipt belongs
+-- to no instance, so that neither a purge nor a successor under the same id can make it apply again.
+-- A start needs no receipt while its instances exist, since they carry its id.
+
+create or replace function dtpg.request_lifetime() returns interval language sql immutable as $$ select interval '1 hour' $$;
+
+-- Whether this is the first time that the request arrives.
+create or replace function dtpg.is_new_request(p_request_id uuid) returns boolean language plpgsql as $$
+begin
+    insert into dtpg.receipts (target_id, request, expires_at)
+    values ('', p_request_id::text, dtpg.now() + dtpg.request_lifetime()) on conflict do nothing;
+    return found;
+end $$;
+
+create or replace function dtpg.has_receipt(p_request_id uuid) returns boolean language plpgsql as $$
+begin
+    return exists (select from dtpg.receipts where target_id = '' and request = p_request_id::text);
+end $$;
+
+-- Whether the caller's own key is new to this target. It is remembered for 30 days.
+create or replace function dtpg.is_new_key(p_target_id text, p_idempotency_key text) returns boolean
+language plpgsql as $$
+begin
+    if p_idempotency_key is null then
+        return true;
+    end if;
+    perform dtpg.check_name('idempotency key', p_idempotency_key);
+    insert into dtpg.receipts (target_id, request, expires_at)
+    values (p_target_id, p_idempotency_key, dtpg.now() + interval '30 days') on conflict do nothing;
+    return found;
+end $$;
+
+-- For instances that are being deleted: their callers' keys go, and their starts get a receipt.
+create or replace function dtpg.settle_receipts(p_keys bigint[]) returns void language plpgsql as $$
+begin
+    with leaving as materialized (
+        select instance_id, request_id, created_at, parent_key from dtpg.orchestrations where key = any (p_keys)),
+    forgotten as (
+        delete from dtpg.receipts where ctid = any (array(
+            select r.ctid from leaving l, lateral (
+                select ctid from dtpg.receipts where target_id = l.instance_id for update skip locked) r)))
+    insert into dtpg.receipts (target_id, request, expires_at)
+    select distinct '', request_id::text, dtpg.now() + dtpg.request_lifetime() from leaving
+    where parent_key is null and created_at > dtpg.now() - dtpg.request_lifetime()
+    order by 2  -- so that two purges cannot deadlock
+    on conflict do nothing;
+end $$;
+
+-- The request id of a start that would be made again after a restore from a backup. Idempotency
+-- keys come from it, so it must then be the same. Its version, 8, marks it as derived.
+create or replace function dtpg.derived_request_id(p_origin text) returns uuid language sql stable as $$
+    select overlay(encode(substr(sha256(convert_to(p_origin, 'UTF8')), 1, 16), 'hex') placing '8' from 13)::uuid
+$$;
+
+-- As `execution_id` in dtpg/model/exchange.py, which is where idempotency keys are made.
+create or replace function dtpg.execution_id(p_request_id uuid, p_key bigint, p_execution integer) returns text
+language sql stable as $$
+    select concat_ws('.', p_request_id, case when substr(p_request_id::text, 15, 1) <> '8' then p_key end, p_execution)
+$$;
+
 -- sql/functions/requests.sql
 
 -- The one door for a client's writes. p_request is a JSON object, and the answer is JSON or null.
 create or replace function dtpg.request(p_operation text, p_request jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_id text := p_request ->> 'instance_id';
+    v_request_id uuid := p_request ->> 'request_id';
+    v_answer text;
+begin
+    -- A client checks the schema only when it connects. This code makes it connect again.
+    if coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported then
+        raise exception 'The database''s dtpg schema is too new for this client: upgrade the dtpg package.'
+            using errcode = 'protocol_violation';
+    end if;
+
     -- In a caller's transaction nothing is retried, so there is nothing to remember.
-    v_request_id uuid := case when not p_request ? 'in_transaction' then p_request ->> 'request_id' end;
+    if p_request ? 'in_transaction' or v_request_id is null or p_operation = 'continue_termination' then
+        return dtpg.apply_request(p_operation, p_request);
+    elsif p_operation = 'start' then
+        if not dtpg.has_receipt(v_request_id) then
+            v_answer := dtpg.apply_request(p_operation, p_request);
+            if dtpg.has_receipt(v_request_id) then  -- the client tries again, and finds the receipt
+                raise exception 'The first try''s instance was purged just now.' using errcode = '40001';
+            end if;
+        end if;
+    elsif dtpg.is_new_request(v_request_id) then
+        v_answer := dtpg.apply_request(p_operation, p_request);
+        if v_answer is not null then
+            update dtpg.receipts set answer = v_answer where target_id = '' and request = v_request_id::text;
+        end if;
+    else
+        select answer into v_answer from dtpg.receipts where target_id = '' and request = v_request_id::text;
+    end if;
+    return v_answer;
+end $$;
+
+create or replace function dtpg.apply_request(p_operation text, p_request jsonb) returns text language plpgsql as $$
+declare
+    v_id text := p_request ->> 'instance_id';
+    v_request_id uuid := p_request ->> 'request_id';
     v_instance dtpg.orchestrations;
     v_step record;
 begin
-    if p_operation in ('terminate', 'cancel', 'suspend', 'resume', 'rewind', 'restart') then
+    if p_operation in ('cancel', 'suspend', 'resume', 'rewind', 'restart') then
         v_instance := dtpg.find_orchestration(v_id, p_lock => true);
     end if;
 
@@ -3025,21 +3658,16 @@ begin
             perform dtpg.start_many(p_request);
         when 'event' then
             perform dtpg.send_event(v_id, p_request ->> 'name', p_request ->> 'payload',
-                                    p_request ->> 'idempotency_key', v_request_id);
+                                    p_request ->> 'idempotency_key');
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
-                (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key', v_request_id);
+                (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
         when 'cancel' then
             -- Events that were raised earlier come first.
             perform dtpg.announce((dtpg.relay_to(array[v_id])).heads);
             perform dtpg.cancel_instance(v_instance.key, p_request ->> 'reason');
         when 'terminate' then
-            if not dtpg.has_ended(v_instance.status) then
-                perform dtpg.terminate_instance(v_instance.key, p_request ->> 'payload', p_request ? 'recursive');
-            end if;
-            -- Without children, whatever remains is someone else's cascade.
-            return to_json(dtpg.continue_termination() and p_request ? 'recursive'
-                           and exists (select from dtpg.orchestrations where parent_key = v_instance.key));
+            return to_json(nullif(dtpg.terminate(v_id, p_request ->> 'payload', p_request ? 'recursive'), false));
         when 'continue_termination' then
             return to_json(dtpg.continue_termination());
         when 'suspend' then
@@ -3047,17 +3675,18 @@ begin
         when 'resume' then
             perform dtpg.resume(v_instance);
         when 'rewind' then
-            if dtpg.is_new_request(v_id, null, v_request_id) then
-                perform dtpg.rewind(v_instance, p_request ->> 'reason', p_request ? 'force');
-            end if;
+            perform dtpg.rewind(v_instance, p_request ->> 'reason', p_request ? 'force');
         when 'restart' then
             perform dtpg.restart(v_instance, p_request ->> 'new_id', v_request_id);
         when 'purge' then
-            v_step := dtpg.purge_step(
-                array(select key from dtpg.orchestrations where instance_id = v_id), p_request ? 'recursive');
+            v_step := dtpg.purge_step(dtpg.ended_runs(v_id), p_request ? 'recursive');
             return json_build_array(v_step.deleted, case when not v_step.is_done then 0 end);
         when 'purge_matching' then
             return dtpg.purge_matching(p_request);
+        when 'resend_dead_letter' then
+            return to_json(dtpg.resend_dead_letter((p_request -> 'id')::bigint, v_id));
+        when 'drop_dead_letter' then
+            return to_json((dtpg.take_dead_letter((p_request -> 'id')::bigint)).id is not null);
         when 'set_limit' then
             perform dtpg.set_limit(jsonb_populate_record(null::dtpg.fleet_limits, p_request));
         when 'remove_limit' then
@@ -3118,6 +3747,7 @@ declare
     v_scan dtpg.retention_scan;
     v_youngest interval;
     v_step record;
+    v_has_more_letters boolean;
 begin
     select * into v_scan from dtpg.retention_scan where due_at <= dtpg.now() for update skip locked;
     if not found then
@@ -3141,15 +3771,16 @@ begin
     perform dtpg.delete_instances(array(
         select key from dtpg.orchestrations o
         where key = any (v_step.keys) and dtpg.is_past_retention(status, updated_at)
-          -- An activity that it scheduled and did not wait for must still run.
+          -- So that an activity which it did not wait for can still be looked up.
           and not exists (select from dtpg.work_items where key = o.key offset 0)
-        for no key update skip locked));
+        for update skip locked));
+    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg.retention_ages where status = 'failed'));
 
     -- Between passes it rests for longer than a pass took, but not for long beside the age.
     update dtpg.retention_scan
     set after_key = case when v_step.has_more then v_step.last_key else 0 end,
         began_at = v_scan.began_at,
-        due_at = dtpg.now() + case when v_step.has_more then interval '0' else greatest(
+        due_at = dtpg.now() + case when v_step.has_more or v_has_more_letters then interval '0' else greatest(
             interval '1 second', least(v_youngest / 10, interval '10 minutes'),
             least(dtpg.now() - v_scan.began_at, v_youngest)) end;
     return true;
@@ -3334,34 +3965,39 @@ begin
     end loop;
 end $$;
 
+-- The runs that a tick could overlap, triggered ones included.
+create or replace function dtpg.live_runs(p_schedule dtpg.timetable) returns table (instance_id text, key bigint)
+language sql stable as $$
+    select r.id, o.key from unnest((p_schedule).live_ids) r (id), lateral (
+        select key, status from dtpg.orchestrations where instance_id = r.id offset 0) o
+    where not dtpg.has_ended(o.status)
+$$;
+
 -- Says whether a tick may start. Ticks that are made up for together do not overlap each other.
 create or replace function dtpg.settle_overlap(p_schedule dtpg.timetable, p_tick timestamptz) returns boolean
 language plpgsql as $$
-declare
-    v_key bigint := (select key from dtpg.orchestrations
-                     where instance_id = p_schedule.last_id and not dtpg.has_ended(status));
 begin
-    if v_key is null or p_schedule.overlap = 'allow'
-       or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick
-    then
+    if p_schedule.overlap = 'allow' or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick then
         return true;
     elsif p_schedule.overlap = 'terminate' then
-        insert into dtpg.sends (target_id, target_key, type) values (p_schedule.last_id, v_key, 'terminate');
+        insert into dtpg.sends (target_id, target_key, type)
+        select instance_id, key, 'terminate' from dtpg.live_runs(p_schedule);
         return true;
     end if;
-    return false;
+    return not exists (select from dtpg.live_runs(p_schedule));
 end $$;
 
 create or replace function dtpg.start_scheduled(p_schedule dtpg.timetable, p_at timestamptz, p_ids text[])
 returns dtpg.head[] language plpgsql as $$
 begin
     update dtpg.timetable
-    set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now()
+    set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),
+        live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
     return dtpg.enqueue(dtpg.create_instances(array(
         select (id, p_schedule.name, p_schedule.version, p_schedule.input, p_schedule.priority,
                 coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id),
-                null, null, gen_random_uuid(), null, null, null, null, null)::dtpg.start
+                null, null, dtpg.derived_request_id(p_schedule.seed || id), null, null, null, null, null)::dtpg.start
         from unnest(p_ids) id)));
 end $$;
 
@@ -3381,6 +4017,8 @@ begin
         raise exception 'The cron expression "%" matches no date.', p_new.cron using errcode = 'DT400';
     end if;
     p_new.paused := false;
+    p_new.live_ids := '{}';
+    p_new.seed := gen_random_uuid();
     p_new.next_at := coalesce(case when p_new.every is not null then p_new.start_at end,
                               dtpg.next_tick(p_new, dtpg.now()));
 
@@ -3436,25 +4074,6 @@ end $$;
 
 -- What Microsoft's SDKs, behind the gateway, need beyond what dtpg's own workers and clients do.
 
--- The SDKs use a child's id again for each retry and in each generation, so an ended instance
--- gives up its id to a start that asks for that. Says whether any did.
-create or replace function dtpg.make_way_for_sdk(p_turns dtpg.turn_actions[]) returns boolean
-language plpgsql as $$
-declare
-    v_keys bigint[] := array(
-        select o.key
-        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
-        lateral (select key from dtpg.orchestrations
-                 where instance_id = s.instance_id and s.replaces and dtpg.has_ended(status)
-                   -- One that this very call has ended has yet to tell its parent.
-                   and updated_at <> dtpg.now()
-                 -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
-                 for no key update nowait) o);
-begin
-    perform dtpg.delete_instances(v_keys);
-    return v_keys <> '{}';
-end $$;
-
 -- What the SDKs are told about these instances and a claim leaves out: `Origin` of
 -- dtpg/gateway/events.py, for each key.
 create or replace function dtpg.read_origins(p_keys jsonb) returns text
@@ -3498,18 +4117,23 @@ end $$;
 
 -- sql/functions/sending.sql
 
--- Events and signals from outside. They only add to `sends`, and lock nothing that a worker needs,
--- so a caller may keep its transaction open for as long as it likes.
+-- Events and signals from outside. They only add to `sends`, and hold up no turn but one that would
+-- end past the event, so a caller may keep its transaction open for as long as it likes.
 
-create or replace function dtpg.send_event(
-    p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_request_id uuid
-) returns void language plpgsql as $$
+create or replace function dtpg.send_event(p_instance_id text, p_name text, p_payload text, p_idempotency_key text)
+returns void language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations := dtpg.find_orchestration(p_instance_id);
+    v_instance dtpg.orchestrations;
+    v_locked bigint;
 begin
     perform dtpg.check_name('event name', p_name);
+    loop  -- locked before the status is read: see dtpg.has_missed_events
+        select key into v_locked from dtpg.orchestrations where instance_id = p_instance_id for key share;
+        v_instance := dtpg.find_orchestration(p_instance_id);
+        exit when v_instance.key = v_locked;  -- else a successor has just taken the id
+    end loop;
     -- Before the status: repeating the event that ended the instance is no error.
-    if not dtpg.is_new_request(p_instance_id, p_idempotency_key, p_request_id) then
+    if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
         return;
     end if;
     if dtpg.has_ended(v_instance.status) then
@@ -3521,12 +4145,11 @@ begin
 end $$;
 
 create or replace function dtpg.send_signal(
-    p_entity_id text, p_operation text, p_payload text, p_due_at timestamptz,
-    p_idempotency_key text, p_request_id uuid
+    p_entity_id text, p_operation text, p_payload text, p_due_at timestamptz, p_idempotency_key text
 ) returns void language plpgsql as $$
 begin
     perform dtpg.check_name('operation name', p_operation);
-    if dtpg.is_new_request(p_entity_id, p_idempotency_key, p_request_id) then
+    if dtpg.is_new_key(p_entity_id, p_idempotency_key) then
         insert into dtpg.sends (target_id, type, name, payload, due_at)
         values (p_entity_id, 'operation', p_operation, p_payload, coalesce(p_due_at, '-infinity'));
     end if;
@@ -3537,8 +4160,7 @@ create or replace function dtpg.raise_event(
 ) returns void language plpgsql security definer as $$
 begin
     perform dtpg.check_instance_id(instance_id);
-    perform dtpg.send_event(
-        instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key, null);
+    perform dtpg.send_event(instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key);
     perform dtpg.announce_chores();
 end $$;
 comment on function dtpg.raise_event is 'Raises an event to a live orchestration.';
@@ -3550,7 +4172,7 @@ create or replace function dtpg.signal_entity(
 begin
     perform dtpg.check_time('signal_time', signal_time);
     perform dtpg.send_signal(dtpg.entity_id(entity_name, entity_key), operation,
-        dtpg.checked_payload('input', input), signal_time, idempotency_key, null);
+        dtpg.checked_payload('input', input), signal_time, idempotency_key);
     perform dtpg.announce_chores();
 end $$;
 comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';
@@ -3653,7 +4275,7 @@ begin
         select key, status from dtpg.orchestrations
         where key = any (array(select key from dtpg.orchestrations where instance_id = any (p_ids)))
           and request_id <> p_request_id and status = any (p_statuses)
-        order by key for no key update
+        order by key for update
     loop
         if not dtpg.has_ended(v_old.status) then
             perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_chores();
@@ -3819,7 +4441,8 @@ end $$;
 -- Commits turns of orchestrations and entities, whose instances the caller has locked.
 --
 -- A turn counts only if the worker still holds its item and every result that it folded in, which
--- is an activity's result that went straight into the turn and never through the inbox.
+-- is an activity's result that went straight into the turn and never through the inbox. Nor
+-- does it count if it has missed an event: see events.sql.
 create or replace function dtpg.commit_turns(
     p_lease dtpg.leases, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
     out heads dtpg.head[],
@@ -3853,6 +4476,10 @@ begin
         end if;
     end if;
 
+    if p_turns @? '$[*].looked' then
+        v_stale := v_stale || dtpg.turns_that_missed_events(p_turns);
+    end if;
+
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
     -- planner free to scan a table that was empty when the plan was made.
     with reported as materialized (
@@ -3866,7 +4493,7 @@ begin
         from jsonb_to_recordset(p_turns) t (
             key bigint, token bigint, number integer, read_to bigint, events text, keep boolean,
             status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
-            awaited_events jsonb, calls jsonb, actions jsonb)
+            awaited_events jsonb, unread_events jsonb, calls jsonb, actions jsonb)
         left join lateral (select ctid, worker_id, token from dtpg.work_items
                            where key = t.key and execution = 0 and task = 0 offset 0) w on true
         left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
@@ -3892,7 +4519,8 @@ begin
             output = t.output, failure = t.failure, rewind = t.rewind,
             custom_status = case when t.custom_status is null then o.custom_status
                                  else nullif(t.custom_status, 'null') end,
-            awaited_events = t.awaited_events, stalled_reason = null, updated_at = dtpg.now()
+            awaited_events = t.awaited_events, unread_events = t.unread_events,
+            stalled_reason = null, updated_at = dtpg.now()
         from turn t where o.ctid = t.instance),
     asked as materialized (
         select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
@@ -4028,7 +4656,7 @@ where o.status = 'running'
 union all
 select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
 from dtpg.sends s
-where s.id > 0 and s.due_at <= dtpg.now() and s.target_id like '@%'
+where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
@@ -4067,8 +4695,9 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        updated_at as last_updated_at,
        case when dtpg.has_ended(status) then updated_at end as completed_at,
        input::json, output::json, custom_status::json, failure::json, tags, priority,
-       parent_id as parent_instance_id, stalled_reason, suspended_reason
-from dtpg.orchestrations where kind = 'orchestration';
+       parent_id as parent_instance_id, stalled_reason, suspended_reason,
+       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at
+from dtpg.orchestrations where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 
 create or replace view dtpg.history_events as
@@ -4094,6 +4723,12 @@ select e.name, split_part(e.instance_id, '@', 3) as key, e.instance_id as entity
 from dtpg.orchestrations e where e.kind = 'entity';
 comment on view dtpg.entities is 'Every entity that has a state, mail or a holder.';
 
+create or replace view dtpg.dead_letters as
+select id, type, target_id, name, nullif(version, '') as version, payload::json, failure::json,
+       sender_id, created_at, awaits_operation
+from dtpg.undelivered;
+comment on view dtpg.dead_letters is 'Failed signals, undeliverable events and refused starts.';
+
 -- sql/views/4_policies.sql
 
 create or replace view dtpg.limits as
@@ -4118,9 +4753,10 @@ create or replace view dtpg.entry_points as
 select unnest(access) as access, name
 from (values
     ('{worker, client, monitor}'::text[], '{schema_version, read_histories}'::text[]),
-    ('{worker}', '{register_worker, heartbeat, poll, reconcile, unregister_worker}'),
+    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, unregister_worker}'),
     ('{worker}', '{exchange, apply_batch}'),
     ('{worker}', '{refuse_commit, complete_in_transaction, refuse_route}'),
+    ('{worker}', '{mark_transaction, lost_claims, end_stale_transactions, end_stale_as_owner, report_stuck}'),
     ('{worker}', '{read_origins, count_sdk_deaths}'),
     ('{client, monitor}', '{query_ended}'),
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
@@ -4131,7 +4767,7 @@ from (values
     ('{client, monitor}', '{demand, worker_demand}'),
     ('{client, monitor}', '{diagnose, stranded_by}'),
     ('{worker, client, monitor}', '{worker_health}'),
-    ('{client, monitor}', '{backlog, workers, instances, history_events, entities}'),
+    ('{client, monitor}', '{backlog, workers, instances, history_events, entities, dead_letters}'),
     ('{client, monitor}', '{browse_hub, browse_routes, browse_entities}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.

@@ -3,9 +3,10 @@ create view dtpg.entry_points as
 select unnest(access) as access, name
 from (values
     ('{worker, client, monitor}'::text[], '{schema_version, read_histories}'::text[]),
-    ('{worker}', '{register_worker, heartbeat, poll, reconcile, unregister_worker}'),
+    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, unregister_worker}'),
     ('{worker}', '{exchange, apply_batch}'),
     ('{worker}', '{refuse_commit, complete_in_transaction, refuse_route}'),
+    ('{worker}', '{mark_transaction, lost_claims, end_stale_transactions, end_stale_as_owner, report_stuck}'),
     ('{worker}', '{read_origins, count_sdk_deaths}'),
     ('{client, monitor}', '{query_ended}'),
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
@@ -16,7 +17,7 @@ from (values
     ('{client, monitor}', '{demand, worker_demand}'),
     ('{client, monitor}', '{diagnose, stranded_by}'),
     ('{worker, client, monitor}', '{worker_health}'),
-    ('{client, monitor}', '{backlog, workers, instances, history_events, entities}'),
+    ('{client, monitor}', '{backlog, workers, instances, history_events, entities, dead_letters}'),
     ('{client, monitor}', '{browse_hub, browse_routes, browse_entities}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.

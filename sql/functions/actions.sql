@@ -23,12 +23,18 @@ begin
     if 'cancels' = any (v_present) then
         v_heads := v_heads || dtpg.cancel_tasks(p_turns);
     end if;
+    if v_present && '{failed_signals, resumed_signals}' then
+        perform dtpg.record_signals(p_turns);
+    end if;
     if 'continuation' = any (v_present) then
         for v_turn in
             select t.key, a.* from unnest(p_turns) t,
-                jsonb_to_record(t.actions -> 'continuation') a (input text, version text, events text)
+                jsonb_to_record(t.actions -> 'continuation') a (input text, version text, events text, unread jsonb)
             where t.actions ? 'continuation'
         loop
+            if v_turn.unread is not null then
+                perform dtpg.carry_events(v_turn.key, v_turn.unread);
+            end if;
             v_heads := v_heads
                 || dtpg.begin_execution(v_turn.key, v_turn.input, v_turn.version, v_turn.events);
         end loop;
@@ -59,44 +65,79 @@ end $$;
 create function dtpg.start_from_turns(p_turns dtpg.turn_actions[]) returns dtpg.head[]
 language plpgsql as $$
 declare
-    v_request_id uuid := gen_random_uuid();
     v_starts dtpg.start[] := array(
         select (s.instance_id, s.name, s.version, s.input, coalesce(s.priority, t.priority), s.tags,
                 s.start_at, s.retry || jsonb_build_object('input', s.input, 'version', s.version),
-                v_request_id, p.key, p.execution, s.task, p.instance_id,
-                coalesce(s.trace, (select trace from dtpg.orchestrations where key = p.key)))::dtpg.start
+                case when p.key is null then gen_random_uuid()
+                     else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
+                p.key, p.execution, s.task, t.instance_id, coalesce(s.trace, p.trace))::dtpg.start
         from unnest(p_turns) t
-        left join lateral (select t.key, t.execution, t.instance_id where t.kind = 'orchestration') p on true,
+        left join lateral (
+            select key, t.execution, trace,
+                   dtpg.execution_id(request_id, key, t.execution) || '.' || rewinds as origin
+            from dtpg.orchestrations where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
             tags jsonb, retry jsonb, trace text, start_at timestamptz));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
-    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way_for_sdk(p_turns) then
+    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way(p_turns) then
         v_keys := v_keys || dtpg.create_instances(v_starts);
     end if;
     if cardinality(v_keys) < cardinality(v_starts) then
         foreach v_start in array v_starts loop
-            perform dtpg.resolve_taken_id(v_start);
+            perform dtpg.resolve_taken_id(v_start, v_keys);
         end loop;
     end if;
     return dtpg.enqueue(v_keys);
 end $$;
 
-create function dtpg.resolve_taken_id(p_start dtpg.start) returns void language plpgsql as $$
+-- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
+-- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
+create function dtpg.make_way(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+declare
+    v_keys bigint[] := array(
+        select o.key
+        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
+        lateral (select key from dtpg.orchestrations
+                 where instance_id = s.instance_id and dtpg.has_ended(status)
+                   and (s.replaces or parent_id = t.instance_id and (parent_key <> t.key or parent_execution < (
+                            select first_execution from dtpg.orchestrations where key = t.key)))
+                   -- One that this very call has ended has yet to tell its parent.
+                   and updated_at <> dtpg.now()
+                 -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
+                 for update nowait) o);
+begin
+    perform dtpg.delete_instances(v_keys);
+    return v_keys <> '{}';
+end $$;
+
+create function dtpg.resolve_taken_id(p_start dtpg.start, p_created bigint[]) returns void
+language plpgsql as $$
 declare
     v_found record;
+    v_failure text;
 begin
-    select key, request_id,
-           (parent_key, parent_execution, parent_task) is not distinct from
-           (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
+    select key, request_id, parent_id = p_start.parent_id and parent_key <> p_start.parent_key as is_earlier_runs,
+           (parent_key, parent_execution, parent_task)
+               = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
     into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
+    if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
+        return;
+    end if;
 
-    if v_found.is_own and v_found.request_id = p_start.request_id then
-        return;  -- just created
-    elsif p_start.parent_key is null then
-        raise warning 'An entity did not start "%": that instance id is taken.', p_start.instance_id;
+    v_failure := dtpg.failure('OrchestrationAlreadyExistsError',
+        format('An orchestration with the id "%s" already exists.', p_start.instance_id) || case
+            when v_found.is_earlier_runs then format(
+                ' An earlier run of "%s" started it. Let it end or terminate it, then restart.', p_start.parent_id)
+            else '' end);
+    if p_start.parent_key is null then
+        insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)
+        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
+        raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
+            p_start.instance_id;
     elsif v_found.is_own then
         -- The task's own earlier attempt, so its parent has been rewound.
         insert into dtpg.sends (target_id, target_key, type)
@@ -104,8 +145,7 @@ begin
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         values (p_start.parent_id, p_start.parent_key, 'failed', p_start.parent_execution,
-                p_start.parent_task, dtpg.failure('OrchestrationAlreadyExistsError',
-                    format('An orchestration with the id "%s" already exists.', p_start.instance_id)));
+                p_start.parent_task, v_failure);
     end if;
 end $$;
 

@@ -90,20 +90,3 @@ begin
     -- ASCII letters only, so that neither the server's locale nor the caller's language matters.
     return '@' || lower(p_name collate "C") || '@' || p_key;
 end $$;
-
--- Whether this is the first time that the request arrives. A caller's key is remembered for
--- 30 days; the id that a client gives each call, to retry it safely, for an hour.
-create function dtpg.is_new_request(p_target_id text, p_idempotency_key text, p_request_id uuid)
-returns boolean language plpgsql as $$
-begin
-    if p_idempotency_key is not null then
-        perform dtpg.check_name('idempotency key', p_idempotency_key);
-    elsif p_request_id is null then
-        return true;
-    end if;
-    insert into dtpg.receipts (target_id, request, expires_at)
-    values (p_target_id, coalesce(p_idempotency_key, p_request_id::text),
-            dtpg.now() + case when p_idempotency_key is null then interval '1 hour' else '30 days' end)
-    on conflict do nothing;
-    return found;
-end $$;

@@ -1,6 +1,10 @@
 -- An entity is an instance with a state and no history. Its row exists while it has a state, mail
 -- or a holder. Locks are granted here, in the order of the inbox, and need no worker.
 
+-- An id that begins with "@@" is that of a retired orchestration.
+create function dtpg.is_entity_id(p_id text) returns boolean
+language sql immutable as $$ select p_id like '@%' and p_id not like '@@%' $$;
+
 -- A locked entity serves only its holder.
 create function dtpg.is_admitted(p_sender_key bigint, p_locked_by bigint) returns boolean
 language sql immutable as 'select p_locked_by is null or p_sender_key = p_locked_by';
@@ -23,7 +27,7 @@ create function dtpg.create_entities(p_ids text[]) returns void language plpgsql
 declare
     v_missing text[] := array(
         select t.id from unnest(p_ids) t (id)
-        where case when t.id like '@%'
+        where case when dtpg.is_entity_id(t.id)
                     and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
                    then pg_try_advisory_xact_lock(hashtext('dtpg entities'), hashtext(t.id) & 15) end);
 begin
@@ -87,7 +91,9 @@ begin
         end if;
     end loop;
 
-    if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state then
+    if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state and not exists (
+        select from dtpg.undelivered where target_id = v_entity.instance_id and awaits_operation)
+    then
         delete from dtpg.orchestrations where key = p_key;
     else
         update dtpg.orchestrations set locked_by = v_entity.locked_by where key = p_key;
@@ -135,17 +141,35 @@ end $$;
 create function dtpg.fail_next_operation(p_key bigint, p_failure text) returns void
 language plpgsql as $$
 declare
+    v_entity record;
     v_operation record;
 begin
+    select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
+    -- A worker that has its operation is given a waiting signal first.
+    update dtpg.undelivered set awaits_operation = false, failure = p_failure
+    where v_entity.locked_by is null and id = (
+        select min(s.id) from dtpg.leases l, dtpg.waiting_signals(l.operations, v_entity.instance_id) s);
+    if found then
+        return;
+    end if;
+
     delete from dtpg.inbox where ctid = (
         select i.ctid from dtpg.inbox i
-        where i.key = p_key and dtpg.is_admitted(
-            i.sender_key, (select locked_by from dtpg.orchestrations where key = p_key))
+        where i.key = p_key and dtpg.is_admitted(i.sender_key, v_entity.locked_by)
         order by i.id limit 1)
-    returning sender_key, execution, task, name into v_operation;
+    returning sender_key, execution, task, name, payload into v_operation;
+    if not found then
+        return;
+    end if;
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
-    insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
-    select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
-    from dtpg.orchestrations where key = v_operation.sender_key and v_operation.task is not null;
+    if v_operation.task is null then
+        insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+        values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
+                v_operation.payload, p_failure);
+    else
+        insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+        select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
+        from dtpg.orchestrations where key = v_operation.sender_key;
+    end if;
 end $$;

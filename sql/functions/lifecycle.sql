@@ -16,7 +16,8 @@ begin
              trace)
         select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
                input, priority, tags, start_at, retry, request_id,
-               parent_key, parent_execution, parent_task, parent_id, trace
+               parent_key, parent_execution, parent_task,
+               case when parent_key is not null then parent_id end, trace
         from numbered
         order by instance_id  -- so that two creators of the same ids cannot deadlock
         on conflict (instance_id) do nothing
@@ -38,10 +39,18 @@ begin
     update dtpg.orchestrations
     set status = 'running', execution = execution + 1, turns = (p_events is not null)::integer,
         input = p_input, version = coalesce(p_version, version), output = null, failure = null,
-        rewind = null, awaited_events = null, updated_at = dtpg.now(),
+        rewind = null, awaited_events = null, unread_events = null, updated_at = dtpg.now(),
         cancelled = cancelled and exists (select from dtpg.inbox where key = p_key and type = 'cancel')
     where key = p_key;
     return dtpg.wake(array[p_key]);
+end $$;
+
+-- Starts a child over from its input, for a retry or for its rewound parent.
+create function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
+begin
+    perform dtpg.save_unread_of_failed(p_key);
+    update dtpg.orchestrations set first_execution = execution + 1 where key = p_key;
+    perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 
 -- Everything that follows from instances having been given a final status.
@@ -53,16 +62,20 @@ declare
     v_had_sections boolean := false;
 begin
     select array_agg(k.key) filter (where o.parent_key is not null),
-           array_agg(k.key) filter (where
-               exists (select from dtpg.inbox where key = k.key offset 0)
+           array_agg(k.key) filter (where o.cancelled_at is not null
+               or o.execution > 1 and exists (select from dtpg.saved_events where key = k.key offset 0)
+               or exists (select from dtpg.inbox where key = k.key offset 0)
                or exists (select from dtpg.timers where key = k.key offset 0)
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key from dtpg.orchestrations where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at from dtpg.orchestrations where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
+        update dtpg.orchestrations set cancelled_at = null
+        where key = any (v_has_leftovers) and cancelled_at is not null;
+        perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
         v_has_leftovers := array(select key from dtpg.orchestrations
                                  where key = any (v_has_leftovers) and status <> 'failed');
@@ -90,8 +103,7 @@ begin
         continue when v_child.retry_at is null;
         update dtpg.orchestrations set attempt = attempt + 1, start_at = v_child.retry_at
         where key = v_child.key;
-        perform dtpg.announce(dtpg.begin_execution(
-            v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version', null));
+        perform dtpg.start_over(v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version');
     end loop;
 end $$;
 
@@ -148,15 +160,16 @@ begin
         not dtpg.has_ended(c.status)
         or exists (select from dtpg.orchestrations where parent_key = c.key offset 0)
         or exists (select from dtpg.work_items where key = c.key offset 0));
+    perform dtpg.delete_retired(array[p_key]);
 end $$;
 
--- Only the first request counts, so that a second cannot interrupt the compensation.
+-- Each request is raised in the code, which may have swallowed an earlier one.
 create function dtpg.cancel_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 declare
     v_instance record;
 begin
-    update dtpg.orchestrations set cancelled = true, start_at = null
-    where key = p_key and not cancelled and not dtpg.has_ended(status)
+    update dtpg.orchestrations set cancelled = true, cancelled_at = dtpg.now(), start_at = null
+    where key = p_key and not dtpg.has_ended(status)
     returning execution = 1 and turns = 0 as has_not_begun into v_instance;
     if not found then
         return;
@@ -176,7 +189,8 @@ end $$;
 create function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 begin
     update dtpg.orchestrations
-    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, updated_at = dtpg.now()
+    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
+        updated_at = dtpg.now()
     where key = p_key;
     perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);
     perform dtpg.announce(dtpg.wake(array[p_key]));
@@ -187,27 +201,15 @@ create function dtpg.rewind_child(p_key bigint) returns void language plpgsql as
 declare
     v_child record;
 begin
-    select status, input, retry, rewind ->> 'obstacle' as obstacle into v_child
+    select name, status, input, rewind ->> 'obstacle' as obstacle into v_child
     from dtpg.orchestrations where key = p_key;
+    update dtpg.admitted set reserved_by = null where name = v_child.name and key = p_key;
     if v_child.status = 'completed' then
         perform dtpg.tell_parents(array[p_key]);
     elsif v_child.status = 'failed' and coalesce(v_child.obstacle, 'work') = 'work' then
         perform dtpg.rewind_instance(p_key, 'Its parent was rewound.');
     elsif dtpg.has_ended(v_child.status) then
         delete from dtpg.inbox where key = p_key and type = 'cancel';
-        perform dtpg.announce(dtpg.begin_execution(p_key, v_child.input, null, null));
+        perform dtpg.start_over(p_key, v_child.input, null);
     end if;
-end $$;
-
--- Deletes ended instances with all that is theirs.
-create function dtpg.delete_instances(p_keys bigint[]) returns void language plpgsql as $$
-begin
-    delete from dtpg.work_items where key = any (p_keys);
-    delete from dtpg.timers where key = any (p_keys);
-    delete from dtpg.inbox where key = any (p_keys);
-    delete from dtpg.history where key = any (p_keys);
-    with deleted as (delete from dtpg.orchestrations where key = any (p_keys) returning instance_id)
-    delete from dtpg.receipts where ctid = any (array(
-        select r.ctid from deleted d, lateral (
-            select ctid from dtpg.receipts where target_id = d.instance_id for update skip locked) r));
 end $$;

@@ -5,6 +5,11 @@
 create function dtpg.is_gated(p_kind dtpg.kind, p_position bigint) returns boolean
 language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_position) $$;
 
+create function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
+begin
+    return exists (select from dtpg.orchestrations where key = p_key and not dtpg.has_ended(status));
+end $$;
+
 create function dtpg.slots_in_use(p_limit dtpg.fleet_limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
@@ -13,9 +18,10 @@ begin
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg.orchestrations where key = a.key offset 0) o
-            where a.name = p_limit.name and not dtpg.has_ended(o.status) and (
-                o.sdk is not null or (select worker_id from dtpg.work_items
-                                      where key = a.key and execution = 0 and task = 0) is not null));
+            where a.name = p_limit.name and case
+                when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
+                else o.sdk is not null or (select worker_id from dtpg.work_items
+                                           where key = a.key and execution = 0 and task = 0) is not null end);
 end $$;
 
 create function dtpg.recent_claims(p_limit dtpg.fleet_limits) returns table (at float8, count integer)
@@ -52,7 +58,8 @@ begin
         return null;
     elsif p_kind = 'orchestration' then
         delete from dtpg.admitted a where a.name = p_name and coalesce(
-            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true);
+            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true)
+            and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
 end $$;
@@ -69,11 +76,23 @@ end $$;
 -- reopens. Takes their limits for the rest of the transaction, and returns a name that has too few.
 create function dtpg.name_without_slots(p_names text[]) returns text language plpgsql as $$
 begin
+    perform dtpg.hold_limits_steady();
     perform from dtpg.fleet_limits where kind = 'orchestration' and name = any (p_names)
     order by name for update;
     return (select min(l.name) from dtpg.fleet_limits l
             where l.kind = 'orchestration' and l.name = any (p_names)
               and dtpg.slots_in_use(l) + cardinality(array_positions(p_names, l.name)) > l.concurrency);
+end $$;
+
+-- A rewound instance reopens its failed children only in its next turn. Until then their slots are
+-- kept for them, unless it ends first.
+create function dtpg.reserve_slots(p_rewound_key bigint, p_names text[], p_keys bigint[]) returns void
+language plpgsql as $$
+begin
+    insert into dtpg.admitted (name, key, reserved_by)
+    select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
+    where exists (select from dtpg.fleet_limits where kind = 'orchestration' and name = r.name)
+    on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
 -- Seconds until a rate that is used up allows more, and otherwise null.
@@ -136,7 +155,8 @@ end $$;
 
 create function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
 declare
-    v_newest bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0);
+    -- Keys commit out of order, so the search for live instances is repeated for the latest.
+    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - 100000;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
@@ -160,8 +180,8 @@ begin
         insert into dtpg.admitted (name, key)
         select o.name, o.key
         from (select * from dtpg.orchestrations where key = any (v_live)
-              union all select * from dtpg.orchestrations where key > v_newest) o
-        where o.kind = 'orchestration' and o.name = p_limit.name and (
+              union all select * from dtpg.orchestrations where key > v_recent) o
+        where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
             o.sdk is not null or (select worker_id from dtpg.work_items
                                   where key = o.key and execution = 0 and task = 0) is not null)
         on conflict do nothing;

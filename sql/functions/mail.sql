@@ -1,24 +1,65 @@
+-- What a turn is given to read. Each row is a `Message` of dtpg/model/exchange.py.
+
+create function dtpg.as_mail(p_message dtpg.inbox) returns json language sql stable as $$
+    select json_build_array(
+        (p_message).key, (p_message).id, (p_message).type, (p_message).execution, (p_message).task,
+        (p_message).name, (p_message).payload, (p_message).sender_key, (p_message).worker_id,
+        (p_message).worker, (p_message).attempt, (p_message).started_at)
+$$;
+
 -- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
 -- possibly an empty one: what does not fit is left for its next turn.
 create function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
+declare
+    v_mail json[];
+    v_owed bigint[];
 begin
-    return (
-        select json_agg(json_build_array(
-                   m.key, m.id, m.type, m.execution, m.task, m.name, m.payload, m.sender_key,
-                   m.worker_id, m.worker, m.attempt, m.started_at))
-        from (select i.*, sum(dtpg.size(i.payload)) over (rows unbounded preceding)
-                              - dtpg.size(i.payload) as before
+    select array_agg(dtpg.as_mail(m.message)) filter (where m.id is not null),
+           array_agg(m.key) filter (where m.is_owed)
+    into v_mail, v_owed
+    from (select k.key, o.is_owed, i.id, i.message,
+                 coalesce(sum(i.bytes) over (rows unbounded preceding) - i.bytes, 0) as before
+          from unnest(p_keys) k (key)
+          cross join lateral (
+              select kind, read_to, locked_by, one_by_one_to,
+                     case when kind = 'orchestration' then all_at_once_to > read_to
+                          when locked_by is null and p_lease.operations ? name
+                              then dtpg.has_waiting_signals(p_lease.operations, instance_id)
+                     end as is_owed
+              from dtpg.orchestrations where key = k.key offset 0) o
+          left join lateral (
+              select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
+              where o.is_owed is not true and i.key = k.key and i.id > o.read_to
+                and i.id < case when o.kind = 'entity'
+                                then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
+                                else 9223372036854775807 end
+                and dtpg.is_admitted(i.sender_key, o.locked_by)
+              order by i.id
+              limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
+          limit 20000) m
+    where m.before < dtpg.batch_bytes();
+    if v_owed is not null then
+        v_mail := v_mail || dtpg.read_owed_mail(p_lease, v_owed);
+    end if;
+    return to_json(v_mail);
+end $$;
+
+-- What must come before any other mail: an entity's signals that have waited for this worker's
+-- operations, and the messages that an orchestration's turn must see together.
+create function dtpg.read_owed_mail(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+language plpgsql as $$
+begin
+    return array(
+        select dtpg.as_mail(i.message) from unnest(p_keys) k (key),
+        lateral (select read_to, all_at_once_to from dtpg.orchestrations where key = k.key offset 0) o,
+        lateral (select i as message from dtpg.inbox i
+                 where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
+    ) || array(
+        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
+        from (select k.key, s.id, s.name, s.payload,
+                     sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select kind, read_to, locked_by, one_by_one_to
-                       from dtpg.orchestrations where key = k.key offset 0) o,
-              lateral (select * from dtpg.inbox i
-                       where i.key = k.key and i.id > o.read_to
-                         and i.id < case when o.kind = 'entity'
-                                         then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
-                                         else 9223372036854775807 end
-                         and dtpg.is_admitted(i.sender_key, o.locked_by)
-                       order by i.id
-                       limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i
-              limit 20000) m
-        where m.before < dtpg.batch_bytes());
+              lateral (select instance_id from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id) limit 100) s) s
+        where before < dtpg.batch_bytes());
 end $$;

@@ -11,12 +11,34 @@ begin
         select * into v_instance from dtpg.orchestrations where key = v_instance.key for no key update;
         exit when found;  -- else it was deleted during the wait, perhaps to make way for a successor
     end loop;
-    if v_instance.kind is distinct from 'orchestration' then
+    if v_instance.kind is distinct from 'orchestration' or v_instance.former_id is not null then
         raise exception 'No orchestration has the id "%".', left(p_instance_id, 512) using errcode = 'DT404';
     end if;
     -- Returning them would read them whole, and each may be 16 MiB.
     v_instance.input := null; v_instance.output := null; v_instance.custom_status := null;
     return v_instance;
+end $$;
+
+-- Stops all that this id has set going, also in runs that have ended or been replaced. Says whether
+-- there is more to do.
+create function dtpg.terminate(p_instance_id text, p_output text, p_recursive boolean) returns boolean
+language plpgsql as $$
+declare
+    v_has_more boolean := false;
+    v_key bigint;
+begin
+    if p_recursive then
+        insert into dtpg.sends (target_id, target_key, type)
+        select instance_id, key, 'terminate' from dtpg.orchestrations where former_id = p_instance_id;
+        v_has_more := found;
+    end if;
+    if not v_has_more or exists (select from dtpg.orchestrations where instance_id = p_instance_id) then
+        v_key := (dtpg.find_orchestration(p_instance_id, p_lock => true)).key;
+        perform dtpg.terminate_instance(v_key, p_output, p_recursive);
+        v_has_more := v_has_more or p_recursive and exists (select from dtpg.orchestrations where parent_key = v_key);
+    end if;
+    -- Without children, whatever remains is someone else's cascade.
+    return dtpg.continue_termination() and v_has_more;
 end $$;
 
 -- Carries a termination on through the descendants, and says whether there is more to do.
@@ -57,6 +79,7 @@ declare
     v_obstacle text := p_instance.rewind ->> 'obstacle';
     v_risky_id text;
     v_reopened text[];
+    v_reopened_keys bigint[];
     v_full_name text;
 begin
     if p_instance.status <> 'failed' then
@@ -80,8 +103,9 @@ begin
             where parent_key = f.key and parent_task = t.task::integer
               and parent_execution = f.execution offset 0) c)
     select (array_agg(instance_id) filter (where status = 'terminated' or rewind ? 'obstacle'))[1],
-           array_agg(name) filter (where status in ('failed', 'terminated'))
-    into v_risky_id, v_reopened from failed;
+           array_agg(name) filter (where status in ('failed', 'terminated')),
+           array_agg(key) filter (where status in ('failed', 'terminated'))
+    into v_risky_id, v_reopened, v_reopened_keys from failed;
     if v_risky_id is not null and not p_force then
         raise exception 'Rewinding would repeat or ignore work that "%" has done, such as a compensation. Pass force=True if that is safe.',
             v_risky_id using errcode = 'DT412';
@@ -91,16 +115,14 @@ begin
         raise exception 'Rewinding "%" would pass the concurrency limit of "%". Wait for a free slot, or pass force=True to go over it.',
             p_instance.instance_id, v_full_name using errcode = 'DT412';
     end if;
-    perform dtpg.admit(p_instance.name, array[p_instance.key]);
+    perform dtpg.reserve_slots(p_instance.key, v_reopened, v_reopened_keys);
     perform dtpg.rewind_instance(p_instance.key, p_reason);
 end $$;
 
 create function dtpg.restart(p_instance dtpg.orchestrations, p_new_id text, p_request_id uuid)
 returns void language plpgsql as $$
 begin
-    if p_instance.request_id = p_request_id then
-        return;  -- a retry, and the first try got through
-    elsif not dtpg.has_ended(p_instance.status) then
+    if not dtpg.has_ended(p_instance.status) then
         raise exception 'The orchestration "%" is %. Terminate it before restarting it.',
             p_instance.instance_id, p_instance.status using errcode = 'DT412';
     end if;

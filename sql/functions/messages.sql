@@ -4,24 +4,29 @@ create function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.head[] lang
 declare
     v_orchestrations bigint[];
     v_entities bigint[];
+    v_retired bigint[];
 begin
     if coalesce(cardinality(p_messages), 0) = 0 then
         return '{}';
     end if;
     with accepted as materialized (
-        select m.*, o.kind from unnest(p_messages) m, lateral (
-            select kind, status, execution from dtpg.orchestrations where key = m.key offset 0) o
-        where o.kind = 'entity' or o.status not in ('completed', 'terminated')
-                                   and coalesce(m.execution = o.execution, true)),
+        select m.*, case when o.former_id is null then o.kind end as kind from unnest(p_messages) m, lateral (
+            select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
+        where o.kind = 'entity' or o.former_id is not null
+           or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
         insert into dtpg.inbox
             (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
         select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
-        from accepted)
+        from accepted where kind is not null)
     select array_agg(distinct key) filter (where kind = 'orchestration'),
-           array_agg(distinct key) filter (where kind = 'entity')
-    into v_orchestrations, v_entities from accepted;
+           array_agg(distinct key) filter (where kind = 'entity'),
+           array_agg(key) filter (where kind is null)
+    into v_orchestrations, v_entities, v_retired from accepted;
 
+    if v_retired is not null then  -- this may be the outcome of its last activity
+        perform dtpg.delete_retired(v_retired);
+    end if;
     return case when v_orchestrations is not null then dtpg.wake(v_orchestrations) end
         || case when v_entities is not null then dtpg.wake_entities(v_entities) end;
 end $$;
@@ -62,35 +67,38 @@ language plpgsql as $$
 declare
     v_ids text[];
     v_keys bigint[];
+    v_ended boolean[];
+    v_late dtpg.sends[];
     v_messages dtpg.message[];
     v_sent_at timestamptz[];
     v_commands dtpg.message[];
     v_command dtpg.message;
-    v_dropped integer := 0;
 begin
     perform dtpg.create_entities(p_targets);
-    select array_agg(t.id), array_agg(o.key) into v_ids, v_keys
+    select array_agg(t.id), array_agg(o.key), array_agg(dtpg.has_ended(o.status)) into v_ids, v_keys, v_ended
     from unnest(p_targets) t (id), lateral (
-        select key from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
+        select key, status from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
 
     with due as (
-        select t.key, s.item,
+        select t.key, t.has_ended, s.item,
                sum(s.bytes) over (rows unbounded preceding) - s.bytes as before
-        from unnest(v_ids, v_keys) t (id, key), lateral (
+        from unnest(v_ids, v_keys, v_ended) t (id, key, has_ended), lateral (
             select ctid as item, dtpg.size(payload) as bytes from dtpg.sends
             where target_id = t.id and due_at <= dtpg.now() order by due_at, id limit 1000) s
         limit 5000),
     taken as (
         delete from dtpg.sends s using due d where s.ctid = d.item and d.before < dtpg.batch_bytes()
-        returning s.due_at, s.id, s.created_at, coalesce(s.target_key = d.key, true) as is_meant,
+        returning s as send, s.due_at, s.id, s.created_at,
+                  coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
                   (d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
                    s.worker_id, s.worker, s.attempt, s.started_at)::dtpg.message as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),
-           array_agg(message order by due_at, id) filter (where is_meant and is_command)
-    into moved, v_messages, v_sent_at, v_commands from taken;
+           array_agg(message order by due_at, id) filter (where is_meant and is_command),
+           array_agg(send order by id) filter (where not is_meant and (send).type = 'event')
+    into moved, v_messages, v_sent_at, v_commands, v_late from taken;
     if v_messages is not null and (select due_at from dtpg.timers order by due_at limit 1) <= dtpg.now() then
         v_messages := dtpg.with_earlier_timers(v_messages, v_sent_at);
     end if;
@@ -105,14 +113,19 @@ begin
     end loop;
 
     if coalesce(cardinality(v_ids), 0) < cardinality(p_targets) then
-        delete from dtpg.sends where ctid = any (array(
-            select s.ctid from unnest(p_targets) t (id), lateral (
-                select ctid from dtpg.sends where target_id = t.id for update skip locked) s
-            where t.id not like '@%'
-              and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)));
-        get diagnostics v_dropped = row_count;
+        with unaddressed as (
+            delete from dtpg.sends d where ctid = any (array(
+                select s.ctid from unnest(p_targets) t (id), lateral (
+                    select ctid from dtpg.sends where target_id = t.id for update skip locked) s
+                where not dtpg.is_entity_id(t.id)
+                  and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)))
+            returning d as send)
+        select moved + count(*), v_late || array_agg(send) filter (where (send).type = 'event')
+        into moved, v_late from unaddressed;
     end if;
-    moved := moved + v_dropped;
+    if v_late is not null then
+        perform dtpg.keep_late_events(v_late);
+    end if;
 end $$;
 
 -- Whether an event has beaten its deadline must not depend on when a worker was there to sweep.

@@ -54,7 +54,8 @@ returns text language sql stable as $$
         case when p_payloads then (p_instance).custom_status end,
         (p_instance).failure, (p_instance).tags, (p_instance).parent_id, (p_instance).stalled_reason,
         case when not dtpg.has_ended((p_instance).status) then p_waits end,
-        (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at)::text
+        (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at,
+        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -80,7 +81,7 @@ end $$;
 
 create function dtpg.matches(p_instance dtpg.orchestrations, p_filter jsonb) returns boolean
 language sql stable as $$
-    select (p_instance).kind = 'orchestration'
+    select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
        and coalesce((p_instance).version = p_filter ->> 'version', true)
        and coalesce(p_filter -> 'statuses' ? (p_instance).status::text, true)

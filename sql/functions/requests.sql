@@ -2,13 +2,44 @@
 create function dtpg.request(p_operation text, p_request jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_id text := p_request ->> 'instance_id';
+    v_request_id uuid := p_request ->> 'request_id';
+    v_answer text;
+begin
+    -- A client checks the schema only when it connects. This code makes it connect again.
+    if coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported then
+        raise exception 'The database''s dtpg schema is too new for this client: upgrade the dtpg package.'
+            using errcode = 'protocol_violation';
+    end if;
+
     -- In a caller's transaction nothing is retried, so there is nothing to remember.
-    v_request_id uuid := case when not p_request ? 'in_transaction' then p_request ->> 'request_id' end;
+    if p_request ? 'in_transaction' or v_request_id is null or p_operation = 'continue_termination' then
+        return dtpg.apply_request(p_operation, p_request);
+    elsif p_operation = 'start' then
+        if not dtpg.has_receipt(v_request_id) then
+            v_answer := dtpg.apply_request(p_operation, p_request);
+            if dtpg.has_receipt(v_request_id) then  -- the client tries again, and finds the receipt
+                raise exception 'The first try''s instance was purged just now.' using errcode = '40001';
+            end if;
+        end if;
+    elsif dtpg.is_new_request(v_request_id) then
+        v_answer := dtpg.apply_request(p_operation, p_request);
+        if v_answer is not null then
+            update dtpg.receipts set answer = v_answer where target_id = '' and request = v_request_id::text;
+        end if;
+    else
+        select answer into v_answer from dtpg.receipts where target_id = '' and request = v_request_id::text;
+    end if;
+    return v_answer;
+end $$;
+
+create function dtpg.apply_request(p_operation text, p_request jsonb) returns text language plpgsql as $$
+declare
+    v_id text := p_request ->> 'instance_id';
+    v_request_id uuid := p_request ->> 'request_id';
     v_instance dtpg.orchestrations;
     v_step record;
 begin
-    if p_operation in ('terminate', 'cancel', 'suspend', 'resume', 'rewind', 'restart') then
+    if p_operation in ('cancel', 'suspend', 'resume', 'rewind', 'restart') then
         v_instance := dtpg.find_orchestration(v_id, p_lock => true);
     end if;
 
@@ -23,21 +54,16 @@ begin
             perform dtpg.start_many(p_request);
         when 'event' then
             perform dtpg.send_event(v_id, p_request ->> 'name', p_request ->> 'payload',
-                                    p_request ->> 'idempotency_key', v_request_id);
+                                    p_request ->> 'idempotency_key');
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
-                (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key', v_request_id);
+                (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
         when 'cancel' then
             -- Events that were raised earlier come first.
             perform dtpg.announce((dtpg.relay_to(array[v_id])).heads);
             perform dtpg.cancel_instance(v_instance.key, p_request ->> 'reason');
         when 'terminate' then
-            if not dtpg.has_ended(v_instance.status) then
-                perform dtpg.terminate_instance(v_instance.key, p_request ->> 'payload', p_request ? 'recursive');
-            end if;
-            -- Without children, whatever remains is someone else's cascade.
-            return to_json(dtpg.continue_termination() and p_request ? 'recursive'
-                           and exists (select from dtpg.orchestrations where parent_key = v_instance.key));
+            return to_json(nullif(dtpg.terminate(v_id, p_request ->> 'payload', p_request ? 'recursive'), false));
         when 'continue_termination' then
             return to_json(dtpg.continue_termination());
         when 'suspend' then
@@ -45,17 +71,18 @@ begin
         when 'resume' then
             perform dtpg.resume(v_instance);
         when 'rewind' then
-            if dtpg.is_new_request(v_id, null, v_request_id) then
-                perform dtpg.rewind(v_instance, p_request ->> 'reason', p_request ? 'force');
-            end if;
+            perform dtpg.rewind(v_instance, p_request ->> 'reason', p_request ? 'force');
         when 'restart' then
             perform dtpg.restart(v_instance, p_request ->> 'new_id', v_request_id);
         when 'purge' then
-            v_step := dtpg.purge_step(
-                array(select key from dtpg.orchestrations where instance_id = v_id), p_request ? 'recursive');
+            v_step := dtpg.purge_step(dtpg.ended_runs(v_id), p_request ? 'recursive');
             return json_build_array(v_step.deleted, case when not v_step.is_done then 0 end);
         when 'purge_matching' then
             return dtpg.purge_matching(p_request);
+        when 'resend_dead_letter' then
+            return to_json(dtpg.resend_dead_letter((p_request -> 'id')::bigint, v_id));
+        when 'drop_dead_letter' then
+            return to_json((dtpg.take_dead_letter((p_request -> 'id')::bigint)).id is not null);
         when 'set_limit' then
             perform dtpg.set_limit(jsonb_populate_record(null::dtpg.fleet_limits, p_request));
         when 'remove_limit' then

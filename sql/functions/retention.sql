@@ -21,6 +21,7 @@ declare
     v_scan dtpg.retention_scan;
     v_youngest interval;
     v_step record;
+    v_has_more_letters boolean;
 begin
     select * into v_scan from dtpg.retention_scan where due_at <= dtpg.now() for update skip locked;
     if not found then
@@ -44,15 +45,16 @@ begin
     perform dtpg.delete_instances(array(
         select key from dtpg.orchestrations o
         where key = any (v_step.keys) and dtpg.is_past_retention(status, updated_at)
-          -- An activity that it scheduled and did not wait for must still run.
+          -- So that an activity which it did not wait for can still be looked up.
           and not exists (select from dtpg.work_items where key = o.key offset 0)
-        for no key update skip locked));
+        for update skip locked));
+    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg.retention_ages where status = 'failed'));
 
     -- Between passes it rests for longer than a pass took, but not for long beside the age.
     update dtpg.retention_scan
     set after_key = case when v_step.has_more then v_step.last_key else 0 end,
         began_at = v_scan.began_at,
-        due_at = dtpg.now() + case when v_step.has_more then interval '0' else greatest(
+        due_at = dtpg.now() + case when v_step.has_more or v_has_more_letters then interval '0' else greatest(
             interval '1 second', least(v_youngest / 10, interval '10 minutes'),
             least(dtpg.now() - v_scan.began_at, v_youngest)) end;
     return true;

@@ -35,34 +35,39 @@ begin
     end loop;
 end $$;
 
+-- The runs that a tick could overlap, triggered ones included.
+create function dtpg.live_runs(p_schedule dtpg.timetable) returns table (instance_id text, key bigint)
+language sql stable as $$
+    select r.id, o.key from unnest((p_schedule).live_ids) r (id), lateral (
+        select key, status from dtpg.orchestrations where instance_id = r.id offset 0) o
+    where not dtpg.has_ended(o.status)
+$$;
+
 -- Says whether a tick may start. Ticks that are made up for together do not overlap each other.
 create function dtpg.settle_overlap(p_schedule dtpg.timetable, p_tick timestamptz) returns boolean
 language plpgsql as $$
-declare
-    v_key bigint := (select key from dtpg.orchestrations
-                     where instance_id = p_schedule.last_id and not dtpg.has_ended(status));
 begin
-    if v_key is null or p_schedule.overlap = 'allow'
-       or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick
-    then
+    if p_schedule.overlap = 'allow' or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick then
         return true;
     elsif p_schedule.overlap = 'terminate' then
-        insert into dtpg.sends (target_id, target_key, type) values (p_schedule.last_id, v_key, 'terminate');
+        insert into dtpg.sends (target_id, target_key, type)
+        select instance_id, key, 'terminate' from dtpg.live_runs(p_schedule);
         return true;
     end if;
-    return false;
+    return not exists (select from dtpg.live_runs(p_schedule));
 end $$;
 
 create function dtpg.start_scheduled(p_schedule dtpg.timetable, p_at timestamptz, p_ids text[])
 returns dtpg.head[] language plpgsql as $$
 begin
     update dtpg.timetable
-    set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now()
+    set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),
+        live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
     return dtpg.enqueue(dtpg.create_instances(array(
         select (id, p_schedule.name, p_schedule.version, p_schedule.input, p_schedule.priority,
                 coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id),
-                null, null, gen_random_uuid(), null, null, null, null, null)::dtpg.start
+                null, null, dtpg.derived_request_id(p_schedule.seed || id), null, null, null, null, null)::dtpg.start
         from unnest(p_ids) id)));
 end $$;
 
@@ -82,6 +87,8 @@ begin
         raise exception 'The cron expression "%" matches no date.', p_new.cron using errcode = 'DT400';
     end if;
     p_new.paused := false;
+    p_new.live_ids := '{}';
+    p_new.seed := gen_random_uuid();
     p_new.next_at := coalesce(case when p_new.every is not null then p_new.start_at end,
                               dtpg.next_tick(p_new, dtpg.now()));
 

@@ -1,24 +1,5 @@
 -- What Microsoft's SDKs, behind the gateway, need beyond what dtpg's own workers and clients do.
 
--- The SDKs use a child's id again for each retry and in each generation, so an ended instance
--- gives up its id to a start that asks for that. Says whether any did.
-create function dtpg.make_way_for_sdk(p_turns dtpg.turn_actions[]) returns boolean
-language plpgsql as $$
-declare
-    v_keys bigint[] := array(
-        select o.key
-        from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
-        lateral (select key from dtpg.orchestrations
-                 where instance_id = s.instance_id and s.replaces and dtpg.has_ended(status)
-                   -- One that this very call has ended has yet to tell its parent.
-                   and updated_at <> dtpg.now()
-                 -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
-                 for no key update nowait) o);
-begin
-    perform dtpg.delete_instances(v_keys);
-    return v_keys <> '{}';
-end $$;
-
 -- What the SDKs are told about these instances and a claim leaves out: `Origin` of
 -- dtpg/gateway/events.py, for each key.
 create function dtpg.read_origins(p_keys jsonb) returns text

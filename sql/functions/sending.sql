@@ -1,15 +1,20 @@
--- Events and signals from outside. They only add to `sends`, and lock nothing that a worker needs,
--- so a caller may keep its transaction open for as long as it likes.
+-- Events and signals from outside. They only add to `sends`, and hold up no turn but one that would
+-- end past the event, so a caller may keep its transaction open for as long as it likes.
 
-create function dtpg.send_event(
-    p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_request_id uuid
-) returns void language plpgsql as $$
+create function dtpg.send_event(p_instance_id text, p_name text, p_payload text, p_idempotency_key text)
+returns void language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations := dtpg.find_orchestration(p_instance_id);
+    v_instance dtpg.orchestrations;
+    v_locked bigint;
 begin
     perform dtpg.check_name('event name', p_name);
+    loop  -- locked before the status is read: see dtpg.has_missed_events
+        select key into v_locked from dtpg.orchestrations where instance_id = p_instance_id for key share;
+        v_instance := dtpg.find_orchestration(p_instance_id);
+        exit when v_instance.key = v_locked;  -- else a successor has just taken the id
+    end loop;
     -- Before the status: repeating the event that ended the instance is no error.
-    if not dtpg.is_new_request(p_instance_id, p_idempotency_key, p_request_id) then
+    if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
         return;
     end if;
     if dtpg.has_ended(v_instance.status) then
@@ -21,12 +26,11 @@ begin
 end $$;
 
 create function dtpg.send_signal(
-    p_entity_id text, p_operation text, p_payload text, p_due_at timestamptz,
-    p_idempotency_key text, p_request_id uuid
+    p_entity_id text, p_operation text, p_payload text, p_due_at timestamptz, p_idempotency_key text
 ) returns void language plpgsql as $$
 begin
     perform dtpg.check_name('operation name', p_operation);
-    if dtpg.is_new_request(p_entity_id, p_idempotency_key, p_request_id) then
+    if dtpg.is_new_key(p_entity_id, p_idempotency_key) then
         insert into dtpg.sends (target_id, type, name, payload, due_at)
         values (p_entity_id, 'operation', p_operation, p_payload, coalesce(p_due_at, '-infinity'));
     end if;
@@ -37,8 +41,7 @@ create function dtpg.raise_event(
 ) returns void language plpgsql security definer as $$
 begin
     perform dtpg.check_instance_id(instance_id);
-    perform dtpg.send_event(
-        instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key, null);
+    perform dtpg.send_event(instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key);
     perform dtpg.announce_chores();
 end $$;
 comment on function dtpg.raise_event is 'Raises an event to a live orchestration.';
@@ -50,7 +53,7 @@ create function dtpg.signal_entity(
 begin
     perform dtpg.check_time('signal_time', signal_time);
     perform dtpg.send_signal(dtpg.entity_id(entity_name, entity_key), operation,
-        dtpg.checked_payload('input', input), signal_time, idempotency_key, null);
+        dtpg.checked_payload('input', input), signal_time, idempotency_key);
     perform dtpg.announce_chores();
 end $$;
 comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';

@@ -94,7 +94,7 @@ begin
         select key, status from dtpg.orchestrations
         where key = any (array(select key from dtpg.orchestrations where instance_id = any (p_ids)))
           and request_id <> p_request_id and status = any (p_statuses)
-        order by key for no key update
+        order by key for update
     loop
         if not dtpg.has_ended(v_old.status) then
             perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_chores();

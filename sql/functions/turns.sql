@@ -1,7 +1,8 @@
 -- Commits turns of orchestrations and entities, whose instances the caller has locked.
 --
 -- A turn counts only if the worker still holds its item and every result that it folded in, which
--- is an activity's result that went straight into the turn and never through the inbox.
+-- is an activity's result that went straight into the turn and never through the inbox. Nor
+-- does it count if it has missed an event: see events.sql.
 create function dtpg.commit_turns(
     p_lease dtpg.leases, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
     out heads dtpg.head[],
@@ -35,6 +36,10 @@ begin
         end if;
     end if;
 
+    if p_turns @? '$[*].looked' then
+        v_stale := v_stale || dtpg.turns_that_missed_events(p_turns);
+    end if;
+
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
     -- planner free to scan a table that was empty when the plan was made.
     with reported as materialized (
@@ -48,7 +53,7 @@ begin
         from jsonb_to_recordset(p_turns) t (
             key bigint, token bigint, number integer, read_to bigint, events text, keep boolean,
             status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
-            awaited_events jsonb, calls jsonb, actions jsonb)
+            awaited_events jsonb, unread_events jsonb, calls jsonb, actions jsonb)
         left join lateral (select ctid, worker_id, token from dtpg.work_items
                            where key = t.key and execution = 0 and task = 0 offset 0) w on true
         left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
@@ -74,7 +79,8 @@ begin
             output = t.output, failure = t.failure, rewind = t.rewind,
             custom_status = case when t.custom_status is null then o.custom_status
                                  else nullif(t.custom_status, 'null') end,
-            awaited_events = t.awaited_events, stalled_reason = null, updated_at = dtpg.now()
+            awaited_events = t.awaited_events, unread_events = t.unread_events,
+            stalled_reason = null, updated_at = dtpg.now()
         from turn t where o.ctid = t.instance),
     asked as materialized (
         select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,

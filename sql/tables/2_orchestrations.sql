@@ -51,6 +51,8 @@ create table dtpg.orchestrations (
 create index orchestrations_children on dtpg.orchestrations (parent_key, parent_task)
     where parent_key is not null;
 create index orchestrations_stalled on dtpg.orchestrations (name) where stalled_reason is not null;
+create index orchestrations_retired on dtpg.orchestrations (former_id) where former_id is not null;
+create index orchestrations_cancelled on dtpg.orchestrations (cancelled_at) where cancelled_at is not null;
 
 -- One row per turn of the current execution, holding that turn's events. Append-only.
 create table dtpg.history (

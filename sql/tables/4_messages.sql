@@ -45,11 +45,12 @@ create table dtpg.sends (
 create index sends_due on dtpg.sends (due_at, id) where id > 0;
 create index sends_terminating on dtpg.sends (id) where type = 'terminate';
 
--- Requests that were applied, so that repeating one does nothing.
+-- Requests that were applied, so that repeating one does nothing. See functions/receipts.sql.
 create table dtpg.receipts (
     expires_at timestamptz not null,
     target_id text collate "C",
     request text collate "C",
+    answer text,
     primary key (target_id, request)
 );
 

@@ -16,6 +16,7 @@ create table dtpg.fleet_limits (
 create table dtpg.admitted (
     name text collate "C",
     key bigint,
+    reserved_by bigint,                    -- a rewound ancestor, which is about to reopen it
     primary key (name, key)
 );
 
@@ -39,7 +40,9 @@ create table dtpg.timetable (
     catch_up text not null,
     last_at timestamptz,
     last_id text,
-    last_started_at timestamptz
+    last_started_at timestamptz,
+    live_ids text[] not null default '{}', -- of its runs that had not ended when the last one began
+    seed uuid not null default gen_random_uuid()  -- its ticks' request ids are derived from this
 );
 
 create index timetable_due on dtpg.timetable (next_at) where next_at is not null;

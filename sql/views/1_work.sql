@@ -28,7 +28,7 @@ where o.status = 'running'
 union all
 select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
 from dtpg.sends s
-where s.id > 0 and s.due_at <= dtpg.now() and s.target_id like '@%'
+where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0)
 group by s.target_id
 union all

@@ -3,8 +3,9 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        updated_at as last_updated_at,
        case when dtpg.has_ended(status) then updated_at end as completed_at,
        input::json, output::json, custom_status::json, failure::json, tags, priority,
-       parent_id as parent_instance_id, stalled_reason, suspended_reason
-from dtpg.orchestrations where kind = 'orchestration';
+       parent_id as parent_instance_id, stalled_reason, suspended_reason,
+       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at
+from dtpg.orchestrations where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 
 create view dtpg.history_events as
@@ -29,3 +30,9 @@ select e.name, split_part(e.instance_id, '@', 3) as key, e.instance_id as entity
        (select count(*) from dtpg.inbox i where i.key = e.key and i.type = 'operation') as backlog
 from dtpg.orchestrations e where e.kind = 'entity';
 comment on view dtpg.entities is 'Every entity that has a state, mail or a holder.';
+
+create view dtpg.dead_letters as
+select id, type, target_id, name, nullif(version, '') as version, payload::json, failure::json,
+       sender_id, created_at, awaits_operation
+from dtpg.undelivered;
+comment on view dtpg.dead_letters is 'Failed signals, undeliverable events and refused starts.';

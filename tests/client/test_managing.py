@@ -275,7 +275,8 @@ def test_purge_takes_the_ended_and_all_that_is_theirs_without_a_worker(hub):
     hub.client.raise_orchestration_event(live, "other", idempotency_key="key")
     hub.client.terminate_orchestration(live)
     assert hub.client.purge_orchestration(live).deleted_instance_count == 1
-    assert leftovers(hub, (*WORK, "orchestrations", "history", "receipts")) == {}
+    assert leftovers(hub, (*WORK, "orchestrations", "history")) == {}
+    assert hub.rows("select from dtpg.receipts where target_id <> ''") == []
 
 
 def test_a_purge_by_filter_takes_only_what_matches(hub):

@@ -65,13 +65,12 @@ def test_a_running_activity_is_signalled_and_gives_its_real_outcome(hub):
     assert hub.output(instance_id) == "stopped cleanly"
 
 
-def test_a_cancelled_instance_drops_its_pending_work_and_compensates_undisturbed(hub):
+def test_a_cancelled_instance_drops_its_pending_work_and_compensates(hub):
     worker = hub.serve(saga)
     instance_id = hub.start(saga)
     hub.waiting_for(instance_id, "activity", "ship")
     hub.client.cancel_orchestration(instance_id, reason="changed my mind")
     hub.waiting_for(instance_id, "activity", "refund")
-    hub.client.cancel_orchestration(instance_id, reason="again")
     hub.serve(activities=[refund])
     state = hub.wait(instance_id)
     assert state.failure_details.is_caused_by(dtpg.OrchestrationCancelledError)
@@ -79,6 +78,34 @@ def test_a_cancelled_instance_drops_its_pending_work_and_compensates_undisturbed
     assert state.get_custom_status() == [message, "refunded"]
     assert hub.count("work_items") == 0
     worker.check_replay([hub.events(instance_id)])
+
+
+async def stubborn(ctx, depth):
+    task = ctx.call_sub_orchestrator(stubborn, input=depth - 1) if depth else None
+    for swallowed in range(2):
+        ctx.set_custom_status(swallowed)
+        try:
+            await (task or ctx.wait_for_external_event("never"))
+        except dtpg.OrchestrationCancelledError:
+            if swallowed:
+                raise
+
+
+def test_a_second_cancel_raises_again_and_reaches_a_child_that_swallowed_the_first(hub):
+    worker = hub.serve(stubborn)
+    parent = hub.start(stubborn, 1)
+    [created] = eventually(lambda: hub.events(parent, dtpg.SubOrchestrationInstanceCreatedEvent))
+    child = created.instance_id
+    hub.waiting_for(child, "event")
+    hub.client.cancel_orchestration(parent)
+    eventually(lambda: [hub.state(one).get_custom_status() for one in (parent, child)] == [1, 1])
+    assert hub.value("select count(cancelled_at) from dtpg.instances") == 2
+
+    hub.client.cancel_orchestration(parent)
+    for one in (parent, child):
+        assert hub.wait(one).failure_details.is_caused_by(dtpg.OrchestrationCancelledError)
+    assert hub.value("select count(cancelled_at) from dtpg.instances") == 0
+    worker.check_replay([hub.events(parent), hub.events(child)])
 
 
 def test_cancelling_a_parent_lets_its_child_compensate_without_a_retry(hub):

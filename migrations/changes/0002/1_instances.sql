@@ -13,3 +13,11 @@ create table dtpg.saved_events (
     payload text,
     primary key (key, folded_name, id)
 );
+
+update dtpg.orchestrations set cancelled_at = updated_at
+where cancelled and status in ('pending', 'running', 'suspended');
+
+create index orchestrations_retired on dtpg.orchestrations (former_id) where former_id is not null;
+create index orchestrations_cancelled on dtpg.orchestrations (cancelled_at) where cancelled_at is not null;
+
+alter table dtpg.receipts add column answer text;

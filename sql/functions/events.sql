@@ -1,0 +1,203 @@
+-- External events that an orchestration has not read. None may vanish, and the code must get them
+-- in the order in which they came. The caller holds the instance's lock.
+--
+-- An instance that continues as new leaves its unread events in `saved_events`, and its next
+-- execution is given only a few of the names that the last one asked for. So a backlog costs the
+-- same to work off however long it is. A turn says which names its code asked for, and is taken
+-- again if it should have been given more.
+
+-- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
+-- here, which may match any: at worst a turn is taken again for nothing.
+create function dtpg.folded(p_name text) returns text language sql immutable as $$
+    select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
+$$;
+
+-- The keys of those turns that must be taken again.
+create function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
+begin
+    return array(
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
+        where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+end $$;
+
+-- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.
+create function dtpg.has_missed_events(p_key bigint, p_looked jsonb, p_is_ending boolean) returns boolean
+language plpgsql as $$
+declare
+    v_instance record;
+    v_names text[];
+    v_last_missed bigint;
+begin
+    select instance_id, execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    if v_instance.execution > 1 then
+        if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
+            return true;  -- the reply had no room for its mail
+        end if;
+        v_names := array(
+            select n.key from jsonb_each(p_looked -> 'before') n
+            where exists (select from dtpg.saved_events
+                          where key = p_key and folded_name in (dtpg.folded(n.key), '') and id < n.value::bigint));
+        if v_names <> '{}' then
+            perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
+            return true;
+        end if;
+    end if;
+    if not (p_is_ending and p_looked ? 'polled') then
+        return false;
+    end if;
+
+    -- The code has ended because it found no event. This lock waits for senders who have seen the
+    -- instance live, and makes later ones see it ended.
+    perform from dtpg.orchestrations where key = p_key for update;
+    v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
+    select max(id) into v_last_missed from dtpg.inbox
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);
+    if v_last_missed is not null then
+        update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
+    elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
+                                           and dtpg.folded(name) = any (v_names)) then
+        perform dtpg.relay_now(v_instance.instance_id);
+    else
+        return false;
+    end if;
+    return true;
+end $$;
+
+-- Moves up to p_count saved events of each of these names back to the inbox, for the next turn.
+create function dtpg.restore_events(p_key bigint, p_names text[], p_count integer) returns void
+language plpgsql as $$
+begin
+    with taken as (
+        delete from dtpg.saved_events where ctid = any (array(
+            select e.ctid from (select dtpg.folded(unnest(p_names)) union select '') n (name), lateral (
+                select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
+                from dtpg.saved_events where key = p_key and folded_name = n.name order by id limit p_count) e
+            where e.before < dtpg.batch_bytes()))
+        returning id, name, payload),
+    restored as (
+        insert into dtpg.inbox (key, id, type, name, payload) overriding system value
+        select p_key, id, 'event', name, payload from taken)
+    update dtpg.orchestrations
+    set read_to = least(read_to, r.first_id - 1),
+        all_at_once_to = greatest(r.last_id, case when all_at_once_to > read_to then all_at_once_to end)
+    from (select min(id) as first_id, max(id) as last_id from taken) r
+    where key = p_key and r.first_id is not null;
+end $$;
+
+-- At a continue-as-new. p_unread is `Unread` of dtpg/model/exchange.py.
+create function dtpg.carry_events(p_key bigint, p_unread jsonb) returns void language plpgsql as $$
+begin
+    if not (p_unread ? 'events' or exists (select from dtpg.inbox where key = p_key)
+            or exists (select from dtpg.saved_events where key = p_key)) then
+        update dtpg.orchestrations set all_at_once_to = null where key = p_key and all_at_once_to is not null;
+        return;
+    end if;
+    delete from dtpg.inbox where key = p_key and id = any (array(
+        select jsonb_array_elements(p_unread -> 'taken')::bigint));
+    if p_unread ? 'is_dropped' then
+        delete from dtpg.saved_events where key = p_key;
+        delete from dtpg.inbox where key = p_key and type = 'event'
+          and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
+    end if;
+    update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+
+    with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
+    insert into dtpg.saved_events (key, id, folded_name, name, payload)
+    select p_key, id, dtpg.folded(name), name, payload from (
+        select * from jsonb_to_recordset(p_unread -> 'events') e (id bigint, name text, payload text)
+        union all
+        select * from waiting) e;
+    perform dtpg.restore_events(p_key, array(select jsonb_array_elements_text(p_unread -> 'names')), 8);
+end $$;
+
+-- A failed child's history is about to go. The events in it that went unread are for its next attempt.
+create function dtpg.save_unread_of_failed(p_key bigint) returns void language plpgsql as $$
+declare
+    v_ids bigint[] := array(
+        select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
+begin
+    insert into dtpg.saved_events (key, id, folded_name, name, payload)
+    select p_key, e.sequence, dtpg.folded(e.name), e.name, e.input
+    from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
+    where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
+end $$;
+
+create function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
+begin
+    update dtpg.orchestrations set unread_events = (
+        select jsonb_object_agg(name, count) from (
+            select name, sum(count) as count from (
+                select key as name, value::bigint as count from jsonb_each(unread_events)
+                union all
+                select unnest(p_names), 1) n
+            group by name order by count desc, name limit 100) n)
+    where key = p_key and p_names <> '{}';
+end $$;
+
+-- Counts the events that these ended instances never got to, and adds them to their histories.
+-- A failed one keeps them where they are, for a rewind.
+create function dtpg.record_unread(p_keys bigint[]) returns void language plpgsql as $$
+declare
+    v_instance record;
+begin
+    for v_instance in
+        select key, status, turns from dtpg.orchestrations o where key = any (p_keys)
+          and (exists (select from dtpg.inbox where key = o.key and type = 'event' offset 0)
+               or exists (select from dtpg.saved_events where key = o.key offset 0))
+    loop
+        perform dtpg.count_unread(v_instance.key, array(
+            select name from dtpg.inbox where key = v_instance.key and type = 'event'
+            union all
+            select name from dtpg.saved_events where key = v_instance.key));
+        continue when v_instance.status = 'failed';
+
+        with waiting as (
+            delete from dtpg.inbox where key = v_instance.key and type = 'event' returning id, name, payload),
+        saved as (delete from dtpg.saved_events where key = v_instance.key returning id, name, payload),
+        recorded as (
+            insert into dtpg.history (key, turn, events)
+            select v_instance.key, v_instance.turns - 1 + row_number() over (order by part),
+                   json_strip_nulls(json_agg(json_build_object(
+                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload) order by id))
+            from (select *, sum(dtpg.size(payload) + 1000) over (order by id) / dtpg.batch_bytes() as part
+                  from (select * from waiting union all select * from saved) e) e
+            group by part
+            returning turn)
+        update dtpg.orchestrations set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
+    end loop;
+end $$;
+
+-- For events whose target has ended, is gone or has been replaced. One that was sent before the end
+-- went unread, and a failed instance may yet be rewound. The others are dead letters.
+create function dtpg.keep_late_events(p_sends dtpg.sends[]) returns void language plpgsql as $$
+declare
+    v_target record;
+begin
+    for v_target in
+        with late as materialized (
+            select s.*, o.key, o.status, coalesce(o.status = 'failed' or s.created_at <= o.updated_at, false) as is_kept
+            from unnest(p_sends) s left join lateral (
+                select key, status, updated_at from dtpg.orchestrations
+                where instance_id = s.target_id and coalesce(key = s.target_key, true) and dtpg.has_ended(status)
+                for no key update skip locked) o on true),
+        kept as (
+            insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
+        lost as (
+            insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+            select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
+                when key is not null then dtpg.failure('OrchestrationFinishedError',
+                    format('The orchestration "%s" is %s, and takes no more events.', target_id, status))
+                when target_key is not null then dtpg.failure('OrchestrationNotFoundError',
+                    format('The orchestration "%s" was purged or replaced before the event reached it.', target_id))
+                else dtpg.failure('OrchestrationNotFoundError',
+                    format('No orchestration has the id "%s".', target_id)) end
+            from late where not is_kept)
+        select key, status, array_agg(name) as names from late where is_kept group by key, status
+    loop
+        if v_target.status = 'failed' then
+            perform dtpg.count_unread(v_target.key, v_target.names);
+        else
+            perform dtpg.record_unread(array[v_target.key]);
+        end if;
+    end loop;
+end $$;

@@ -1,0 +1,136 @@
+"""Purging an instance, or reusing its id, loses and orphans none of what it has set going."""
+
+from datetime import timedelta
+
+import pytest
+
+import dtpg
+from tests.support.programs import eventually
+
+
+async def order(ctx, tag):
+    ctx.call_activity("send_receipt", input=tag)
+
+
+async def child(ctx, waits):
+    return await ctx.wait_for_external_event("never") if waits else ctx.new_uuid()
+
+
+async def abandoning(ctx, _):
+    ctx.call_sub_orchestrator(child, input=True)
+    raise ValueError
+
+
+async def with_fixed_child(ctx, waits):
+    task = ctx.call_sub_orchestrator(child, input=waits, instance_id="fixed")
+    return None if waits == "abandoned" else await task
+
+
+def statuses(hub, name):
+    return hub.rows("select status from dtpg.instances where name = %s", name)
+
+
+FREEING = {
+    "purge": lambda hub: hub.client.purge_orchestration("a"),
+    "purge_by": lambda hub: hub.client.purge_orchestrations_by(),
+    "restart": lambda hub: hub.client.restart_orchestration("a"),
+    "if_finished": lambda hub: hub.start("other", instance_id="a", reuse_id_policy="if_finished"),
+    "terminate": lambda hub: hub.start("other", instance_id="a", reuse_id_policy="terminate"),
+}
+
+
+@pytest.mark.parametrize("how", FREEING)
+def test_an_activity_that_was_not_awaited_still_runs_as_itself(hub, how):
+    sent = []
+
+    def send_receipt(ctx, tag):
+        sent.append((tag, ctx.orchestration_id))
+
+    with hub.serve(order):
+        hub.output(hub.start(order, "private", instance_id="a"))
+    FREEING[how](hub)
+    successors = int(not how.startswith("purge"))
+    assert hub.count("instances") == len(hub.client.get_all_orchestration_states()) == successors
+    assert hub.count("history") == 0
+
+    hub.serve(activities=[send_receipt])
+    eventually(lambda: hub.count("orchestrations") == successors)
+    assert sent == [("private", "a")]
+
+
+@pytest.mark.parametrize("is_purged", [False, True])
+def test_terminating_an_ended_id_drops_an_activity_that_nobody_will_host(hub, is_purged):
+    hub.serve(order)
+    hub.output(hub.start(order, instance_id="a"))
+    if is_purged:
+        hub.client.purge_orchestration("a")
+    hub.client.terminate_orchestration("a")
+    assert (hub.count("work_items"), hub.count("orchestrations")) == (0, int(not is_purged))
+
+
+@pytest.mark.parametrize("how", FREEING)
+def test_terminate_and_purge_reach_the_children_of_earlier_runs(hub, how):
+    hub.serve(abandoning, child)
+    hub.wait(hub.start(abandoning, instance_id="a"))
+    hub.client.restart_orchestration("a")
+    hub.wait("a")
+    FREEING[how](hub)
+    if how == "restart":
+        hub.wait("a")
+    hub.client.terminate_orchestration("a")
+    assert statuses(hub, "child") == [("terminated",)] * (3 if how == "restart" else 2)
+    assert hub.client.purge_orchestration("a").is_complete
+    assert hub.is_empty("orchestrations", "history", "work_items")
+
+
+def test_a_purge_gets_past_more_retired_children_than_fit_a_step(hub):
+    async def many(ctx, _):
+        await dtpg.when_all([ctx.call_sub_orchestrator(order) for _ in range(1001)])
+        await ctx.call_sub_orchestrator(child)
+
+    hub.serve(many, order, child)
+    hub.output(hub.start(many, instance_id="a"))
+    assert hub.client.purge_orchestration("a") == dtpg.PurgeInstancesResult(1003, True)
+    assert (hub.count("instances"), hub.count("work_items")) == (0, 1001)
+    hub.client.terminate_orchestration("a")
+    assert hub.is_empty("orchestrations", "work_items")
+
+
+def test_a_parent_with_fixed_child_ids_can_be_restarted(hub):
+    hub.serve(with_fixed_child, child)
+    first = hub.output(hub.start(with_fixed_child, instance_id="a"))
+    hub.client.restart_orchestration("a")
+    assert hub.output("a") not in (first, None)
+    assert hub.count("orchestrations") == 2
+
+
+def test_a_fixed_id_that_a_live_or_a_strangers_child_has_is_not_taken_from_it(hub):
+    hub.serve(with_fixed_child, child)
+    hub.output(hub.start(with_fixed_child, "abandoned", instance_id="a"))
+    hub.start(with_fixed_child, instance_id="a", reuse_id_policy="if_finished")
+    assert 'An earlier run of "a" started it' in hub.wait("a").failure_details.message
+    hub.client.terminate_orchestration("a")
+    assert "already exists" in hub.wait(hub.start(with_fixed_child)).failure_details.message
+    hub.client.restart_orchestration("a")
+    assert hub.output("a")
+
+
+def test_a_retried_child_with_fixed_ids_for_its_own_children_starts_them_again(hub):
+    attempts = []
+
+    def flaky(ctx, _):
+        attempts.append(None)
+        if len(attempts) == 1:
+            raise ValueError
+
+    async def middle(ctx, _):
+        await ctx.call_sub_orchestrator(child, instance_id="fixed")
+        await ctx.call_activity(flaky)
+
+    async def top(ctx, _):
+        retry = dtpg.RetryPolicy(first_retry_interval=timedelta(0), max_number_of_attempts=2)
+        await ctx.call_sub_orchestrator(middle, retry_policy=retry)
+
+    hub.serve(top, middle, child, activities=[flaky])
+    hub.output(hub.start(top))
+    assert len(attempts) == 2

@@ -1,0 +1,253 @@
+"""An event that was accepted is read by the code, or is shown to have gone unread."""
+
+import threading
+from datetime import timedelta
+from random import Random
+
+import pytest
+
+import dtpg
+from dtpg.store.connect import connect
+from tests.support.programs import eventually
+
+HOUR = timedelta(hours=1)
+
+
+def step(ctx, _):
+    pass
+
+
+def drain(ctx, name="hook"):
+    found = []
+    while (wait := ctx.wait_for_external_event(name)).is_complete:
+        found.append(wait.result)
+    return found
+
+
+async def step_then_drain(ctx, name):
+    await ctx.call_activity("step")
+    return drain(ctx, name or "hook")
+
+
+def raise_many(hub, instance_id, names):
+    hub.rows(
+        "select dtpg.raise_event(%s, name, to_json(n - 1))"
+        " from unnest(%s::text[]) with ordinality e (name, n)",
+        instance_id,
+        list(names),
+    )
+
+
+def raised(hub, instance_id):
+    return [(e.name, e.input) for e in hub.events(instance_id, dtpg.EventRaisedEvent)]
+
+
+def with_its_result_waiting(hub, orchestrator, input=None):
+    """Start it, and leave its activity's result in the inbox with no worker to take the turn."""
+    with hub.serve(orchestrator):
+        instance_id = hub.start(orchestrator, input)
+        hub.waiting_for(instance_id, "activity")
+    with hub.serve(activities=[step]):
+        eventually(lambda: hub.count("inbox"))
+    return instance_id
+
+
+@pytest.mark.parametrize(("name", "count"), [("hook", 1), ("Straße", 2), ("hook", 2500)])
+def test_a_drain_reads_the_events_that_came_after_the_result_which_woke_it(hub, name, count):
+    instance_id = with_its_result_waiting(hub, step_then_drain, name.upper())
+    raise_many(hub, instance_id, ["other"] + [name] * count)
+    worker = hub.serve(step_then_drain)
+    assert hub.output(instance_id) == list(range(1, count + 1))
+    assert hub.state(instance_id).unread_events == {"other": 1}
+    assert len(raised(hub, instance_id)) == count + 1
+    worker.check_replay([hub.events(instance_id)])
+
+
+def test_a_drain_in_the_first_turn_reads_what_was_raised_to_the_pending_instance(hub):
+    def at_once(ctx, _):
+        return drain(ctx)
+
+    instance_id = hub.start(at_once)
+    raise_many(hub, instance_id, ["hook"] * 3)
+    hub.serve(at_once)
+    assert hub.output(instance_id) == [0, 1, 2]
+
+
+def test_a_turn_does_not_end_past_an_event_that_was_accepted_while_it_ran(hub):
+    has_looked, is_raised = threading.Event(), threading.Event()
+
+    def slow(ctx, _):
+        found = drain(ctx)
+        has_looked.set()
+        is_raised.wait(20)
+        return found
+
+    hub.serve(slow)
+    instance_id = hub.start(slow)
+    assert has_looked.wait(20)
+    hub.client.raise_orchestration_event(instance_id, "hook", data="just in time")
+    is_raised.set()
+    assert hub.output(instance_id) == ["just in time"]
+
+
+def test_a_drain_waits_for_an_event_in_a_callers_open_transaction_and_holds_up_nobody(hub):
+    instance_id = with_its_result_waiting(hub, step_then_drain)
+    with connect(hub.url) as caller, caller.transaction():
+        hub.client.raise_orchestration_event(instance_id, "hook", data=1, connection=caller)
+        hub.serve(step_then_drain, activities=[step])
+        assert hub.output(hub.start(step_then_drain)) == []
+        assert hub.state(instance_id).runtime_status.name == "RUNNING"
+    assert hub.output(instance_id) == [1]
+
+
+def test_no_event_is_lost_to_a_sender_that_races_with_the_end(hub):
+    seen = []
+
+    def handle(ctx, found):
+        seen.extend(found)
+
+    async def batch(ctx, _):
+        found = [await ctx.wait_for_external_event("hook")]
+        while found:
+            await ctx.call_activity(handle, input=found)
+            found = drain(ctx)
+
+    hub.serve(batch, activities=[handle])
+    for number in range(150):
+        while True:
+            try:
+                hub.client.raise_orchestration_event("k", "hook", data=number)
+                break
+            except (dtpg.OrchestrationFinishedError, dtpg.OrchestrationNotFoundError):
+                hub.start(batch, instance_id="k", reuse_id_policy="if_finished")
+    hub.wait("k")
+    assert seen == list(range(150))
+
+
+def test_an_event_after_the_deadline_does_not_overturn_it_and_is_shown_as_unread(hub):
+    async def approval(ctx, _):
+        approved = ctx.wait_for_external_event("approve")
+        await dtpg.when_any([approved, ctx.create_timer(HOUR)])
+        return approved.is_complete
+
+    with hub.serve(approval):
+        instance_id = hub.start(approval)
+        hub.waiting_for(instance_id, "timer")
+    hub._clock.advance(2 * HOUR)
+    hub.client.raise_orchestration_event(instance_id, "approve")
+    hub.serve(approval)
+    assert hub.output(instance_id) is False
+    assert hub.state(instance_id).unread_events == {"approve": 1}
+    assert raised(hub, instance_id) == [("approve", None)]
+
+
+@pytest.mark.parametrize("ending", ["return", "raise", "terminate"])
+def test_events_that_the_code_never_asks_for_are_counted_however_it_ends(hub, ending):
+    async def deaf(ctx, _):
+        if await ctx.wait_for_external_event("go") == "raise":
+            raise ValueError
+
+    with hub.serve(deaf):
+        instance_id = hub.start(deaf)
+        hub.client.raise_orchestration_event(instance_id, "typo", data="read into the history")
+        eventually(lambda: raised(hub, instance_id))
+        assert hub.state(instance_id).unread_events == {}
+    if ending != "terminate":
+        hub.client.raise_orchestration_event(instance_id, "go", data=ending)
+    raise_many(hub, instance_id, ["typo"] * 1200)
+    hub.rows("select dtpg.relay() from generate_series(1, 2)")
+    if ending == "terminate":
+        hub.client.terminate_orchestration(instance_id)
+    worker = hub.serve(deaf)
+    assert hub.wait(instance_id).unread_events == {"typo": 1201}
+    kept = [name for name, _ in raised(hub, instance_id)].count("typo") + hub.count("inbox")
+    assert (kept, hub.count("inbox") > 0) == (1201, ending == "raise")
+    worker.check_replay([hub.events(instance_id)])
+
+
+def test_a_retried_child_gets_the_events_that_its_failed_attempt_left_unread(hub):
+    attempts = []
+
+    def flaky(ctx, _):
+        attempts.append(None)
+        if len(attempts) == 1:
+            raise ValueError
+
+    async def child(ctx, _):
+        await ctx.call_activity(flaky)
+        return await ctx.wait_for_external_event("hook")
+
+    async def parent(ctx, _):
+        retry = dtpg.RetryPolicy(first_retry_interval=timedelta(0), max_number_of_attempts=2)
+        return await ctx.call_sub_orchestrator(child, instance_id="child", retry_policy=retry)
+
+    hub.serve(parent, child)
+    instance_id = hub.start(parent)
+    eventually(lambda: hub.state("child"))
+    hub.client.raise_orchestration_event("child", "hook", data="kept")
+    eventually(lambda: raised(hub, "child"))
+    hub.serve(activities=[flaky])
+    assert hub.output(instance_id) == "kept"
+
+
+async def actor(ctx, state):
+    """Takes a few events in each execution, in one of several ways, until it has had them all."""
+    seen, count = state
+    chance = Random(len(seen))
+    for _ in range(min(chance.choice([1, 1, 2, 30]), count - len(seen))):
+        if chance.random() < 0.3:
+            await ctx.call_activity(step)
+        first = await dtpg.when_any([ctx.wait_for_external_event(name) for name in "ab"])
+        seen.append(first.result)
+    if len(seen) < count:
+        ctx.continue_as_new([seen, count])
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_backlog_is_read_in_the_order_in_which_it_came_across_executions(hub, seed):
+    chance = Random(seed)
+    names = [name for _ in range(25) for name in [chance.choice("aAbc")] * chance.choice([1, 20])]
+    wanted = [number for number, name in enumerate(names) if name != "c"]
+    instance_id = hub.start(actor, [[], len(wanted)])
+    raise_many(hub, instance_id, names)
+    hub.serve(actor, activities=[step])
+    assert hub.output(instance_id) == wanted
+    assert sum(hub.state(instance_id).unread_events.values()) == names.count("c")
+    assert hub.is_empty("inbox", "saved_events")
+
+
+def test_a_saved_event_beats_a_deadline_and_is_seen_by_a_drain(hub):
+    async def later(ctx, is_second):
+        if not is_second:
+            await ctx.wait_for_external_event("go")
+            ctx.continue_as_new(True)
+            return None
+        return [await ctx.wait_for_external_event("one", timeout=timedelta(0)), drain(ctx)]
+
+    instance_id = hub.start(later)
+    raise_many(hub, instance_id, ["one", *["hook"] * 100, "go"])
+    hub.serve(later)
+    assert hub.output(instance_id) == [0, list(range(1, 101))]
+
+
+@pytest.mark.parametrize("backlog", ["e", "never asked for"])
+def test_an_execution_moves_only_a_few_events_however_many_are_unread(hub, backlog):
+    async def eternal(ctx, left):
+        await ctx.call_activity(step)
+        await ctx.wait_for_external_event("e")
+        await (ctx.wait_for_external_event("stop") if left == 0 else ctx.create_timer(timedelta()))
+        ctx.continue_as_new(left - 1)
+
+    hub.rows("""
+        create sequence saved;
+        create function count_saved() returns trigger language plpgsql
+            as 'begin perform nextval(''public.saved''); return null; end';
+        create trigger counted after insert on dtpg.saved_events
+            for each row execute function count_saved()""")
+    instance_id = hub.start(eternal, 40)
+    raise_many(hub, instance_id, [backlog] * 900 + ["e"] * 41)
+    hub.serve(eternal, activities=[step])
+    hub.waiting_for(instance_id, "event", "stop")
+    assert hub.value("select last_value from saved") < 941 + 40 * 10
+    assert len(raised(hub, instance_id)) <= 10
