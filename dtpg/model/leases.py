@@ -22,6 +22,10 @@ class Registration(msgspec.Struct):
     """An unfiltered one of those, whose SDK would drop an entity's work item."""
     operations: dict[str, list[str]] = {}
     """Those of each entity class."""
+    backend_pid: int | None = None
+    """As in a beat."""
+    succeeds: str | None = None
+    """The request id of the lease that this worker has lost."""
 
 
 class Lease(msgspec.Struct):
@@ -60,6 +64,8 @@ class BeatReply(msgspec.Struct):
     due_in: float
     heads: list[Sighting] | None
     unhosted: list[tuple[Kind, str, str]] | None = None
+    busy_for: float = 0.0
+    """For how many seconds only the worker's renewer had kept the lease."""
     orphans: bool = False
     """A worker that seems dead holds work that this one may take."""
     unwanted: list[Report] | None = None

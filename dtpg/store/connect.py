@@ -13,11 +13,15 @@ from dtpg.model.errors import (
     DtpgError,
     LoginRefusedError,
 )
-from dtpg.settings import EXAMPLE_URL
+from dtpg.store import forks
+from dtpg.store.deadlines import slowdown
+
+_CONNECT_SECONDS = 3
+_LONGEST_CONNECT_SECONDS = 60
+_TRIES_BESIDE_FORKS = 3
 
 # The system's defaults take from minutes to hours to notice that a server has gone.
 _DEFAULTS = {
-    "connect_timeout": 3,
     "keepalives": 1,
     "keepalives_idle": 10,
     "keepalives_interval": 3,
@@ -90,11 +94,23 @@ def connect(conninfo: str, *, application_name: str = "dtpg") -> psycopg.Connect
     """Open an autocommit connection, or raise what `explain_connect_error` gives."""
     options = connection_options(conninfo, application_name)
     try:
-        return psycopg.connect(conninfo, **options)
+        return _connect_unshared(conninfo, options)
     except (psycopg.Error, UnicodeError) as error:
         explained = explain_connect_error(error, conninfo)
     # Raised out here so that psycopg's error, which holds the password, is not chained to it.
     raise explained
+
+
+def _connect_unshared(conninfo: str, options: dict[str, Any]) -> psycopg.Connection[Any]:
+    """A child that was forked while connecting has the socket, so such a connection is replaced."""
+    tries_left = _TRIES_BESIDE_FORKS
+    while True:
+        earlier_forks, tries_left = forks.count(), tries_left - 1
+        connection = psycopg.connect(conninfo, **options)
+        forks.keep_from_children(connection.pgconn)
+        if forks.count() == earlier_forks or not tries_left:
+            return connection
+        connection.close()
 
 
 def connection_options(conninfo: str, application_name: str = "dtpg") -> dict[str, Any]:
@@ -105,7 +121,8 @@ def connection_options(conninfo: str, application_name: str = "dtpg") -> dict[st
     given = _parse(conninfo)
     if given is None:
         raise _malformed(conninfo)
-    defaults = {**_DEFAULTS, "application_name": application_name}
+    seconds = min(int(_CONNECT_SECONDS * slowdown()), _LONGEST_CONNECT_SECONDS)
+    defaults = {**_DEFAULTS, "connect_timeout": seconds, "application_name": application_name}
     return {"autocommit": True} | {key: defaults[key] for key in defaults if key not in given}
 
 
@@ -155,6 +172,8 @@ def _after_credentials(conninfo: str) -> str:
 
 
 def _malformed(conninfo: str) -> ConfigurationError:
+    from dtpg.settings import EXAMPLE_URL  # late, so that a renewer need not load pydantic
+
     # libpq's own complaint quotes the URL, so it is never passed on.
     rest = _after_credentials(conninfo)
     parameters = parse_qs(rest.partition("?")[2])

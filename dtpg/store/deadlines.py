@@ -1,15 +1,26 @@
-"""Ends calls that get no answer. TCP's timeouts miss a proxy that has stopped forwarding."""
+"""Ends calls that get no answer. TCP's timeouts miss a proxy that has stopped forwarding.
+
+A call can also be slow because this process is: its thread waits for the GIL at every step. So
+deadlines go by a clock that slows down by as much as threads are kept waiting.
+"""
 
 import contextlib
-import os
+import selectors
 import socket
+import statistics
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import psycopg
 
+from dtpg.store import forks
+
 _TICK = 0.25
+_PUNCTUAL = 0.025
+"""A thread that wakes no later than this is not being kept waiting."""
+_QUIET_TICKS = 40
 
 
 def sever(connection: psycopg.BaseConnection[Any]) -> None:
@@ -21,53 +32,100 @@ def sever(connection: psycopg.BaseConnection[Any]) -> None:
         duplicate.shutdown(socket.SHUT_RDWR)
 
 
+def _has_unread_answer(connection: psycopg.BaseConnection[Any]) -> bool:
+    with contextlib.suppress(OSError, psycopg.Error), selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        return bool(selector.select(0))
+    return False
+
+
 class _Watchdog:
+    """Keeps the clock and enforces the deadlines, on a thread that runs while they are used."""
+
     def __init__(self) -> None:
+        self._reading = (0.0, 0.0, 0.0)
+        """The clock's time at the last tick, the monotonic time then, and its rate since."""
         self.reset()
 
     def reset(self) -> None:
         self.lock = threading.Lock()
-        self.watched: dict[psycopg.BaseConnection[Any], float] = {}
-        self.is_running = False
+        self.watched: dict[Deadline, float] = {}
+        self.delays = deque([0.0], maxlen=9)
+        """How late the last ticks were."""
+        self._quiet_ticks = 0
+        self._is_running = False
 
-    def run(self) -> None:
-        quiet_ticks = 0
+    def now(self) -> float:
+        """Call it with the lock held."""
+        self._quiet_ticks = 0
+        if not self._is_running:
+            self._reading = (self._read(), time.monotonic(), 1.0)
+            threading.Thread(target=self._run, name="dtpg-deadlines", daemon=True).start()
+            self._is_running = True
+        return self._read()
+
+    def _read(self) -> float:
+        then, ticked_at, rate = self._reading
+        # It stands still while a tick is overdue, as during a long native call.
+        return then + rate * min(time.monotonic() - ticked_at, _TICK + _PUNCTUAL)
+
+    def _run(self) -> None:
         while True:
+            began = time.monotonic()
             time.sleep(_TICK)
+            delay = time.monotonic() - began - _TICK
             with self.lock:
-                quiet_ticks = 0 if self.watched else quiet_ticks + 1
-                if quiet_ticks > 40:
-                    self.is_running = False
+                self.delays.append(delay)
+                now = self._read()
+                self._reading = (now, time.monotonic(), _PUNCTUAL / max(delay, _PUNCTUAL))
+                self._quiet_ticks = 0 if self.watched else self._quiet_ticks + 1
+                if self._quiet_ticks > _QUIET_TICKS:
+                    self._is_running = False
                     return
-                now = time.monotonic()
-                for connection, due in self.watched.items():
+                for deadline, due in self.watched.items():
                     if due < now:
-                        sever(connection)
+                        self.watched[deadline] = now + deadline.enforce()
 
 
 _watchdog = _Watchdog()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_watchdog.reset)
+forks.reset_in_children(_watchdog, _Watchdog.reset)
+
+
+def patient_time() -> float:
+    """Like `time.monotonic`, less the time that this process's threads were kept waiting."""
+    with _watchdog.lock:
+        return _watchdog.now()
+
+
+def slowdown() -> float:
+    """How many times longer than usual to wait, for a timeout that cannot go by `patient_time`."""
+    return max(statistics.median_low(_watchdog.delays.copy()) / _PUNCTUAL, 1.0)
 
 
 class Deadline:
-    """Severs the connection if the block is still running after that many seconds."""
+    """Severs the connection if the block still waits for the server after that many seconds."""
 
-    __slots__ = ("_connection", "_seconds")
+    __slots__ = ("_connection", "_seconds", "has_expired")
 
     def __init__(self, connection: psycopg.BaseConnection[Any], seconds: float) -> None:
         self._connection, self._seconds = connection, seconds
+        self.has_expired = False
 
     def __enter__(self) -> None:
         with _watchdog.lock:
-            _watchdog.watched[self._connection] = time.monotonic() + self._seconds
-            if not _watchdog.is_running:
-                threading.Thread(target=_watchdog.run, name="dtpg-deadlines", daemon=True).start()
-                _watchdog.is_running = True
+            _watchdog.watched[self] = _watchdog.now() + self._seconds
 
     def __exit__(self, *_: object) -> None:
         with _watchdog.lock:
-            del _watchdog.watched[self._connection]
+            _watchdog.watched.pop(self, None)  # a forked child has forgotten it
+
+    def enforce(self) -> float:
+        """Returns how long to wait before enforcing it again."""
+        # An unread answer means that the caller is late, as when its event loop is blocked.
+        if not _has_unread_answer(self._connection):
+            self.has_expired = True
+            sever(self._connection)
+        return self._seconds
 
 
 def time_for(request_bytes: int, base: float) -> float:

@@ -5,15 +5,16 @@ So a direct connection goes first: it names the cause, and checks the schema.
 """
 
 import asyncio
-import os
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import psycopg
 from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTimeout
 
 from dtpg.model.errors import DatabaseUnavailableError
+from dtpg.store import forks
 from dtpg.store.connect import connection_options
 from dtpg.store.deadlines import Deadline
 from dtpg.store.errors import translate
@@ -29,9 +30,10 @@ class _Pools:
     def __init__(self, conninfo: str, timeout: float) -> None:
         self._conninfo, self._timeout = conninfo, timeout
         self._needs_isolation = self._is_direct = self._is_closed = False
-        options = {"cursor_factory": self._cursor_factory}
+        self._inherited: list[object] = []
+        connection_options(conninfo)  # refuses a malformed URL at once
         self._options: dict[str, Any] = {
-            "kwargs": connection_options(conninfo, _APPLICATION) | options,
+            "kwargs": partial(_connection_options, conninfo, self._cursor_factory),
             "min_size": 1,
             "max_size": 10,
             "num_workers": 1,
@@ -46,8 +48,13 @@ class _Pools:
     def _adapt(self, connection: psycopg.BaseConnection[Any]) -> None:
         """Through a pooler each call may get another session, with others' notifications."""
         connection.add_notify_handler(lambda _: None)
+        forks.keep_from_children(connection.pgconn)
         if not self._is_direct:
             connection.prepare_threshold = None  # whatever a query asks for
+
+
+def _connection_options(conninfo: str, cursor_factory: type) -> dict[str, Any]:
+    return connection_options(conninfo, _APPLICATION) | {"cursor_factory": cursor_factory}
 
 
 def _busy() -> DatabaseUnavailableError:
@@ -61,14 +68,17 @@ class Pool(_Pools):
         super().__init__(conninfo, timeout)
         self._pool: ConnectionPool | None = None
         self._opening = threading.Lock()
-        self._pid = os.getpid()
+        forks.reset_in_children(self, Pool._start_afresh)
+
+    def _start_afresh(self) -> None:
+        # Collecting the parent's pool would take locks that its threads may have held.
+        self._inherited.append(self._pool)
+        self._pool, self._opening = None, threading.Lock()
 
     def rows(
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float
     ) -> list[Row]:
         """Try once."""
-        if self._pid != os.getpid():  # forked: the sockets are the parent's
-            self._pool, self._opening, self._pid = None, threading.Lock(), os.getpid()
         pool = self._pool or self._open()
         try:
             connection = pool.getconn(_CHECKOUT_SECONDS)
@@ -115,7 +125,7 @@ class Pool(_Pools):
 
     def close(self) -> None:
         self._is_closed = True
-        if (pool := self._pool) is not None and self._pid == os.getpid():
+        if (pool := self._pool) is not None:
             self._discard(pool)
 
 
@@ -127,6 +137,12 @@ class AsyncPool(_Pools):
         self._pool: AsyncConnectionPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Future[AsyncConnectionPool] | None = None
+        forks.reset_in_children(self, AsyncPool._start_afresh)
+
+    def _start_afresh(self) -> None:
+        # Collecting the parent's pool would unwind its tasks, on the parent's event loop.
+        self._inherited.append((self._pool, self._loop))
+        self._pool = self._opening = self._loop = None
 
     async def rows(
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float

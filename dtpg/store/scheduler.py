@@ -59,8 +59,8 @@ def poll(session: Session, lease: Lease) -> BeatReply:
 
 def reconcile(session: Session, lease: Lease, kept: Sequence[Report]) -> list[Report]:
     """Move the lease to a new epoch. Returns the claims that could not be given back yet."""
-    arguments = [lease.worker_id, lease.request_id, as_json(kept)]
-    [(reply,)] = session.rows("select dtpg.reconcile($1, $2, $3)", arguments)
+    arguments = [lease.worker_id, lease.request_id, as_json(kept), session.backend_pid]
+    [(reply,)] = session.rows("select dtpg.reconcile($1, $2, $3, $4)", arguments)
     lease.epoch, skipped = msgspec.json.decode(reply, type=tuple[int, list[Report]])
     return skipped
 

@@ -40,7 +40,9 @@ class Session:
         self._cursor = psycopg.RawCursor(self._connection)
         self.timeout = timeout
         self._closing = threading.Lock()
-        self._answer_by = 0.0
+        self._patience = self._answer_by = 0.0
+        self.has_timed_out = False
+        """A call of `rows` got no answer."""
         self._selector, self._awaited_events = selectors.DefaultSelector(), selectors.EVENT_READ
         self._selector.register(self._connection.fileno(), self._awaited_events)
         try:
@@ -71,13 +73,15 @@ class Session:
     def rows(
         self, query: str, parameters: Sequence[object] | None = None, size: int = 0
     ) -> list[Row]:
+        deadline = Deadline(self._connection, time_for(size, self.timeout))
         try:
-            with Deadline(self._connection, time_for(size, self.timeout)):
+            with deadline:
                 cursor = self._cursor.execute(query, parameters)
                 while cursor.nextset():  # of several statements, the last one's
                     pass
                 return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.Error as error:
+            self.has_timed_out = deadline.has_expired
             raise translate(error) from None
 
     def send(self, query: bytes, parameters: Sequence[bytes]) -> None:
@@ -86,7 +90,8 @@ class Session:
         This and `receive` use libpq directly, so that the caller can work while the server does.
         """
         pgconn = self._connection.pgconn
-        self._answer_by = time.monotonic() + time_for(sum(map(len, parameters)), self.timeout)
+        self._patience = time_for(sum(map(len, parameters)), self.timeout)
+        self._answer_by = time.monotonic() + self._patience
         try:
             if self.is_direct:  # through a pooler, each call may get another session
                 pgconn.send_query_prepared(
@@ -143,15 +148,17 @@ class Session:
         return results[0]
 
     def _await(self, events: int) -> None:
-        if not self._is_ready(events, self._answer_by):
+        # Each wait gets the whole time, since this process may have been late between two.
+        if not self._is_ready(events, self._patience):
             raise psycopg.OperationalError("the server did not answer in time")
 
-    def _is_ready(self, events: int, by: float) -> bool:
+    def _is_ready(self, events: int, seconds: float) -> bool:
         pgconn = self._connection.pgconn
         if events != self._awaited_events:
             self._selector.modify(pgconn.socket, events)
             self._awaited_events = events
-        if not self._selector.select(by - time.monotonic()):
+        # A wait that was interrupted, as by SIGSTOP, can end without a last look.
+        if not (self._selector.select(seconds) or self._selector.select(0)):
             return False
         pgconn.consume_input()
         return True
@@ -165,15 +172,17 @@ class Session:
 
     def notifications(self, seconds: float) -> Generator[tuple[str, str]]:
         """Give each channel and payload that arrives in that time."""
-        until = time.monotonic() + seconds
+        until, is_over = time.monotonic() + seconds, False
         try:
             while True:
                 while self._heard:
                     heard = self._heard.popleft()
                     yield heard.relname.decode(), heard.extra.decode(errors="replace")
-                if time.monotonic() > until or not self._is_ready(selectors.EVENT_READ, until):
+                left = until - time.monotonic()
+                if is_over or not self._is_ready(selectors.EVENT_READ, left):
                     return
                 self._take_notifications()
+                is_over = left <= 0
         except psycopg.Error as error:
             raise translate(error) from None
 

@@ -1,11 +1,11 @@
 """Wakes a client's waits. It listens only while somebody waits, and for a while after."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
 
 from dtpg.model.errors import DtpgError
+from dtpg.store import forks
 from dtpg.store.session import Session
 
 _LINGER_SECONDS = 10.0
@@ -61,9 +61,9 @@ class Watcher:
         self._conninfo, self._channel = conninfo, channel
         self._check_seconds = min(call_timeout / 6, 5)
         self._reset()
+        forks.reset_in_children(self, Watcher._reset)
 
     def _reset(self) -> None:
-        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._watches: set[Watch] = set()
         self._thread: threading.Thread | None = None
@@ -72,8 +72,6 @@ class Watcher:
         self._is_listening = False
 
     def add(self, watch: Watch) -> None:
-        if self._pid != os.getpid():
-            self._reset()
         with self._lock:
             self._watches.add(watch)
             watch.is_heard = self._is_listening
@@ -87,8 +85,6 @@ class Watcher:
             self._needed_at = time.monotonic()
 
     def close(self) -> None:
-        if self._pid != os.getpid():
-            return
         with self._lock:
             self._thread = None
             if self._session is not None:

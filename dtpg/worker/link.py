@@ -61,6 +61,8 @@ class Link:
         self._session: Session | None = None
         self._lease: Lease | None = None
         self.answered_at = 0.0
+        self.on_upkeep: Callable[[Lease], object] = lambda _: None
+        """Called when the worker has made its lease, renewed it, or been unable to."""
         self.errand: Callable[[Session], object] | None = None
         """A call that another thread wants made on this connection, between two exchanges."""
 
@@ -97,8 +99,12 @@ class Link:
             session.interrupt()
 
     def register(self) -> None:
-        self._lease = scheduler.register(self.session, self._registration)
-        self._registration.request_id = str(uuid.uuid4())  # for the lease after this one
+        registration = self._registration
+        registration.backend_pid = self.session.backend_pid
+        self._lease = scheduler.register(self.session, registration)
+        # For the lease after this one.
+        registration.succeeds, registration.request_id = registration.request_id, str(uuid.uuid4())
+        self.on_upkeep(self._lease)
 
     def run_errand(self) -> None:
         errand, self.errand = self.errand, None

@@ -1,6 +1,7 @@
 """A worker's second connection: its heartbeat, and the notifications that wake it.
 
-It has a thread of its own, so that no user code can hold it up.
+It has a thread of its own, which runs no user code. When user code keeps the GIL from it, the
+worker's renewer keeps the lease.
 """
 
 import logging
@@ -31,10 +32,11 @@ _BEAT_TIMEOUT = 3.0
 _FLOOD_SECONDS = 0.05
 """See `dtpg.join_flood`."""
 _STAND_IN_SECONDS = 30.0
+_BUSY_WARNING_SECONDS = 10.0
 
 
 class Listener(Protocol):
-    """Each is called from the pulse's thread."""
+    """Each may be called from any thread."""
 
     busy_at: float
 
@@ -44,6 +46,7 @@ class Listener(Protocol):
     def heard_of_chores(self) -> None: ...
     def heard_beat(self, heads: list[Head] | None, due_in: float) -> None: ...
     def heard_of_lost_lease(self) -> None: ...
+    def wake(self) -> None: ...
 
 
 class Pulse:
@@ -63,7 +66,7 @@ class Pulse:
         """When each flood that was announced is over, and needs a look."""
         self._timeout = _BEAT_TIMEOUT
         self._failed_at: float | None = None
-        self._has_warned = self._is_listening = False
+        self._has_warned = self._is_listening = self._has_timed_out = False
         self._unhosted = UnhostedWork()
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
@@ -93,6 +96,10 @@ class Pulse:
                 if self._is_stopping.is_set():
                     return
                 self._failed(error, is_by_listen_url=url == listen_url)
+                if self._session is not None and was_connected:
+                    self._has_timed_out |= self._session.has_timed_out
+                elif self.is_beating.is_set():
+                    self._borrow_connection()
                 # The lease must not run out merely because the direct route is down.
                 is_standing_in = url == listen_url and not was_connected
                 self._is_stopping.wait(self._outage.pause_after(error))
@@ -100,6 +107,7 @@ class Pulse:
     def _failed(self, error: DtpgError, *, is_by_listen_url: bool) -> None:
         self.error = error
         self._failed_at = self._failed_at or time.monotonic()
+        self._link.on_upkeep(self._link.lease)  # a renewer would fare no better
         if isinstance(error, LeaseLostError):
             self._failed_at = None
             self._listener.heard_of_lost_lease()
@@ -108,13 +116,26 @@ class Pulse:
                     "DTPG_LISTEN_URL must lead to the same database as the database URL."
                 )
 
+    def _borrow_connection(self) -> None:
+        """Beat on the exchange connection, which may work though a new one is refused."""
+        self._is_listening = False
+        self._listener.heard_of_listening(False)
+        self._link.errand = lambda session: self._beat(session, self._link.lease, is_first=False)
+        self._listener.wake()
+
     def _serve(self, session: Session, lease: Lease, until: float) -> None:
+        self._link.errand = None
         # Listening begins before the first look, so that nothing falls between the two.
         self._is_listening = self._start_listening(session, lease)
         self._listener.heard_of_listening(self._is_listening)
         self._look_at, is_first = 0.0, True
         while not self._is_stopping.is_set() and lease is self._link.lease:
-            self._beat(session, lease, is_first)
+            began = time.monotonic()
+            try:
+                self._beat(session, lease, is_first)
+            finally:  # a server that is merely slow gets longer next time
+                took = time.monotonic() - began
+                session.timeout = self._timeout = min(max(_BEAT_TIMEOUT, 3 * took), 45)
             if is_first:
                 self._recovered()
             is_first = False
@@ -156,12 +177,13 @@ class Pulse:
         return False
 
     def _recovered(self) -> None:
-        # What broke this connection has probably left the others hanging.
-        if self._failed_at is not None:
+        # What left this connection hanging has probably done the same to the others. If it was
+        # closed instead, theirs were either closed too or are sound.
+        if self._has_timed_out:
             self.interrupt_others()
-            if self._link.answered_at < self._failed_at:
-                self._link.interrupt()
-        self._failed_at = None
+        if self._failed_at is not None and self._link.answered_at < self._failed_at:
+            self._link.interrupt()
+        self._failed_at, self._has_timed_out = None, False
         self._outage.end()
         self.is_beating.set()
 
@@ -176,11 +198,15 @@ class Pulse:
         beat = Beat(lease.request_id, session.backend_pid, is_first, look)
         beat.polling, beat.survey = not self._is_listening, look and self._unhosted.is_due(began)
         beat.running = [attempt.report() for attempt in running.values()]
-        try:
-            reply = scheduler.heartbeat(session, lease, beat)
-        finally:  # a server that is merely slow gets longer next time
-            took = time.monotonic() - began
-            session.timeout = self._timeout = min(max(_BEAT_TIMEOUT, 3 * took), 45)
+        reply = scheduler.heartbeat(session, lease, beat)
+        self._link.on_upkeep(self._link.lease)
+        if reply.busy_for >= _BUSY_WARNING_SECONDS:
+            logger.warning(
+                'Worker "%s" was too busy for its heartbeat for %.0f s, and kept its lease. Code '
+                "that holds the GIL delays all else in its process: run it in a process pool, or "
+                "lower max_activities.",
+                *(self._link.name, reply.busy_for),
+            )
         for found in reply.unwanted or ():
             running[found.key, found.execution, found.task, found.token].cancel()
         self._activities.after_beat(session, lease)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from dtpg.model.errors import DatabaseUnavailableError, SchemaMismatchError
 from dtpg.model.leases import Declared
 from dtpg.settings import Settings
+from dtpg.store import forks
 from dtpg.store.transactions import Transactions
 from dtpg.worker.admission import Capacity
 from dtpg.worker.executors import EventLoop, Threads
@@ -20,6 +21,8 @@ from dtpg.worker.link import Link
 from dtpg.worker.local import LocalLoop
 from dtpg.worker.pulse import Pulse
 from dtpg.worker.registry import Registry
+from dtpg.worker.renewer import Renewer
+from dtpg.worker.signals import default_signals_in_children
 from dtpg.worker.transactional import Transactional
 from dtpg.worker.turns import DeposedError
 
@@ -74,6 +77,11 @@ class Service:
         self.has_ended = False
         self.error: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="dtpg-worker", daemon=True)
+        forks.reset_in_children(self, Service._disown)
+
+    def _disown(self) -> None:
+        """A forked child has none of its threads, and may start the worker for itself."""
+        self.has_ended, self._is_nudged = True, threading.Event()
 
     def stop(self, drain_timeout: float) -> None:
         self._drain_by = min(self._drain_by, time.monotonic() + drain_timeout)
@@ -85,7 +93,7 @@ class Service:
 
     def _run(self) -> None:
         try:
-            with ExitStack() as cleanup:
+            with default_signals_in_children(), ExitStack() as cleanup:
                 self._serve(cleanup)
         except BaseException as error:
             self.error = self.error or error
@@ -112,6 +120,10 @@ class Service:
         cleanup.callback(transactions.close_idle, all_of_them=True)
         cleanup.callback(event_loop.cancel_spawned)
         cleanup.callback(threads.close)
+        renewer = Renewer(settings.conninfo, blueprint.name)
+        cleanup.callback(renewer.close)
+        renewer.keep_running()
+        link.on_upkeep = renewer.postpone
         if not self._keep_trying(link.register):
             return
         cleanup.callback(link.leave)
@@ -145,7 +157,7 @@ class Service:
         self._lead(loop)
         self.is_settled.set()
         cleanup.callback(self._abandon, loop)
-        self._supervise(loop, pulse, transactions)
+        self._supervise(loop, pulse, renewer, transactions)
 
     def _keep_trying(self, call: Callable[[], object]) -> bool:
         """Returns False if the worker was stopped first."""
@@ -189,14 +201,15 @@ class Service:
         self._leader = threading.Thread(target=run, name="dtpg-loop", daemon=True)
         self._leader.start()
 
-    def _supervise(self, loop: LocalLoop, pulse: Pulse, transactions: Transactions) -> None:
-        is_claiming = True
+    def _supervise(
+        self, loop: LocalLoop, pulse: Pulse, renewer: Renewer, transactions: Transactions
+    ) -> None:
+        is_claiming, was_quiet = True, False
         while not self._has_loop_ended and (now := time.monotonic()) < self._drain_by:
-            is_idle = (
-                now > loop.busy_at + self._idle_timeout
-                and loop.is_empty_handed()
-                and not pulse.sees_orphans
-            )
+            is_quiet = loop.is_idle() and not pulse.sees_orphans
+            # At two ticks in a row, since news of work that it has just made may be on its way.
+            is_idle = is_quiet and was_quiet and now > loop.busy_at + self._idle_timeout
+            was_quiet = is_quiet
             if is_claiming and (self.is_stopping or is_idle or now > self._claim_until):
                 is_claiming = False
                 loop.stop_claiming()
@@ -204,6 +217,7 @@ class Service:
             if loop.turns.depose_if_stuck():
                 self._lead(loop)
             transactions.close_idle()
+            renewer.keep_running()
             if isinstance(pulse.error, SchemaMismatchError):
                 raise pulse.error
             if not pulse.thread.is_alive():

@@ -5,9 +5,7 @@ import contextlib
 import dataclasses
 import inspect
 import math
-import signal
-import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import EllipsisType
@@ -25,6 +23,7 @@ from dtpg.worker.lifespans import check_lifespan
 from dtpg.worker.registry import Hosted, Registry
 from dtpg.worker.replay_check import check_replay
 from dtpg.worker.service import Blueprint, Service
+from dtpg.worker.signals import on_signals
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 In = TypeVar("In")
@@ -174,7 +173,7 @@ class Worker:
         When idle or out of time, stop claiming and let running activities finish, however long.
         """
         service = self._new_service(**_time_limits(idle_timeout, max_runtime))
-        with _on_signals(lambda: service.stop(0 if service.is_stopping else self._drain_timeout)):
+        with on_signals(lambda: service.stop(0 if service.is_stopping else self._drain_timeout)):
             service.thread.start()
             while service.thread.is_alive():
                 service.thread.join(1)  # an endless join would keep signals from Windows
@@ -245,6 +244,7 @@ class Worker:
         return name
 
     def _start(self, database_url: str | None) -> None:
+        _check_not_imported_by_child()
         blueprint = self._blueprint(database_url)
         service = self._service = Service(
             blueprint, connect_timeout=blueprint.settings.start_timeout
@@ -260,6 +260,7 @@ class Worker:
             raise service.error
 
     def _new_service(self, **options: Any) -> Service:
+        _check_not_imported_by_child()
         self._service = Service(self._blueprint(self._database_url), **options)
         return self._service
 
@@ -300,16 +301,16 @@ def _raise_error_of(service: Service) -> None:
         raise service.error
 
 
-@contextlib.contextmanager
-def _on_signals(handle: Callable[[], object]) -> Iterator[None]:
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-    previous = [signal.signal(number, lambda *_: handle()) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, previous, strict=True):
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+def _check_not_imported_by_child() -> None:
+    """A child that multiprocessing spawns imports the main module again, under another name."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__mp_main__":
+            raise RuntimeError(
+                f"A child of multiprocessing imported {frame.f_code.co_filename}, which would "
+                'start another worker. Start the worker under `if __name__ == "__main__":`.'
+            )
+        frame = frame.f_back
 
 
 def _calling_module() -> str:

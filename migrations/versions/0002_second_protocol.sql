@@ -14,6 +14,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'is_new_request',
         'make_way_for_sdk',
         'read_mail',
+        'reconcile',
         'resolve_taken_id',
         'send_event',
         'send_signal'
@@ -143,6 +144,18 @@ set declaration = encode(substr(sha256(timestamptz_send(declared_at)), 1, 16), '
 alter table dtpg.routes
     drop constraint routes_pkey,
     add primary key (kind, name, worker_name, declaration);
+
+-- migrations/changes/0002/2_leases.sql
+
+alter table dtpg.leases add column busy_since timestamptz;
+
+create table dtpg.lost_leases (
+    request_id uuid not null,
+    lost_at timestamptz not null,
+    items jsonb not null
+);
+create index lost_leases_by_request on dtpg.lost_leases (request_id);
+create index lost_leases_by_time on dtpg.lost_leases (lost_at);
 
 -- migrations/changes/0002/absent_inputs.sql
 
@@ -2010,7 +2023,9 @@ begin
     on conflict (request_id) do update set seen_at = excluded.seen_at
     returning * into v_lease;
 
+    perform dtpg.hold_alive_lock(v_lease.worker_id, (p_worker ->> 'backend_pid')::bigint);
     perform dtpg.record_routes(v_lease);
+    perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
@@ -2030,6 +2045,19 @@ begin
                      from dtpg.filters_of(v_lease.filters) f));
 end $$;
 
+-- A worker's connections share a lock, so that the reaper can tell when all of them have closed.
+-- Only a connection that is the worker's own can: a pooler reports a process id that it has made
+-- up. Returns whether this one is.
+create or replace function dtpg.hold_alive_lock(p_worker_id integer, p_backend_pid bigint) returns boolean
+language plpgsql as $$
+begin
+    if p_backend_pid is distinct from pg_backend_pid() then
+        return false;
+    end if;
+    perform pg_advisory_lock_shared(hashtext('dtpg alive'), p_worker_id);
+    return true;
+end $$;
+
 -- Keeps the reaper and the worker's other calls out for the rest of the transaction.
 -- A null epoch accepts any.
 create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg.leases
@@ -2046,30 +2074,54 @@ begin
     return v_lease;
 end $$;
 
+create or replace function dtpg.extend_lease(
+    p_worker_id integer, p_request_id uuid, p_backend_pid bigint,
+    p_is_first boolean, p_is_busy boolean, p_is_listening boolean
+) returns dtpg.leases language plpgsql as $$
+declare
+    v_lease dtpg.leases;
+begin
+    update dtpg.leases
+    set seen_at = greatest(seen_at, dtpg.now()),
+        direct = dtpg.hold_alive_lock(worker_id, p_backend_pid)
+                 -- A renewer may go through a pooler while the worker's own connection has the lock.
+                 or (p_is_busy and direct and not pg_try_advisory_xact_lock(hashtext('dtpg alive'), worker_id)),
+        listening = coalesce(p_is_listening, listening),
+        busy_since = case when p_is_busy then coalesce(busy_since, seen_at) end,
+        steady_since = case when p_is_first or seen_at < dtpg.now() - interval '3 seconds'
+                            then dtpg.now() else steady_since end
+    -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
+    where worker_id = p_worker_id and request_id = p_request_id
+    returning * into v_lease;
+    if not found then
+        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
+    end if;
+    return v_lease;
+end $$;
+
+-- A worker's renewer calls this while the worker is running but too busy to beat. Returns for how
+-- many seconds it has been.
+create or replace function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
+returns float8 language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases := dtpg.extend_lease(
+        p_worker_id, p_request_id, p_backend_pid,
+        p_is_first => false, p_is_busy => true, p_is_listening => null);
+begin
+    return extract(epoch from dtpg.now() - v_lease.busy_since);
+end $$;
+
 -- Renews the lease, and does the worker's share of reaping. See `Beat` and `BeatReply` in
 -- dtpg/model/leases.py.
 create or replace function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
     v_lease dtpg.leases;
-    -- Only on a connection that is this worker's own does a session's lock say that it is alive.
-    v_is_direct boolean := (p_beat -> 'backend_pid')::bigint = pg_backend_pid();
-    v_is_first boolean := p_beat ? 'first';
+    v_busy_since timestamptz := (select busy_since from dtpg.leases where worker_id = p_worker_id);
 begin
-    if v_is_first and v_is_direct then
-        perform pg_advisory_lock_shared(hashtext('dtpg alive'), p_worker_id);
-    end if;
-    update dtpg.leases
-    set seen_at = greatest(seen_at, dtpg.now()), direct = coalesce(v_is_direct, false),
-        listening = not p_beat ? 'polling',
-        steady_since = case when v_is_first or seen_at < dtpg.now() - interval '3 seconds'
-                            then dtpg.now() else steady_since end
-    -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
-    where worker_id = p_worker_id and request_id = (p_beat ->> 'request_id')::uuid
-    returning * into v_lease;
-    if not found then
-        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
-    end if;
+    v_lease := dtpg.extend_lease(
+        p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
+        p_is_first => p_beat ? 'first', p_is_busy => false, p_is_listening => not p_beat ? 'polling');
 
     -- After an outage every heartbeat is stale. The others get time to come back.
     if v_lease.steady_since < dtpg.now() - interval '5 seconds' then
@@ -2082,6 +2134,7 @@ begin
 
     return json_build_object(
         'due_in', dtpg.next_chore_in(),
+        'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
         'unhosted', case when p_beat ? 'survey' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
@@ -2147,8 +2200,8 @@ end $$;
 -- After a lost reply a worker cannot know what it holds. It names the activities that it is
 -- running or has results for, and gives back the rest. Returns [its new epoch, the claims that it
 -- must release later].
-create or replace function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb) returns text
-language plpgsql security definer as $$
+create or replace function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
+returns text language plpgsql security definer as $$
 declare
     v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
@@ -2158,6 +2211,7 @@ begin
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
+    perform dtpg.hold_alive_lock(p_worker_id, p_backend_pid);
     perform dtpg.announce(dtpg.unclaim(v_held.items));
     return json_build_array(v_lease.epoch + 1, coalesce(v_held.skipped, '[]'));
 end $$;
@@ -3452,8 +3506,8 @@ end $$;
 
 -- sql/functions/reaping.sql
 
--- Takes the work of dead workers back. A lease lasts four seconds once the worker's own connection
--- has closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
+-- Takes the work of dead workers back. A lease lasts four seconds once the worker's own connections
+-- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create or replace function dtpg.reap() returns void language plpgsql as $$
 declare
     v_lease dtpg.leases;
@@ -3484,9 +3538,46 @@ declare
 begin
     taken := cardinality(v_held.items);
     is_all := v_held.skipped is null;
+    perform dtpg.note_deaths(p_worker_id, v_held.items, is_all and taken = 1) where taken > 0;
     perform dtpg.announce(dtpg.unclaim(dtpg.count_deaths(v_held.items, is_all and taken = 1)));
     perform dtpg.announce(dtpg.limited_heads());
 end $$;
+
+-- A worker that is frozen or cut off looks dead. For a day it can come back and show that it was not.
+create or replace function dtpg.note_deaths(p_worker_id integer, p_items tid[], p_was_alone boolean) returns void
+language plpgsql as $$
+begin
+    delete from dtpg.lost_leases where ctid = any (array(
+        select ctid from dtpg.lost_leases where lost_at < dtpg.now() - interval '1 day'
+        order by lost_at limit 100 for update skip locked));
+    insert into dtpg.lost_leases (request_id, lost_at, items)
+    select request_id, dtpg.now(), (
+        select jsonb_agg(w) from (
+            select key, execution, task, attempt, dtpg.is_lone_death(deaths, p_was_alone) as is_lone
+            from dtpg.work_items where ctid = any (p_items)) w)
+    from dtpg.leases where worker_id = p_worker_id;
+end $$;
+
+-- The worker that lost this lease is alive, so none of its items has killed it.
+create or replace function dtpg.undo_deaths(p_request_id uuid) returns void language plpgsql as $$
+begin
+    with lost as (delete from dtpg.lost_leases where request_id = p_request_id returning items),
+    counted as materialized (
+        select w.ctid as item, d.is_lone
+        from lost, jsonb_to_recordset(lost.items)
+            d (key bigint, execution integer, task integer, attempt integer, is_lone boolean),
+        lateral (select key from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+        lateral (select ctid from dtpg.work_items
+                 where key = o.key and execution = d.execution and task = d.task
+                   and attempt = d.attempt and deaths > 0
+                 for update skip locked) w)
+    update dtpg.work_items w
+    set deaths = w.deaths - 1, lone_deaths = greatest(w.lone_deaths - c.is_lone::integer, 0)
+    from counted c where w.ctid = c.item;
+end $$;
+
+create or replace function dtpg.is_lone_death(p_earlier_deaths smallint, p_was_alone boolean) returns boolean
+language sql immutable return p_earlier_deaths >= 2 and p_was_alone;
 
 -- Deaths are counted apart from attempts. After two an item is a suspect, which workers run alone;
 -- three more while alone make it poison. Returns the items that live on.
@@ -3498,7 +3589,8 @@ declare
 begin
     for v_item in
         update dtpg.work_items
-        set deaths = least(deaths + 1, 1000), lone_deaths = lone_deaths + (deaths >= 2 and p_was_alone)::integer,
+        set deaths = least(deaths + 1, 1000),
+            lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
             position = case when deaths >= 1 then dtpg.next_position(dtpg.suspects_priority(), 0)
                             else position end
         where ctid = any (p_items)

@@ -23,7 +23,9 @@ begin
     on conflict (request_id) do update set seen_at = excluded.seen_at
     returning * into v_lease;
 
+    perform dtpg.hold_alive_lock(v_lease.worker_id, (p_worker ->> 'backend_pid')::bigint);
     perform dtpg.record_routes(v_lease);
+    perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
@@ -43,6 +45,19 @@ begin
                      from dtpg.filters_of(v_lease.filters) f));
 end $$;
 
+-- A worker's connections share a lock, so that the reaper can tell when all of them have closed.
+-- Only a connection that is the worker's own can: a pooler reports a process id that it has made
+-- up. Returns whether this one is.
+create function dtpg.hold_alive_lock(p_worker_id integer, p_backend_pid bigint) returns boolean
+language plpgsql as $$
+begin
+    if p_backend_pid is distinct from pg_backend_pid() then
+        return false;
+    end if;
+    perform pg_advisory_lock_shared(hashtext('dtpg alive'), p_worker_id);
+    return true;
+end $$;
+
 -- Keeps the reaper and the worker's other calls out for the rest of the transaction.
 -- A null epoch accepts any.
 create function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg.leases
@@ -59,30 +74,54 @@ begin
     return v_lease;
 end $$;
 
+create function dtpg.extend_lease(
+    p_worker_id integer, p_request_id uuid, p_backend_pid bigint,
+    p_is_first boolean, p_is_busy boolean, p_is_listening boolean
+) returns dtpg.leases language plpgsql as $$
+declare
+    v_lease dtpg.leases;
+begin
+    update dtpg.leases
+    set seen_at = greatest(seen_at, dtpg.now()),
+        direct = dtpg.hold_alive_lock(worker_id, p_backend_pid)
+                 -- A renewer may go through a pooler while the worker's own connection has the lock.
+                 or (p_is_busy and direct and not pg_try_advisory_xact_lock(hashtext('dtpg alive'), worker_id)),
+        listening = coalesce(p_is_listening, listening),
+        busy_since = case when p_is_busy then coalesce(busy_since, seen_at) end,
+        steady_since = case when p_is_first or seen_at < dtpg.now() - interval '3 seconds'
+                            then dtpg.now() else steady_since end
+    -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
+    where worker_id = p_worker_id and request_id = p_request_id
+    returning * into v_lease;
+    if not found then
+        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
+    end if;
+    return v_lease;
+end $$;
+
+-- A worker's renewer calls this while the worker is running but too busy to beat. Returns for how
+-- many seconds it has been.
+create function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
+returns float8 language plpgsql security definer as $$
+declare
+    v_lease dtpg.leases := dtpg.extend_lease(
+        p_worker_id, p_request_id, p_backend_pid,
+        p_is_first => false, p_is_busy => true, p_is_listening => null);
+begin
+    return extract(epoch from dtpg.now() - v_lease.busy_since);
+end $$;
+
 -- Renews the lease, and does the worker's share of reaping. See `Beat` and `BeatReply` in
 -- dtpg/model/leases.py.
 create function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
     v_lease dtpg.leases;
-    -- Only on a connection that is this worker's own does a session's lock say that it is alive.
-    v_is_direct boolean := (p_beat -> 'backend_pid')::bigint = pg_backend_pid();
-    v_is_first boolean := p_beat ? 'first';
+    v_busy_since timestamptz := (select busy_since from dtpg.leases where worker_id = p_worker_id);
 begin
-    if v_is_first and v_is_direct then
-        perform pg_advisory_lock_shared(hashtext('dtpg alive'), p_worker_id);
-    end if;
-    update dtpg.leases
-    set seen_at = greatest(seen_at, dtpg.now()), direct = coalesce(v_is_direct, false),
-        listening = not p_beat ? 'polling',
-        steady_since = case when v_is_first or seen_at < dtpg.now() - interval '3 seconds'
-                            then dtpg.now() else steady_since end
-    -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
-    where worker_id = p_worker_id and request_id = (p_beat ->> 'request_id')::uuid
-    returning * into v_lease;
-    if not found then
-        raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
-    end if;
+    v_lease := dtpg.extend_lease(
+        p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
+        p_is_first => p_beat ? 'first', p_is_busy => false, p_is_listening => not p_beat ? 'polling');
 
     -- After an outage every heartbeat is stale. The others get time to come back.
     if v_lease.steady_since < dtpg.now() - interval '5 seconds' then
@@ -95,6 +134,7 @@ begin
 
     return json_build_object(
         'due_in', dtpg.next_chore_in(),
+        'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
         'unhosted', case when p_beat ? 'survey' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
@@ -160,8 +200,8 @@ end $$;
 -- After a lost reply a worker cannot know what it holds. It names the activities that it is
 -- running or has results for, and gives back the rest. Returns [its new epoch, the claims that it
 -- must release later].
-create function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb) returns text
-language plpgsql security definer as $$
+create function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
+returns text language plpgsql security definer as $$
 declare
     v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
@@ -171,6 +211,7 @@ begin
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
+    perform dtpg.hold_alive_lock(p_worker_id, p_backend_pid);
     perform dtpg.announce(dtpg.unclaim(v_held.items));
     return json_build_array(v_lease.epoch + 1, coalesce(v_held.skipped, '[]'));
 end $$;

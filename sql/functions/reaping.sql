@@ -1,5 +1,5 @@
--- Takes the work of dead workers back. A lease lasts four seconds once the worker's own connection
--- has closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
+-- Takes the work of dead workers back. A lease lasts four seconds once the worker's own connections
+-- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create function dtpg.reap() returns void language plpgsql as $$
 declare
     v_lease dtpg.leases;
@@ -30,9 +30,46 @@ declare
 begin
     taken := cardinality(v_held.items);
     is_all := v_held.skipped is null;
+    perform dtpg.note_deaths(p_worker_id, v_held.items, is_all and taken = 1) where taken > 0;
     perform dtpg.announce(dtpg.unclaim(dtpg.count_deaths(v_held.items, is_all and taken = 1)));
     perform dtpg.announce(dtpg.limited_heads());
 end $$;
+
+-- A worker that is frozen or cut off looks dead. For a day it can come back and show that it was not.
+create function dtpg.note_deaths(p_worker_id integer, p_items tid[], p_was_alone boolean) returns void
+language plpgsql as $$
+begin
+    delete from dtpg.lost_leases where ctid = any (array(
+        select ctid from dtpg.lost_leases where lost_at < dtpg.now() - interval '1 day'
+        order by lost_at limit 100 for update skip locked));
+    insert into dtpg.lost_leases (request_id, lost_at, items)
+    select request_id, dtpg.now(), (
+        select jsonb_agg(w) from (
+            select key, execution, task, attempt, dtpg.is_lone_death(deaths, p_was_alone) as is_lone
+            from dtpg.work_items where ctid = any (p_items)) w)
+    from dtpg.leases where worker_id = p_worker_id;
+end $$;
+
+-- The worker that lost this lease is alive, so none of its items has killed it.
+create function dtpg.undo_deaths(p_request_id uuid) returns void language plpgsql as $$
+begin
+    with lost as (delete from dtpg.lost_leases where request_id = p_request_id returning items),
+    counted as materialized (
+        select w.ctid as item, d.is_lone
+        from lost, jsonb_to_recordset(lost.items)
+            d (key bigint, execution integer, task integer, attempt integer, is_lone boolean),
+        lateral (select key from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+        lateral (select ctid from dtpg.work_items
+                 where key = o.key and execution = d.execution and task = d.task
+                   and attempt = d.attempt and deaths > 0
+                 for update skip locked) w)
+    update dtpg.work_items w
+    set deaths = w.deaths - 1, lone_deaths = greatest(w.lone_deaths - c.is_lone::integer, 0)
+    from counted c where w.ctid = c.item;
+end $$;
+
+create function dtpg.is_lone_death(p_earlier_deaths smallint, p_was_alone boolean) returns boolean
+language sql immutable return p_earlier_deaths >= 2 and p_was_alone;
 
 -- Deaths are counted apart from attempts. After two an item is a suspect, which workers run alone;
 -- three more while alone make it poison. Returns the items that live on.
@@ -44,7 +81,8 @@ declare
 begin
     for v_item in
         update dtpg.work_items
-        set deaths = least(deaths + 1, 1000), lone_deaths = lone_deaths + (deaths >= 2 and p_was_alone)::integer,
+        set deaths = least(deaths + 1, 1000),
+            lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
             position = case when deaths >= 1 then dtpg.next_position(dtpg.suspects_priority(), 0)
                             else position end
         where ctid = any (p_items)

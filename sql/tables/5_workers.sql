@@ -18,5 +18,15 @@ create table dtpg.leases (
     -- of a kind that is absent.
     refused jsonb,
     filters jsonb not null,                -- {kind: {name: [version, ...]}}; [] takes every version
-    operations jsonb not null default '{}' -- of its entity classes: {name: [operation, ...]}
+    operations jsonb not null default '{}', -- of its entity classes: {name: [operation, ...]}
+    busy_since timestamptz                 -- its last heartbeat, while only its renewer keeps it
 ) with (fillfactor = 20);
+
+-- The deaths that were counted for a lease, so that they can be undone if its worker comes back.
+create table dtpg.lost_leases (
+    request_id uuid not null,
+    lost_at timestamptz not null,
+    items jsonb not null                   -- [{key, execution, task, attempt, is_lone}]
+);
+create index lost_leases_by_request on dtpg.lost_leases (request_id);
+create index lost_leases_by_time on dtpg.lost_leases (lost_at);

@@ -1,3 +1,4 @@
+import uuid
 from contextlib import closing
 from datetime import timedelta
 
@@ -5,6 +6,7 @@ import pytest
 
 import dtpg
 from dtpg.model.exchange import Batch, Call, Report
+from dtpg.model.leases import Registration
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
 from tests.support.programs import eventually
@@ -140,6 +142,33 @@ def die_holding(direct, kind, name, slots):
 def test_deaths_in_company_never_make_an_item_poison(direct, hub):
     direct.schedule("Ship", 2)
     assert [die_holding(direct, "activity", "Ship", 2) for _ in range(7)] == [2] * 7
+
+
+def test_an_item_whose_workers_were_only_cut_off_never_fails_as_poison(direct, hub):
+    direct.schedule("Ship")
+    assert [die_holding(direct, "activity", "Ship", 1) for _ in range(3)] == [1] * 3
+    for _ in range(6):
+        worker = shipper(direct)
+        assert worker.ask("activity", "Ship")
+        direct.silence(worker)
+        direct.reap()
+        again = Registration(str(uuid.uuid4()), "direct", "host", 1, True, {})
+        again.succeeds = worker.lease.request_id
+        for _ in range(2):  # as after a lost reply
+            scheduler.register(worker.session, again)
+    assert hub.rows("select deaths, lone_deaths from dtpg.work_items") == [(3, 1)]
+
+
+@pytest.mark.parametrize("is_heartbeat_open", [True, False])
+def test_a_renewal_through_a_pooler_leaves_the_lease_direct_while_a_connection_holds_its_lock(
+    direct, hub, is_heartbeat_open
+):
+    worker = shipper(direct)
+    worker.beat(first=True)
+    if not is_heartbeat_open:
+        close(direct, worker)
+    hub.rows("select dtpg.renew_lease(%s, %s, 0)", worker.lease.worker_id, worker.lease.request_id)
+    assert hub.value("select direct from dtpg.leases") is is_heartbeat_open
 
 
 def test_an_orchestration_that_kills_five_workers_fails_as_poison(direct, hub):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 
 from tests.support.programs import eventually
@@ -40,11 +41,11 @@ class Fleet:
         program.write_text(f"{_OPENING.format(options=options)}\n{textwrap.dedent(code)}\n{run}\n")
         return self.run(program, env=env, wait=wait)
 
-    def run(self, program, *, env=None, wait=True):
+    def run(self, *arguments, env=None, wait=True):
         log = self.folder / f"worker_{len(self._processes)}.log"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [sys.executable, program],
+                [sys.executable, *arguments],
                 env=os.environ | {"DATABASE_URL": self.url} | (env or {}),
                 cwd=self.folder,
                 stdout=output,
@@ -74,6 +75,15 @@ def fleet(url, tmp_path):
     made = Fleet(url, tmp_path)
     yield made
     made.close()
+
+
+def renewer_of(process):
+    def find():
+        children = psutil.Process(process.pid).children()
+        return [child for child in children if "renewing.py" in "".join(child.cmdline())]
+
+    [renewer] = eventually(find)
+    return renewer
 
 
 def expire(hub, process):

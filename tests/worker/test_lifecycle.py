@@ -114,20 +114,14 @@ def run_until_it_begins(run, has_begun, seconds):
         seconds *= 2
 
 
-def test_an_idle_worker_ends_but_not_while_an_activity_runs(hub):
-    has_begun = threading.Event()
+def test_a_worker_with_no_patience_ends_only_once_it_has_done_the_work_that_waits(hub):
+    def work(ctx, _):
+        threading.Event().wait(0.3 if ctx.orchestration_id == ids[0] else 0)
+        return "finished"
 
-    def run(seconds):
-        def work(ctx, _):
-            has_begun.set()
-            threading.Event().wait(seconds + 0.5)
-            return "finished"
-
-        worker_for(hub.url, work, drain_timeout=0).run(idle_timeout=seconds)
-
-    instance_id = hub.start(flow)
-    run_until_it_begins(run, has_begun, 0.3)
-    assert hub.state(instance_id).get_output() == "finished"
+    ids = hub.client.schedule_many(flow, [None] * 3)
+    worker_for(hub.url, work, drain_timeout=0, max_activities=1).run(idle_timeout=0)
+    assert [hub.state(instance_id).get_output() for instance_id in ids] == ["finished"] * 3
 
 
 def test_out_of_time_a_worker_finishes_what_it_runs_and_claims_no_more(hub, caplog):
