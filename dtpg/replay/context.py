@@ -442,14 +442,16 @@ class OrchestrationContext:
     ) -> None:
         """Start over with an empty history once the code returns or next awaits."""
         self._execution.continuation = Continued(
-            payloads.encode_input(new_input, "new input"),
+            self._execution.journal.encode_state(new_input, "new input"),
             None if new_version is None else limits.checked_version(new_version),
             save_events,
         )
 
     def set_custom_status(self, custom_status: object) -> None:
         """Set what `state.get_custom_status()` gives. None clears it."""
-        self._execution.custom_status = payloads.encode(custom_status, "custom status") or "null"
+        self._execution.custom_status = self._execution.journal.encode_state(
+            custom_status, "custom status"
+        )
 
     def shielded(self) -> AbstractContextManager[None]:
         """Hold a cancellation off until the `with` block ends, and never drop the block's tasks."""

@@ -15,6 +15,7 @@ _HANDLED_AT = "__dtpg_handled_at__"
 class Journal:
     __slots__ = (
         "_patches",
+        "_refusals",
         "_rejections",
         "_skips",
         "allows_changes",
@@ -48,6 +49,7 @@ class Journal:
         self.allows_changes = False
         """The code is inside `ctx.allow_changed_inputs()`."""
         self._patches: dict[str, bool] = {}
+        self._refusals: set[int] = set()
         self._rejections: dict[int, str] = {}
         self._skips: dict[int, int] = {}
 
@@ -88,6 +90,8 @@ class Journal:
             self._patches.setdefault(note.name, True)
         elif isinstance(note, history.PayloadRejectedEvent):
             self._rejections[note.index] = note.message
+        elif isinstance(note, history.InputRefusedEvent):
+            self._refusals.add(note.next_id)
         elif isinstance(note, history.TaskCancelRequestedEvent):
             self._comparing().expect_cancel(note.task_scheduled_id)
 
@@ -118,7 +122,10 @@ class Journal:
         """Encode the input of the action that is asked for next."""
         if self.comparison is not None:
             self.comparison.value = value
-        payload = payloads.encode_input(value, what, annotation)
+        try:
+            payload = payloads.encode_input(value, what, annotation)
+        except PayloadError as error:
+            payload = self._encode_refused(value, what, error)
         if payload is not None:
             total = self.turn_bytes + limits.byte_size(payload)
             if total > limits.TURN_BYTES:
@@ -126,6 +133,20 @@ class Journal:
                 limits.check_size("input scheduled in one turn", total, limits.TURN_BYTES, advice)
             self.turn_bytes = total
         return payload
+
+    def encode_state(self, value: object, what: str, annotation: Any = Any) -> str | None:
+        """Encode what is stored with the instance, and not in its history."""
+        try:
+            return payloads.encode_input(value, what, annotation)
+        except PayloadError as error:
+            return self._encode_refused(value, what, error)
+
+    def _encode_refused(self, value: object, what: str, error: PayloadError) -> str | None:
+        """Replay accepts what was accepted the first time, by an older release or annotation."""
+        if self.is_fresh or self.next_id in self._refusals:
+            self.note(history.InputRefusedEvent(self.next_id))
+            raise error
+        return payloads.encode_input(value, what, payloads.UNCHECKED)
 
     def decode(self, decoder: payloads.Decoder, payload: str | None, what: str, index: int) -> Any:
         """Decode an event's payload. It fails in replay exactly when it did the first time."""

@@ -126,9 +126,9 @@ class Interpreter:
             case "earlier", place if self.tasks:
                 return self.earlier(place)
             case ("child",):
-                task = ctx.call_sub_orchestrator(f"child {mark}", input=mark)
+                task = ctx.call_sub_orchestrator(f"child {mark}", input=self.all_seen())
             case ("entity",):
-                task = ctx.call_entity(ENTITIES[0], f"add {mark}", return_type=int)
+                task = ctx.call_entity(ENTITIES[0], f"add {mark}", self.all_seen(), return_type=int)
             case "timer", seconds:
                 task = ctx.create_timer(timedelta(seconds=seconds))
             case "event", name, seconds:
@@ -140,9 +140,12 @@ class Interpreter:
                 combine = dtpg.when_all if kind == "all" else dtpg.when_any
                 task = combine([self.task(*spec) for spec in specs])
             case _:
-                task = ctx.call_activity(f"activity {mark}", input=mark, return_type=int)
+                task = ctx.call_activity(f"activity {mark}", input=self.all_seen(), return_type=int)
         self.tasks.append(task)
         return task
+
+    def all_seen(self):
+        return [self.seen, self.ctx.current_utc_datetime, self.ctx.new_uuid()]
 
     def earlier(self, place):
         return self.tasks[place % len(self.tasks)]
@@ -159,7 +162,7 @@ class Simulation:
     def __init__(self, steps, seed, evictions=None):
         self.steps, self.chance, self.evictions = steps, Random(seed), evictions
         self.now = datetime(2030, 1, 1, tzinfo=UTC)
-        self.generation = self.rewinds = 0
+        self.generation = self.rewinds = self.posted = 0
         self.turns, self.inbox, self.log = [], [], []
         self.open, self.finished = {}, set()
         self.copies = {}
@@ -242,13 +245,21 @@ class Simulation:
             self.post("completed", task, payload=result)
 
     def post(self, kind, task=None, name=None, payload=None):
-        message_id = len(self.log) * 1000 + len(self.inbox) + 1
+        message_id = self.posted = self.posted + 1
         self.inbox.append(Message(1, message_id, kind, None, task, name, payload, None, None, None))
 
     def start_over(self, continuation):
         self.generation += 1
         self.turns = [continuation.events] if continuation.events else []
-        self.inbox = [message for message in self.inbox if message.task is None]
+        unread = continuation.unread
+        self.inbox = [
+            *(
+                Message(1, e.id, "event", None, None, e.name, e.payload, None, None, None)
+                for e in unread.events
+            ),
+            *(found for found in self.inbox if found.task is None and found.id not in unread.taken),
+        ]
+        self.inbox.sort(key=lambda message: message.id)
         self.open, self.finished = {}, set()
         self.forget()
 
