@@ -116,7 +116,8 @@ def test_a_guides_example_passes(page, example, task_hub, tmp_path):
     with connect(task_hub.url) as connection:
         connection.execute(code(page, "sql"))
     module = runpy.run_path(str(write_module(page, tmp_path)))
-    module[example](task_hub)
+    test = module[example]
+    test(*[task_hub for _ in inspect.signature(test).parameters])
 
 
 def test_the_sql_references_examples_run(url):

@@ -1,12 +1,13 @@
-"""What tests do to a database that nothing else may: create it, and move its clock."""
+"""What tests do to a database that nothing else may: create it, move its clock, reroute work."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
 
+from psycopg import sql
 from psycopg.conninfo import conninfo_to_dict
 
 from dtpg.store.connect import connect
@@ -44,6 +45,8 @@ class Stirring(NamedTuple):
     is_busy: bool
     """Something runs, is due, or waits for a worker that is there."""
     next_due_in: timedelta | None
+    work: tuple[str, str] | None
+    """The kind and name of one item that keeps it busy."""
 
 
 class Clock:
@@ -68,15 +71,22 @@ class Clock:
             """
         )
 
-    def stirring(self) -> Stirring:
-        [(is_busy, seconds)] = self._session.rows(
-            """
+    def stirring(self, ignored_activities: Collection[str] = ()) -> Stirring:
+        """An ignored activity counts until one of its name has begun, which may take every slot."""
+        ignored = sql.Literal(list(ignored_activities)).as_string()
+        [(work, is_due, seconds)] = self._session.rows(
+            f"""
             set local jit = off;  -- compiling this takes far longer than running it
-            select exists (select from dtpg.work w, dtpg.leases l
-                           where dtpg.may_take(l, w.kind, w.name, w.version)
-                             and (w.worker_id is not null or w.kind = 'orchestration' and w.lane < 2
-                                  or dtpg.room_for(w.kind, w.name) is distinct from 0))
-                   or least(due_at, (select due_at from dtpg.retention_scan)) <= dtpg.now()
+            select (select array[w.kind::text, w.name] from dtpg.work w, dtpg.leases l
+                    where dtpg.may_take(l, w.kind, w.name, w.version)
+                      and (w.worker_id is not null or w.kind = 'orchestration' and w.lane < 2
+                           or dtpg.room_for(w.kind, w.name) is distinct from 0)
+                      and not (w.kind = 'activity' and w.name = any ({ignored}::text[])
+                               and exists (select from dtpg.work_items
+                                           where (kind, name) = (w.kind, w.name)
+                                             and worker_id is not null))
+                    limit 1),
+                   least(due_at, (select due_at from dtpg.retention_scan)) <= dtpg.now()
                       and exists (select from dtpg.leases),
                    extract(epoch from greatest(due_at, dtpg.now()) - dtpg.now())::float8
                        + case when due_at is not null then 0 end
@@ -88,7 +98,33 @@ class Clock:
                                dtpg.next_send_at()) as due_at) d
             """
         )
-        return Stirring(bool(is_busy), None if seconds is None else timedelta(seconds=seconds))
+        due_in = None if seconds is None else timedelta(seconds=seconds)
+        return Stirring(bool(work or is_due), due_in, work and (work[0], work[1]))
+
+
+def reserve_activities(url: str, names: Collection[str], worker_name: str) -> None:
+    """Take these activities from every worker, and from each later one that has another name."""
+    script = sql.SQL(
+        """
+        create or replace function dtpg.withhold_mocked() returns trigger language plpgsql as $$
+        declare
+            v_name text;
+        begin
+            foreach v_name in array tg_argv loop
+                new.filters := new.filters #- array['activity', v_name];
+                new.refused := jsonb_set(new.refused, array['activity', v_name], '[]');
+            end loop;
+            return new;
+        end $$;
+        create or replace trigger withhold_from_new before insert on dtpg.leases
+            for each row when (new.name <> {worker}) execute function dtpg.withhold_mocked({names});
+        create or replace trigger withhold_from_present before update of filters on dtpg.leases
+            for each row execute function dtpg.withhold_mocked({names});
+        update dtpg.leases set filters = filters
+        """
+    ).format(worker=worker_name, names=sql.SQL(", ").join(map(sql.Literal, names)))
+    with connect(url) as connection:
+        connection.execute(script)
 
 
 def _interval(duration: timedelta) -> str:

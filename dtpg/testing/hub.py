@@ -1,10 +1,10 @@
 """A hub for one test."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from datetime import datetime, timedelta
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from dtpg.client.blocking import Client
 from dtpg.client.states import not_found
@@ -14,9 +14,14 @@ from dtpg.model.names import result_decoder
 from dtpg.model.states import OrchestrationState, OrchestrationStatus, Wait
 from dtpg.store.sandbox import Clock
 from dtpg.store.session import Session
+from dtpg.testing.mocks import Activity, Mock, Mocks
+from dtpg.testing.replaying import Replayer
+from dtpg.worker.registry import Registry
 from dtpg.worker.worker import Worker
 
-_SETTLE_SECONDS = 2.0
+Code = TypeVar("Code", bound=Callable[..., object])
+
+_SETTLE_SECONDS = 30.0
 _GLANCE_SECONDS = 0.003
 _ENDED = (OrchestrationStatus.COMPLETED, OrchestrationStatus.FAILED, OrchestrationStatus.TERMINATED)
 
@@ -24,12 +29,20 @@ _ENDED = (OrchestrationStatus.COMPLETED, OrchestrationStatus.FAILED, Orchestrati
 class TaskHub:
     """Takes a migrated database that is the test's own, since it changes that database's clock."""
 
+    replays = True
+    """Whether `run`, `finish` and the end of a test replay the orchestrators that have run."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self._cleanup = ExitStack()
         self._session = self._cleanup.enter_context(Session(url, "dtpg test", 30))
         self._clock = Clock(self._session)
         self.client = self._cleanup.enter_context(Client(url))
+        self._mocks = Mocks(url, self._serve)
+        self._registries: list[Registry] = []
+        self._replayer = Replayer(self._session)
+        if self.replays:
+            self._replayer.prepare()
 
     def __enter__(self) -> Self:
         return self
@@ -44,22 +57,38 @@ class TaskHub:
 
     def host(self, worker: Worker) -> Worker:
         """Serve the worker on this hub, whatever URL it was given, until the test ends."""
-        worker._start(self.url)
-        self._cleanup.callback(worker._stop, 0.5)
+        self._mocks.before_hosting(worker)
+        self._serve(worker)
+        self._registries.append(worker._registry)
         return worker
 
-    def advance(self, by: timedelta) -> None:
-        """Move the clock, stopping at each timer on the way until the workers have caught up."""
+    def _serve(self, worker: Worker) -> None:
+        worker._start(self.url)
+        self._cleanup.callback(worker._stop, 0.5)
+
+    def mock(self, activity: Activity, fn: Code, *, transactional: bool = False) -> Code:
+        """Run `fn(ctx, input)` in place of the activity, in every version, and return `fn`.
+
+        The real one does not run again on this hub, whichever worker hosts it now or later.
+        """
+        self._mocks.add(Mock(activity, fn, transactional))
+        return fn
+
+    def advance(
+        self, by: timedelta, *, ignoring: Iterable[Activity] = (), timeout: float | None = None
+    ) -> None:
+        """Move the clock, stopping at each timer on the way to `settle`, whose options it takes."""
+        ignored = self._names_of(ignoring)
         until = self.now + limits.checked_duration("by", by)
-        while (due_in := self._settle()) and self.now + due_in < until:
+        while (due_in := self._settle(ignored, timeout)) and self.now + due_in < until:
             self._clock.advance(due_in)
         self._clock.advance(max(until - self.now, timedelta(0)))
-        self._settle()
+        self._settle(ignored, timeout)
 
     def run(
         self,
         orchestrator: str | Callable[..., object],
-        input: object = None,
+        input: object = payloads.NO_INPUT,
         *,
         timeout: float = 30,
         **options: Any,
@@ -77,15 +106,17 @@ class TaskHub:
         return decode(state.serialized_output, "output")
 
     def finish(self, instance_id: str, *, timeout: float = 30) -> OrchestrationState:
-        """Wait for an instance to end, skipping over timers, and return its state."""
+        """Wait for an instance to end, skipping over timers, replay it, and return its state."""
         deadline = time.monotonic() + timeout
         while True:
             # In this order, so that the clock does not move once the instance has ended.
-            is_busy, due_in = self._clock.stirring()
+            is_busy, due_in, _ = self._clock.stirring()
             state = self.client.get_orchestration_state(instance_id)
             if state is None:
                 raise not_found(instance_id)
             if state.runtime_status in _ENDED:
+                if self.replays:
+                    self._replayer.check(self._registries, instance_id)
                 return state
             if state.stalled_reason is not None and not is_busy:
                 raise NonDeterminismError(state.stalled_reason)
@@ -98,16 +129,39 @@ class TaskHub:
                 self._clock.advance(due_in)
             time.sleep(_GLANCE_SECONDS)
 
-    def settle(self) -> None:
-        """Wait, for at most two seconds, until the workers have done all that they can now."""
-        self._settle()
+    def settle(self, *, ignoring: Iterable[Activity] = (), timeout: float | None = None) -> None:
+        """Wait until the workers have done all that they can now, or raise TimeoutError.
 
-    def _settle(self) -> timedelta | None:
-        """Wait until nothing stirs, but not for ever: a test may be holding an activity up."""
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        while (stirring := self._clock.stirring()).is_busy and time.monotonic() < deadline:
+        It does not wait for the activities in `ignoring`, which the test is holding up.
+        """
+        self._settle(self._names_of(ignoring), timeout)
+
+    def check_replay(self) -> None:
+        """Replay what has run since it was last replayed, or raise NonDeterminismError."""
+        self._replayer.check(self._registries, None)
+
+    def _names_of(self, activities: Iterable[Activity]) -> set[str]:
+        given = [activities] if isinstance(activities, str) else activities
+        return {name for activity in given for name in self._mocks.names_of(activity)}
+
+    def _settle(self, ignored: set[str], timeout: float | None) -> timedelta | None:
+        seconds = _SETTLE_SECONDS if timeout is None else timeout
+        deadline = time.monotonic() + seconds
+        while (stirring := self._clock.stirring(ignored)).is_busy:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"The workers did not catch up in {seconds:g} s. {_explain(stirring.work)}"
+                )
             time.sleep(_GLANCE_SECONDS)
         return stirring.next_due_in
+
+
+def _explain(work: tuple[str, str] | None) -> str:
+    if work is None:
+        return "No worker has handled a timer, a retry or a message that is due."
+    kind, name = work
+    advice = f'If the test is holding it up, pass ignoring=["{name}"]. ' * (kind == "activity")
+    return f'The {kind} "{name}" has not finished. {advice}If it is slow, pass a longer timeout.'
 
 
 def _describe(wait: Wait) -> str:

@@ -1,7 +1,7 @@
 """The pytest plugin. Installing dtpg makes the fixture `task_hub` available."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,9 @@ import pytest
 
 if TYPE_CHECKING:
     from dtpg.testing.hub import TaskHub
+
+
+_HUB = pytest.StashKey["TaskHub"]()
 
 
 @pytest.fixture(scope="session")
@@ -35,11 +38,24 @@ def _dtpg_template_url(dtpg_server_url: str) -> Iterator[str]:
 
 
 @pytest.fixture
-def task_hub(dtpg_server_url: str, _dtpg_template_url: str) -> Iterator["TaskHub"]:
+def task_hub(
+    request: pytest.FixtureRequest, dtpg_server_url: str, _dtpg_template_url: str
+) -> Iterator["TaskHub"]:
     """A fresh hub in a database of its own. It never reads `DATABASE_URL`."""
     from dtpg.store.sandbox import scratch_database
     from dtpg.testing.hub import TaskHub
 
     with ExitStack() as cleanup:
         url = cleanup.enter_context(scratch_database(dtpg_server_url, _dtpg_template_url))
-        yield cleanup.enter_context(TaskHub(url))
+        hub = request.node.stash[_HUB] = cleanup.enter_context(TaskHub(url))
+        yield hub
+        del request.node.stash[_HUB]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+    """Replay after a test has passed, and before the fixtures undo what they patched."""
+    result = yield
+    if (hub := item.stash.get(_HUB, None)) is not None and hub.replays:
+        hub.check_replay()
+    return result

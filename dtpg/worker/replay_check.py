@@ -1,12 +1,20 @@
 """Checks new code against stored histories, before a deploy."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from dtpg.model import history
 from dtpg.model.errors import InvalidArgumentError, NonDeterminismError
+from dtpg.replay.comparison import Change, Comparison
 from dtpg.replay.execution import Execution, Identity
 from dtpg.replay.guard import WithoutAsyncio
-from dtpg.worker.registry import Registry
+from dtpg.worker.registry import Hosted, Registry
+
+
+class Replayed(NamedTuple):
+    ending: object
+    changes: dict[int, Change]
+    """The steps that differ from their records without contradicting them."""
 
 
 def check_replay(registry: Registry, histories: Iterable[Sequence[history.HistoryEvent]]) -> None:
@@ -33,12 +41,22 @@ def _problem_with(registry: Registry, events: Sequence[history.HistoryEvent]) ->
     identity = Identity(
         start.instance_id, start.execution_id, start.name, version, start.parent_instance_id
     )
-    execution = Execution(hosted.orchestrate, identity, start.input)
+    try:
+        replay(hosted, identity, start.input, events)
+    except NonDeterminismError as error:
+        return f"{start.instance_id}: {error}"
+    return None
+
+
+def replay(
+    hosted: Hosted, identity: Identity, input: str | None, events: Sequence[history.HistoryEvent]
+) -> Replayed:
+    """Run the code through a history, or raise NonDeterminismError."""
+    execution = Execution(hosted.orchestrate, identity, input)
+    comparison = execution.journal.comparison = Comparison()
     try:
         with WithoutAsyncio():
             execution.replay(events)
-    except NonDeterminismError as error:
-        return f"{start.instance_id}: {error}"
+        return Replayed(execution.ending, comparison.changes)
     finally:
         execution.close()
-    return None

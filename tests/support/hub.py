@@ -30,6 +30,8 @@ class Shortcuts:
 class Hub(Shortcuts, TaskHub):
     """What users get as `task_hub`, and a look into the database."""
 
+    replays = False  # it adds a trigger, and some of these tests are nondeterministic on purpose
+
     def __init__(self, url):
         super().__init__(url)
         self.db = self._cleanup.enter_context(connect(url))
@@ -76,12 +78,6 @@ class Hub(Shortcuts, TaskHub):
     def route(self, kind, name, version=None):
         rows = self.client.backlog()
         return next((r for r in rows if (r.kind, r.name, r.version) == (kind, name, version)), None)
-
-
-@pytest.fixture(autouse=True)
-def _patient_settling(monkeypatch):
-    """`settle` and `advance` go on silently after two seconds, which a busy machine can need."""
-    monkeypatch.setattr("dtpg.testing.hub._SETTLE_SECONDS", 30)
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import threading
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -86,3 +87,31 @@ def test_it_ignores_every_configured_url(task_hub, server_url, monkeypatch):
     configured.include(worker)
     task_hub.host(configured)
     assert task_hub.run(remind, 1) == Reminder(1)
+
+
+def test_advance_raises_for_work_that_goes_on_unless_the_test_is_holding_it_up(task_hub):
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def hang(ctx, _):
+        has_begun.set()
+        may_end.wait(20)
+
+    async def impatient(ctx, _):
+        await ctx.call_activity(hang, timeout=timedelta(hours=1))
+
+    slow = dtpg.Worker()
+    slow.add_orchestrator(impatient)
+    slow.add_activity(hang)
+    task_hub.host(slow)
+    instance_id = task_hub.client.schedule_new_orchestration(impatient)
+    assert has_begun.wait(20)
+    task_hub.settle(ignoring=[hang])
+    before = task_hub.now
+    with pytest.raises(TimeoutError, match=r'pass ignoring=\["hang"\]'):
+        task_hub.advance(timedelta(days=1), timeout=0.05)
+    assert task_hub.now < before + timedelta(hours=1)
+
+    task_hub.advance(timedelta(days=1), ignoring=["hang"])
+    failure = task_hub.client.get_orchestration_state(instance_id).failure_details
+    may_end.set()
+    assert failure.is_caused_by(dtpg.TaskTimeoutError)
