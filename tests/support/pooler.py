@@ -32,6 +32,8 @@ CANNOT_BE_POOLED = {
         "test_work_that_comes_while_the_listener_is_down",
     ],
     "a pooler hides a worker's death, so its lease lasts a minute": [
+        "test_a_child_has_no_connection_and_does_not_keep_a_killed_workers_lease",
+        "test_a_renewal_through_a_pooler_leaves_the_lease_direct",
         "test_a_killed_workers_item_moves_to_one_that_has_only_just_started",
         "test_a_closed_connection_shortens_the_lease_only_if_it_was_direct",
         "test_an_order_survives_workers_that_are_killed_in_the_middle_of_it",
@@ -43,6 +45,8 @@ CANNOT_BE_POOLED = {
         "test_stalled_instances_are_counted_with_a_reason",
     ],
     "it looks for the server's session of one connection": [
+        "test_clients_work_in_a_child_whose_exit_spares",
+        "test_a_transaction_outlives_the_closing_of_the_heartbeats",
         "test_a_stopped_worker_leaves_no_thread_or_connection",
         "test_children_entities_terminations_and_purges_at_once_never_deadlock",
         "test_an_old_snapshot_is_traced_to_its_session",
@@ -53,6 +57,7 @@ CANNOT_BE_POOLED = {
         "test_a_large_purge_keeps_its_progress",
     ],
     "the pooler of the tests knows only the superuser": [
+        "test_a_worker_whose_heartbeat_cannot_reconnect",
         "test_a_monitor_can_read_everything_and_a_worker_its_health",
         "test_the_guides_settings_reach_a_gateway_that_has_only_the_rights_it_needs",
     ],
