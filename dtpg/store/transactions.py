@@ -4,35 +4,42 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import psycopg
 from psycopg import pq, sql
 from psycopg.pq.abc import PGconn
 
-from dtpg.model.errors import DatabaseError, DtpgError, TransactionError
+from dtpg.model.errors import DatabaseError, TransactionError
 from dtpg.model.exchange import Report
+from dtpg.store import forks
 from dtpg.store.connect import connection_options, explain_connect_error
 from dtpg.store.deadlines import Deadline, sever, time_for
 from dtpg.store.errors import translate
+from dtpg.store.guards import AnyConnection, GuardedAsync, GuardedConnection, GuardedSync, misuse
 from dtpg.store.scheduler import as_json
 
 _IDLE_SECONDS = 60.0
 # Any other transaction on the connection is read-only, so a rollback cannot lead to stray writes.
 _BEGIN = (
-    "set transaction read write; "
-    "declare dtpg_guard cursor with hold for select dtpg.refuse_commit()"
+    b"set transaction read write; "
+    b"declare dtpg_guard cursor with hold for select dtpg.refuse_commit(); "
+    b"select pg_catalog.current_setting('transaction_isolation') "
+    b"in ('repeatable read', 'serializable'), dtpg.mark_transaction(%d, %d, %d, %d, %d)"
 )
-# The same for `rollback; insert ...` in one string. A pooler would pass this on to its other
-# clients, and is told by the process id, which it makes up.
+# The same for a cursor that bypasses guards.py. A pooler would pass this on to its other clients,
+# and is told by the process id, which it makes up.
 _LOCK_DOWN = sql.SQL(
     "select pg_catalog.set_config('default_transaction_read_only', 'on', false) "
     "where pg_catalog.pg_backend_pid() = {}"
 )
 # What `discard all` does, which cannot share a message. A pooler gives a message one session.
+# The lock keeps the session from other work while a worker is about to end it as stale.
 _RESET = sql.SQL(
     "close all; reset session authorization; reset role; reset all; deallocate all; unlisten *; "
-    "discard temp; discard sequences; select pg_catalog.pg_advisory_unlock_all(); {}"
+    "discard temp; discard sequences; select pg_catalog.pg_advisory_unlock_all(), "
+    "pg_catalog.pg_advisory_xact_lock_shared("
+    "pg_catalog.hashtext('dtpg ending'), pg_catalog.pg_backend_pid()); {}"
 )
 # One message, so that a worker that freezes cannot be left holding its item's row.
 _COMMIT = sql.SQL(
@@ -44,37 +51,7 @@ _CLOSED = pq.PGconn.connect_start(b"malformed, so that it connects to nothing")
 _CLOSED.finish()
 
 
-def _misuse(what: str) -> TransactionError:
-    return TransactionError(
-        f"A transactional activity must not {what}: dtpg commits its writes with its result, and "
-        "rolls them back if it raises. To undo a part, use `with ctx.connection.transaction():`."
-    )
-
-
-class _Guarded(psycopg.Connection[Any]):
-    def commit(self) -> None:
-        raise _misuse("commit")
-
-    def rollback(self) -> None:
-        raise _misuse("roll back")
-
-    def __enter__(self) -> NoReturn:
-        raise _misuse("use its connection in `with`, which commits")
-
-
-class _AsyncGuarded(psycopg.AsyncConnection[Any]):
-    async def commit(self) -> None:
-        raise _misuse("commit")
-
-    async def rollback(self) -> None:
-        raise _misuse("roll back")
-
-    async def __aenter__(self) -> NoReturn:
-        raise _misuse("use its connection in `async with`, which commits")
-
-
-AnyConnection = psycopg.Connection[Any] | psycopg.AsyncConnection[Any]
-Guarded = TypeVar("Guarded", _Guarded, _AsyncGuarded)
+Guarded = TypeVar("Guarded", GuardedSync, GuardedAsync)
 
 
 class Transactions:
@@ -86,46 +63,47 @@ class Transactions:
 
     def __init__(self, conninfo: str, timeout: float) -> None:
         self._conninfo, self._timeout = conninfo, timeout
-        self._options = connection_options(conninfo, "dtpg transaction")
         self._idle: list[tuple[PGconn, float]] = []
         self._in_use: set[AnyConnection] = set()
         self._lock = threading.Lock()
 
-    def begin(self) -> psycopg.Connection[Any]:
+    def begin(self, worker_id: int, claim: Report) -> GuardedSync:
         while True:
-            is_new = (connection := self._take(_Guarded)) is None
+            is_new = (connection := self._take(GuardedSync)) is None
             if connection is None:
                 with self._connecting():
-                    connection = _Guarded.connect(self._conninfo, **self._options)
+                    connection = GuardedSync.connect(self._conninfo, **self._options())
             with self._beginning(connection, is_new):
                 if is_new:
                     connection.execute(_lock_down(connection))
                 connection.set_autocommit(False)
                 connection.set_read_only(True)
-                connection.execute(_BEGIN)
+                cursor = psycopg.Cursor(connection).execute(_begin(worker_id, claim))
+                [(connection.has_fixed_snapshot, _)] = cursor.set_result(-1).fetchall()
                 return connection
 
-    async def begin_async(self) -> psycopg.AsyncConnection[Any]:
+    async def begin_async(self, worker_id: int, claim: Report) -> GuardedAsync:
         while True:
-            is_new = (connection := self._take(_AsyncGuarded)) is None
+            is_new = (connection := self._take(GuardedAsync)) is None
             if connection is None:
                 with self._connecting():
-                    connection = await _AsyncGuarded.connect(self._conninfo, **self._options)
+                    connection = await GuardedAsync.connect(self._conninfo, **self._options())
             with self._beginning(connection, is_new):
                 if is_new:
                     await connection.execute(_lock_down(connection))
                 await connection.set_autocommit(False)
                 await connection.set_read_only(True)
-                await connection.execute(_BEGIN)
+                cursor = await psycopg.AsyncCursor(connection).execute(_begin(worker_id, claim))
+                [(connection.has_fixed_snapshot, _)] = await (
+                    await cursor.set_result(-1)
+                ).fetchall()
                 return connection
 
-    def commit(self, connection: psycopg.Connection[Any], worker_id: int, report: Report) -> None:
+    def commit(self, connection: GuardedSync, worker_id: int, report: Report) -> None:
         with self._committing(connection, worker_id, report) as statement:
             psycopg.Cursor(connection).execute(statement, prepare=False)
 
-    async def commit_async(
-        self, connection: psycopg.AsyncConnection[Any], worker_id: int, report: Report
-    ) -> None:
+    async def commit_async(self, connection: GuardedAsync, worker_id: int, report: Report) -> None:
         with self._committing(connection, worker_id, report) as statement:
             await psycopg.AsyncCursor(connection).execute(statement, prepare=False)
 
@@ -156,6 +134,15 @@ class Transactions:
             for connection in self._in_use:
                 sever(connection)
 
+    def disconnect(self, connection: AnyConnection) -> None:
+        """From any thread. Does nothing once the connection's attempt has ended."""
+        with self._lock:
+            if connection in self._in_use:
+                sever(connection)
+
+    def _options(self) -> dict[str, Any]:
+        return connection_options(self._conninfo, "dtpg transaction")
+
     def _take(self, kind: type[Guarded]) -> Guarded | None:
         with self._lock:
             return kind(self._idle.pop()[0]) if self._idle else None
@@ -174,6 +161,8 @@ class Transactions:
     def _beginning(self, connection: AnyConnection, is_new: bool) -> Iterator[None]:
         """Swallows the failure of a connection that had died while it was idle."""
         connection.prepare_threshold = None
+        if is_new:
+            forks.keep_from_children(connection.pgconn)
         with self._lock:
             self._in_use.add(connection)
         try:
@@ -190,10 +179,14 @@ class Transactions:
 
     @contextlib.contextmanager
     def _committing(
-        self, connection: AnyConnection, worker_id: int, report: Report
+        self, connection: GuardedConnection, worker_id: int, report: Report
     ) -> Iterator[sql.Composed]:
+        if (
+            connection.refusal is not None
+        ):  # the code caught it, but meant to undo or keep something
+            raise connection.refusal
         if connection.closed and not connection.broken:
-            raise _misuse("close its connection")
+            raise misuse("close its connection")
         if connection.info.transaction_status is pq.TransactionStatus.INERROR:
             raise TransactionError(
                 "The activity caught a database error and went on, but its transaction had failed. "
@@ -204,7 +197,7 @@ class Transactions:
             with Deadline(connection, time_for(len(body), self._timeout)):
                 yield _COMMIT.format(worker_id, body, _RESET.format(_lock_down(connection)))
         except psycopg.errors.InvalidCursorName:
-            raise _misuse("end its transaction") from None
+            raise misuse("end its transaction") from None
         except psycopg.Error as error:
             translated = translate(error)
             # A deferred constraint or a serialization failure is the activity's own error.
@@ -228,18 +221,13 @@ class Transactions:
                 pgconn.finish()
 
 
+def _begin(worker_id: int, claim: Report) -> bytes:
+    return _BEGIN % (worker_id, claim.key, claim.execution, claim.task, claim.token)
+
+
 def _lock_down(connection: AnyConnection) -> sql.Composed:
     return _LOCK_DOWN.format(connection.info.backend_pid)
 
 
 def _roll_back(connection: AnyConnection) -> sql.Composed:
     return sql.SQL("rollback; {}").format(_RESET.format(_lock_down(connection)))
-
-
-def own_fault_in(error: BaseException) -> DtpgError | None:
-    """Return the clear error for what the guards above made an activity's own statement raise."""
-    if isinstance(error, psycopg.Error) and error.sqlstate == "DT425":
-        return _misuse("commit")
-    if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
-        return _misuse("end its transaction")
-    return None

@@ -4,17 +4,24 @@ import asyncio
 import contextlib
 import contextvars
 import inspect
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dtpg.model import tracing
 from dtpg.model.failures import decode_failure
 from dtpg.model.leases import Lease
+from dtpg.store import forks
+from dtpg.store.attempts import Stuck, lost_claims
 from dtpg.store.session import Session
+from dtpg.worker import django_connections
 from dtpg.worker.attempts import ActivityContext, Attempt
-from dtpg.worker.executors import EventLoop, Threads
+from dtpg.worker.executors import EventLoop, Threads, offloaded
+from dtpg.worker.stale import StaleTransactions
+from dtpg.worker.stuck import StuckReporter, stuck_activities
 from dtpg.worker.transactional import Transactional
 
 if TYPE_CHECKING:
@@ -26,15 +33,17 @@ _UNTRACED = contextlib.nullcontext()
 class Activities(ABC):
     def __init__(self) -> None:
         self.held: dict[Attempt, None] = {}
-        """Each takes a slot."""
+        """Each takes a slot until its code has ended, also if that cannot be stopped."""
         self.in_transactions: set[Attempt] = set()
         """Each takes a connection."""
+        self._stale_transactions = StaleTransactions()
 
     @abstractmethod
     def start(self, attempts: list[Attempt]) -> None: ...
 
-    def after_beat(self, session: Session, lease: Lease) -> None:  # noqa: B027
-        """Called from the heartbeat's thread, with its connection."""
+    def after_beat(self, session: Session, lease: Lease) -> None:
+        """Called after each heartbeat, with its connection."""
+        self._stale_transactions.end_if_due(session, self.in_transactions.copy())
 
     def running(self) -> list[Attempt]:
         """Safe from any thread."""
@@ -49,11 +58,13 @@ class LocalActivities(Activities):
         transactional: Transactional,
         resources: Mapping[int, object],
         on_finished: Callable[[Attempt], object],
+        stuck_entities: Callable[[], list[Stuck]],
     ) -> None:
         super().__init__()
         self._threads, self._event_loop = threads, event_loop
         self._transactional, self._resources = transactional, resources
-        self._on_finished = on_finished
+        self._on_finished, self._pid = on_finished, os.getpid()
+        self._stuck_entities, self._stuck_reporter = stuck_entities, StuckReporter()
 
     def start(self, attempts: list[Attempt]) -> None:
         jobs: list[Callable[[], object]] = []
@@ -72,47 +83,83 @@ class LocalActivities(Activities):
         if coroutines:
             self._event_loop.spawn(coroutines)
 
+    def after_beat(self, session: Session, lease: Lease) -> None:
+        self._release_stale_connections(session, lease)
+        super().after_beat(session, lease)
+        stuck = stuck_activities(self.running(), self._event_loop) + self._stuck_entities()
+        self._stuck_reporter.report(session, lease, stuck)
+
+    def _release_stale_connections(self, session: Session, lease: Lease) -> None:
+        """A cancelled attempt that still has its claim may yet commit, and keeps its connection."""
+        if cancelled := [found for found in self.in_transactions.copy() if found.is_cancelled]:
+            for place in lost_claims(session, lease, [found.report() for found in cancelled]):
+                self._transactional.disconnect(cancelled[place])
+                self.in_transactions.discard(cancelled[place])
+                self._stale_transactions.expect()
+
     def _run(self, attempt: Attempt, tracer: "Tracer | None") -> None:
         with _UNTRACED if tracer is None else _traced(attempt, tracer):
             if attempt.hosted.is_transactional:
-                self._transactional.run(attempt, self._call)
+                django_connections.call(self._transactional.run, attempt, self._call)
             else:
-                self._call(attempt)
+                django_connections.call(self._call, attempt)
         self._finish(attempt)
 
     async def _run_async(self, attempt: Attempt, tracer: "Tracer | None") -> None:
         with _UNTRACED if tracer is None else _traced(attempt, tracer):
             if attempt.hosted.is_transactional:
-                await self._transactional.run_async(attempt, self._call_async)
+                await _with_its_threads(attempt, self._transact_async(attempt))
             else:
-                await self._call_async(attempt)
+                await _with_its_threads(attempt, self._call_async(attempt))
         self._finish(attempt)
+
+    async def _transact_async(self, attempt: Attempt) -> None:
+        await self._transactional.run_async(attempt, self._call_async)
+        self.in_transactions.discard(attempt)
 
     def _call(self, attempt: Attempt) -> None:
         if (arguments := self._arguments(attempt)) is not None:
             try:
                 result = attempt.hosted.code(*arguments)
                 if inspect.iscoroutine(result):  # an `async def` behind a plain wrapper
-                    result = self._event_loop.submit(result).result()
+                    awaiting = self._await(attempt, lambda: result)
+                    self._event_loop.submit(_with_its_threads(attempt, awaiting)).result()
+                    return
             except BaseException as error:
+                self._exit_if_forked(error)
                 attempt.raised(error)
             else:
+                self._exit_if_forked(None)
                 attempt.returned(result)
 
     async def _call_async(self, attempt: Attempt) -> None:
         if (arguments := self._arguments(attempt)) is not None:
-            try:
-                result = await attempt.hosted.code(*arguments)
-            except asyncio.CancelledError as error:
-                # An application that ends cancels every task on its loop. That is no failure.
-                if self._event_loop.is_ending():
-                    attempt.is_handed_back = True
-                else:
-                    attempt.raised(error)
-            except BaseException as error:
-                attempt.raised(error)
+            await self._await(attempt, attempt.hosted.code, *arguments)
+
+    async def _await(self, attempt: Attempt, code: Callable[..., Any], *arguments: object) -> None:
+        attempt.enter_task()
+        try:
+            result = await code(*arguments)
+        except asyncio.CancelledError as error:
+            # An application that ends cancels every task on its loop. That is no failure.
+            if self._event_loop.is_ending():
+                attempt.is_handed_back = True
+            elif attempt.is_cancelled:
+                attempt.stopped()
             else:
-                attempt.returned(result)
+                attempt.raised(error)
+        except BaseException as error:
+            self._exit_if_forked(error)
+            attempt.raised(error)
+        else:
+            self._exit_if_forked(None)
+            attempt.returned(result)
+        finally:
+            attempt.task = None
+
+    def _exit_if_forked(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            forks.exit_child(error)
 
     def _arguments(self, attempt: Attempt) -> tuple[ActivityContext, object] | None:
         hosted = attempt.hosted
@@ -128,6 +175,17 @@ class LocalActivities(Activities):
         attempt.item.input = None
         self.in_transactions.discard(attempt)
         self._on_finished(attempt)
+
+
+async def _with_its_threads(attempt: Attempt, work: Coroutine[Any, Any, None]) -> None:
+    """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
+    unfinished: set[Future[Any]] = set()
+    offloaded.set(unfinished)
+    await (django_connections.call_async(work) if django_connections.is_in_use() else work)
+    if unfinished and attempt.is_cancelled:
+        with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
+            waits = map(asyncio.wrap_future, unfinished.copy())
+            await asyncio.gather(*waits, return_exceptions=True)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,18 @@
 """One attempt at an activity, as the worker and as the activity's code see it."""
 
+import asyncio
+import contextlib
 import logging
+import time
 import uuid
 from datetime import datetime
 from typing import Any
 
 from dtpg.model import payloads
-from dtpg.model.errors import TransactionError
+from dtpg.model.errors import TaskCancelledError, TransactionError
 from dtpg.model.exchange import ClaimedActivity, Report, execution_id
 from dtpg.model.failures import encode_failure, is_retryable
-from dtpg.store.transactions import AnyConnection, own_fault_in
+from dtpg.store.guards import AnyConnection, own_fault_in
 from dtpg.worker.registry import Hosted
 
 logger = logging.getLogger("dtpg.activity")
@@ -19,19 +22,23 @@ class Attempt:
     """One claim of an activity, from its start until its outcome is recorded."""
 
     __slots__ = (
+        "_was_interrupted",
+        "cancelled_at",
         "claimed_at",
         "connection",
+        "defers_heartbeat",
         "heartbeat",
         "hosted",
-        "is_cancelled",
         "is_committed",
         "is_failed",
         "is_finished",
         "is_handed_back",
         "is_retryable",
+        "is_stopped",
         "item",
         "outcome",
         "saved_heartbeat",
+        "task",
         "token",
     )
 
@@ -41,20 +48,59 @@ class Attempt:
         self.hosted, self.item, self.token = hosted, item, token
         self.claimed_at = claimed_at
         self.connection: AnyConnection | None = None
-        self.is_committed = self.is_handed_back = False
-        self.is_cancelled = item.cancelled
-        self.is_finished = self.is_failed = self.is_retryable = False
+        self.is_committed = self.is_handed_back = self._was_interrupted = False
+        self.cancelled_at = time.monotonic() if item.cancelled else None
+        self.task: asyncio.Task[Any] | None = None
+        """Set only while it awaits the activity's own code, so that nothing else is interrupted."""
+        self.defers_heartbeat = False
+        """Whether its progress is saved only when it fails."""
+        self.is_finished = self.is_failed = self.is_retryable = self.is_stopped = False
         self.outcome: str | None = None
         self.heartbeat: str | None = None
         self.saved_heartbeat: str | None = None
 
     def report(self, payload: str | None = None) -> Report:
         item = self.item
-        return Report(item.key, item.execution, item.task, self.token, payload, self.is_retryable)
+        return Report(
+            item.key,
+            item.execution,
+            item.task,
+            self.token,
+            payload,
+            self.is_retryable,
+            self.is_stopped,
+        )
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.cancelled_at is not None
 
     def cancel(self) -> None:
-        """From any thread: its outcome is no longer wanted."""
-        self.is_cancelled = True
+        """From any thread: tell its code to stop, and interrupt it once if it is async."""
+        if self.cancelled_at is None:
+            self.cancelled_at = time.monotonic()
+            self._interrupt_soon()
+
+    def enter_task(self) -> None:
+        self.task = asyncio.current_task()
+        if self.cancelled_at is not None:
+            self._interrupt_soon()
+
+    def _interrupt_soon(self) -> None:
+        if (task := self.task) is not None:
+            with contextlib.suppress(RuntimeError):  # the application has closed its loop
+                task.get_loop().call_soon_threadsafe(self._interrupt)
+
+    def _interrupt(self) -> None:
+        if self.task is not None and not self._was_interrupted:
+            self._was_interrupted = True
+            self.task.cancel()
+
+    def stopped(self) -> None:
+        """Its code has let the interruption through, so its task reads as cancelled."""
+        error = TaskCancelledError(f'Activity "{self.hosted.name}" was cancelled while it ran.')
+        self.fail(error, retryable=False)
+        self.is_stopped = True
 
     def fail(self, error: BaseException, *, retryable: bool) -> None:
         self.is_failed, self.is_retryable = True, retryable
@@ -73,7 +119,8 @@ class Attempt:
 
     def returned(self, result: object) -> None:
         try:
-            self.outcome = payloads.encode(result, f'result of "{self.hosted.name}"')
+            what = f'result of "{self.hosted.name}"'
+            self.outcome = payloads.encode(result, what, self.hosted.result_annotation)
         except Exception as error:
             self.raised(error, retryable=False)  # it would do its work again, and fail again
 
@@ -125,7 +172,10 @@ class ActivityContext:
 
     def heartbeat(self, details: object = None) -> None:
         """Note progress, for a later attempt to resume from. It is saved about once a second."""
-        self._attempt.heartbeat = payloads.encode(details, "heartbeat's details")
+        attempt, encoded = self._attempt, payloads.encode(details, "heartbeat's details")
+        if attempt.defers_heartbeat:
+            attempt.saved_heartbeat = encoded
+        attempt.heartbeat = encoded
 
     @property
     def last_heartbeat(self) -> Any:

@@ -1,15 +1,24 @@
 """Where activities and entities run: threads made on demand, and one event loop."""
 
 import asyncio
+import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
+
+from dtpg.worker import django_connections
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 60.0
+
+offloaded: ContextVar[set[Future[Any]]] = ContextVar("offloaded")
+"""The unfinished calls that the current activity has made through `asyncio.to_thread`."""
 
 
 class Threads:
@@ -59,6 +68,7 @@ class Threads:
             while self._run_next():
                 pass
             if not self._rest(bell):
+                django_connections.close_all()
                 return
 
     def _run_next(self) -> bool:
@@ -85,6 +95,17 @@ class Threads:
         return bell.acquire()  # it rang just now
 
 
+class _Offloading(ThreadPoolExecutor):
+    """The default executor of the worker's own loop. Cancelling a task does not stop its thread."""
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future = super().submit(django_connections.call, partial(fn, *args, **kwargs))
+        if (unfinished := offloaded.get(None)) is not None:
+            unfinished.add(future)
+            future.add_done_callback(unfinished.discard)
+        return future
+
+
 class EventLoop:
     """The application's loop or, once something needs one, a loop in a thread of its own."""
 
@@ -96,6 +117,7 @@ class EventLoop:
         self._starting = threading.Lock()
         self._tasks: list[asyncio.Task[Any]] = []
         self._prune_at = 0
+        self._probed_at: float | None = None
 
     def spawn(self, coroutines: Sequence[Coroutine[Any, Any, object]]) -> None:
         loop = self._started()
@@ -106,6 +128,17 @@ class EventLoop:
 
     def is_ending(self) -> bool:
         return self._serving is not None and self._serving.cancelling() > 0
+
+    def probe(self) -> float | None:
+        """Ask the loop for a sign of life. Returns when it was asked, if it has yet to give one."""
+        if (probed_at := self._probed_at) is None and self._loop is not None:
+            self._probed_at = time.monotonic()
+            with contextlib.suppress(RuntimeError):  # the application has closed it
+                self._loop.call_soon_threadsafe(setattr, self, "_probed_at", None)
+        return probed_at
+
+    def running_task(self) -> asyncio.Task[Any] | None:
+        return None if self._loop is None else asyncio.current_task(self._loop)
 
     def cancel_spawned(self) -> None:
         """Cancel what still runs, and give it a second to unwind."""
@@ -142,6 +175,7 @@ class EventLoop:
         with self._starting:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
+                self._loop.set_default_executor(_Offloading(thread_name_prefix="asyncio"))
                 self._thread = threading.Thread(
                     target=_serve, args=[self._loop], name="dtpg-asyncio", daemon=True
                 )

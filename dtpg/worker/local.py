@@ -36,6 +36,8 @@ class LocalLoop(Loop):
             self._outbox,
             lambda hosted, identity, claim: Execution(hosted.orchestrate, identity, claim.payload),
         )
-        self._entities = LocalEntities(threads, self._outbox, self._post)
-        self.activities = LocalActivities(threads, event_loop, transactional, resources, self._post)
+        self._entities = entities = LocalEntities(threads, self._outbox, self._post)
+        self.activities = LocalActivities(
+            threads, event_loop, transactional, resources, self._post, entities.stuck
+        )
         self.turns = LocalTurns(self._instances, self._admission, self._post, turn_warning)

@@ -7,7 +7,8 @@ from collections.abc import Awaitable, Callable
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError, LoginRefusedError
 from dtpg.store.errors import LeaseLostError
-from dtpg.store.transactions import AnyConnection, Transactions
+from dtpg.store.guards import GuardedConnection
+from dtpg.store.transactions import Transactions
 from dtpg.worker.attempts import Attempt
 
 logger = logging.getLogger("dtpg.activity")
@@ -28,10 +29,11 @@ class Transactional:
 
     def run(self, attempt: Attempt, call: Callable[[Attempt], None]) -> None:
         try:
-            attempt.connection = connection = self._transactions.begin()
+            connection = self._transactions.begin(self._worker_id(), attempt.report())
         except DtpgError as error:
             time.sleep(self._could_not_begin(attempt, error))
             return
+        _lend(connection, attempt)
         try:
             call(attempt)
             if self._may_commit(attempt, connection):
@@ -46,10 +48,11 @@ class Transactional:
 
     async def run_async(self, attempt: Attempt, call: Callable[[Attempt], Awaitable[None]]) -> None:
         try:
-            attempt.connection = connection = await self._transactions.begin_async()
+            connection = await self._transactions.begin_async(self._worker_id(), attempt.report())
         except DtpgError as error:
             await asyncio.sleep(self._could_not_begin(attempt, error))
             return
+        _lend(connection, attempt)
         try:
             await call(attempt)
             if self._may_commit(attempt, connection):
@@ -62,6 +65,11 @@ class Transactional:
             attempt.connection = None
             await self._transactions.end_async(connection, is_committed=attempt.is_committed)
 
+    def disconnect(self, attempt: Attempt) -> None:
+        """From any thread: take a stale attempt's connection away from its code."""
+        if (connection := attempt.connection) is not None:
+            self._transactions.disconnect(connection)
+
     def _could_not_begin(self, attempt: Attempt, error: DtpgError) -> float:
         """Returns how long to wait, so that an outage does not become a busy loop."""
         if not isinstance(error, DatabaseUnavailableError | LoginRefusedError):
@@ -73,7 +81,7 @@ class Transactional:
             logger.warning('Activity "%s" waits for a connection. %s', attempt.hosted.name, error)
         return _PAUSE_SECONDS
 
-    def _may_commit(self, attempt: Attempt, connection: AnyConnection) -> bool:
+    def _may_commit(self, attempt: Attempt, connection: GuardedConnection) -> bool:
         if connection.broken:
             self._lost(attempt, DatabaseUnavailableError("The activity lost its connection."))
         return not (connection.broken or attempt.is_failed or attempt.is_handed_back)
@@ -97,3 +105,9 @@ class Transactional:
             attempt.is_handed_back = True
         elif not attempt.is_failed:
             attempt.raised(error)
+
+
+def _lend(connection: GuardedConnection, attempt: Attempt) -> None:
+    attempt.connection = connection
+    # Saving progress changes the work item, which such a transaction could then not delete.
+    attempt.defers_heartbeat = connection.has_fixed_snapshot

@@ -10,9 +10,11 @@ create table dtpg.former_routines as
 select oid as routine, proname as name, proowner as owner, proacl as rights
 from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
+        'count_routes',
         'current_routes',
         'is_new_request',
         'make_way_for_sdk',
+        'read_backlog',
         'read_mail',
         'reconcile',
         'resolve_taken_id',
@@ -172,6 +174,20 @@ update dtpg.work_items w
    set input = 'null'
   from dtpg.orchestrations o
  where w.kind = 'activity' and w.input is null and o.key = w.key and o.sdk is not true;
+
+-- migrations/changes/0002/stuck.sql
+
+create table dtpg.stuck_work (
+    worker_id integer not null references dtpg.leases on delete cascade,
+    kind dtpg.kind not null,
+    since timestamptz not null,
+    name text collate "C" not null,
+    version text collate "C" not null,
+    instance_id text not null,
+    reason text not null                   -- see `StuckWork` in dtpg/model/states.py
+);
+
+create index stuck_work_by_worker on dtpg.stuck_work (worker_id);
 
 -- sql/tables/0_clock.sql
 
@@ -379,9 +395,14 @@ declare
     v_claim record;
     v_messages dtpg.message[] := '{}';
 begin
-    for v_claim in select * from dtpg.valid_claims(p_lease.worker_id, p_failures) c where c.task <> 0 loop
+    for v_claim in
+        -- An activity that stopped because it was asked to is cancelled, and has not failed.
+        select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(f)) c
+        where c.task <> 0
+    loop
         v_messages := v_messages || dtpg.fail_attempt(
-            v_claim.item, 'failed', v_claim.payload, v_claim.retryable, p_lease.name);
+            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_lease.name);
     end loop;
     return dtpg.deliver(v_messages);
 end $$;
@@ -478,7 +499,7 @@ end $$;
 create or replace function dtpg.count_routes(p_cap integer) returns table (
     kind text, name text, version text, pending bigint, running bigint,
     oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
-    limited bigint, other_engine bigint
+    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz
 ) language plpgsql stable as $$
 #variable_conflict use_column
 declare
@@ -486,7 +507,8 @@ declare
 begin
     return query
     with parts as (
-        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since
+        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since,
+               null::timestamptz as stuck_since
         from dtpg.queue_heads() h, lateral (
             select count(*) as pending, min(ready_at) as since from (
                 select ready_at from dtpg.work_items
@@ -496,15 +518,17 @@ begin
         union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
         select kind, name, version, lane, (not is_running)::integer, is_running::integer,
-               case when not is_running then since end
+               case when not is_running then since end, null
         from (select *, coalesce(worker_id = any (v_live), false) as is_running
               from dtpg.work where not is_queued) w
         union all
-        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null
+        select kind, name, version, 0, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
+        union all
+        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null, null
         from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
     counted as (
         select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
-               min(since) as oldest_pending_at,
+               min(since) as oldest_pending_at, count(stuck_since) as stuck, min(stuck_since) as stuck_since,
                sum(pending * (lane = 0)::integer)::bigint as in_lane_0,
                sum(pending * (lane = 1)::integer)::bigint as in_lane_1,
                sum(pending * (lane = 2)::integer)::bigint as in_lane_2
@@ -518,7 +542,8 @@ begin
                        - dtpg.room_for(c.kind, c.name)),
            case when c.kind <> 'orchestration' or l.live_workers = 0 then 0
                 when l.live_sdk_workers = 0 then c.in_lane_1
-                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end
+                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end,
+           c.stuck, c.stuck_since
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
                count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,
@@ -4269,6 +4294,103 @@ begin
 end $$;
 comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';
 
+-- sql/functions/stale_transactions.sql
+
+-- A transactional activity's transaction is stale once its claim is gone. It can no longer commit,
+-- but it keeps its locks, and its worker may be hung or frozen. So any worker ends its backend.
+
+create or replace function dtpg.claim_hash(p_key bigint, p_execution integer, p_task integer, p_token bigint)
+returns integer language sql immutable
+return hashtext(p_key::text || ' ' || p_execution::text || ' ' || p_task::text || ' ' || p_token::text);
+
+-- Says whose the transaction is, by locks that nobody waits for. Unlike a process id or a setting,
+-- they end with it, also behind a pooler, and the activity's code cannot drop them.
+create or replace function dtpg.mark_transaction(
+    p_worker_id integer, p_key bigint, p_execution integer, p_task integer, p_token bigint
+) returns void language plpgsql security definer as $$
+begin
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg transaction'), p_worker_id),
+            pg_advisory_xact_lock_shared(hashtext('dtpg claim'), dtpg.claim_hash(p_key, p_execution, p_task, p_token));
+end $$;
+
+create or replace function dtpg.marked_transactions() returns table (pid integer, worker_id integer, claim integer)
+language sql as $$
+    select pid, max(objid::integer) filter (where classid = hashtext('dtpg transaction')::oid),
+           max(objid::integer) filter (where classid = hashtext('dtpg claim')::oid)
+    from pg_locks
+    where locktype = 'advisory' and objsubid = 2 and granted and pid is not null
+      and classid in (hashtext('dtpg transaction')::oid, hashtext('dtpg claim')::oid)
+      and database = (select oid from pg_database where datname = current_database())
+    group by pid having count(distinct classid) = 2
+$$;
+
+-- The backends of the stale transactions. None can go on to other work until the caller commits:
+-- the message that ends such a transaction then waits for the lock 'dtpg ending'.
+create or replace function dtpg.lock_stale_transactions() returns setof integer language plpgsql as $$
+declare
+    v_marked record;
+begin
+    for v_marked in select * from dtpg.marked_transactions() loop
+        -- A statement of its own, so that its snapshot has every claim that was marked by then.
+        continue when exists (
+            select from dtpg.work_items
+            where worker_id = v_marked.worker_id
+              and dtpg.claim_hash(key, execution, task, token) = v_marked.claim);
+        continue when not pg_try_advisory_xact_lock(hashtext('dtpg ending'), v_marked.pid);
+        if exists (select from dtpg.marked_transactions() m
+                   where m.pid = v_marked.pid and m.claim = v_marked.claim) then
+            return next v_marked.pid;
+        end if;
+    end loop;
+end $$;
+
+-- Returns the backends that the schema's owner has no right to end.
+create or replace function dtpg.end_stale_as_owner() returns setof integer language plpgsql security definer as $$
+declare
+    v_pid integer;
+begin
+    for v_pid in select dtpg.lock_stale_transactions() loop
+        begin
+            perform pg_terminate_backend(v_pid);
+        exception when insufficient_privilege then
+            return next v_pid;
+        end;
+    end loop;
+end $$;
+
+-- Runs with the worker's own rights, since a role may always end its own backends. Returns those
+-- that neither role may end.
+create or replace function dtpg.end_stale_transactions() returns setof integer language plpgsql as $$
+declare
+    v_pid integer;
+begin
+    for v_pid in select dtpg.end_stale_as_owner() loop
+        begin
+            perform pg_terminate_backend(v_pid);
+        exception when insufficient_privilege then
+            return next v_pid;
+        end;
+    end loop;
+end $$;
+
+-- Of these claims, the places in the list, from 0, of those that are no longer the worker's.
+create or replace function dtpg.lost_claims(p_worker_id integer, p_claims jsonb) returns setof integer
+language plpgsql security definer as $$
+begin
+    return query
+    select c.place::integer - 1 from jsonb_array_elements(p_claims) with ordinality c (claim, place)
+    where not exists (select from dtpg.valid_claims(p_worker_id, jsonb_build_array(c.claim)));
+end $$;
+
+-- For `dtpg doctor`: open transactions whose worker's lease has ended.
+create or replace function dtpg.unended_transactions() returns json language plpgsql as $$
+begin
+    return (
+        select coalesce(json_agg(json_build_object('pid', m.pid, 'role', a.usename) order by m.pid), '[]')
+        from dtpg.marked_transactions() m join pg_stat_activity a using (pid)
+        where not exists (select from dtpg.leases l where l.worker_id = m.worker_id));
+end $$;
+
 -- sql/functions/starting.sql
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
@@ -4392,6 +4514,36 @@ begin
     return instance_id;
 end $$;
 comment on function dtpg.start_orchestration is 'Starts an orchestration, and returns its instance id.';
+
+-- sql/functions/stuck.sql
+
+-- Only a worker can know which of its slots are held by code that it cannot stop, so it reports them.
+
+-- Replaces the worker's last report. p_stuck is a list of `Stuck` of dtpg/store/attempts.py.
+create or replace function dtpg.report_stuck(p_worker_id integer, p_stuck jsonb) returns void
+language plpgsql security definer as $$
+begin
+    delete from dtpg.stuck_work where worker_id = p_worker_id;
+    insert into dtpg.stuck_work (worker_id, kind, since, name, version, instance_id, reason)
+    select l.worker_id, s.kind, dtpg.now() - make_interval(secs => s.seconds), s.name, s.version,
+           s.instance_id, s.reason
+    from (select worker_id from dtpg.leases where worker_id = p_worker_id for key share) l,
+         jsonb_to_recordset(p_stuck)
+             s (kind dtpg.kind, name text, version text, instance_id text, reason text, seconds float8);
+end $$;
+
+-- For `dtpg doctor`: the hundred oldest groups of stuck code, each with its oldest instance.
+create or replace function dtpg.stuck_routes() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(g), '[]') from (
+            select s.kind, s.name, s.version, s.reason, l.name as worker, count(*) as count,
+                   min(s.since) as since, (array_agg(s.instance_id order by s.since))[1] as instance_id
+            from dtpg.stuck_work s join dtpg.leases l using (worker_id)
+            where dtpg.is_live(l.seen_at)
+            group by s.kind, s.name, s.version, s.reason, l.name
+            order by min(s.since) limit 100) g);
+end $$;
 
 -- sql/functions/ticks.sql
 
@@ -4761,12 +4913,12 @@ select 'orchestration', name, version, next_at, null, 2, false from dtpg.timetab
 create or replace function dtpg.read_backlog() returns table (
     kind text, name text, version text, pending bigint, running bigint,
     oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
-    limited bigint, other_engine bigint
+    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz
 ) language sql stable security definer as 'select * from dtpg.count_routes(null)';
 
 create or replace view dtpg.backlog as
 select kind, name collate "C" as name, version collate "C" as version, pending, running,
-       oldest_pending_at, live_workers, last_worker_seen_at, limited, other_engine
+       oldest_pending_at, live_workers, last_worker_seen_at, limited, other_engine, stuck, stuck_since
 from dtpg.read_backlog();
 comment on view dtpg.backlog is 'Pending and running work, and live workers, for each route.';
 
@@ -4776,7 +4928,11 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        (select coalesce(jsonb_agg(f order by f.kind, f.name), '[]') from dtpg.filters_of(l.filters) f)
            as filters,
        (select count(*) from dtpg.work_items w where w.worker_id = l.worker_id) as running,
-       l.listening, l.sdk
+       l.listening, l.sdk,
+       (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
+            select kind, name, nullif(version, '') as version, instance_id, reason, since
+            from dtpg.stuck_work where worker_id = l.worker_id) s) as stuck,
+       l.busy_since
 from dtpg.leases l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
 

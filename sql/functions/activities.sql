@@ -21,9 +21,14 @@ declare
     v_claim record;
     v_messages dtpg.message[] := '{}';
 begin
-    for v_claim in select * from dtpg.valid_claims(p_lease.worker_id, p_failures) c where c.task <> 0 loop
+    for v_claim in
+        -- An activity that stopped because it was asked to is cancelled, and has not failed.
+        select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(f)) c
+        where c.task <> 0
+    loop
         v_messages := v_messages || dtpg.fail_attempt(
-            v_claim.item, 'failed', v_claim.payload, v_claim.retryable, p_lease.name);
+            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_lease.name);
     end loop;
     return dtpg.deliver(v_messages);
 end $$;

@@ -3,7 +3,7 @@
 create function dtpg.count_routes(p_cap integer) returns table (
     kind text, name text, version text, pending bigint, running bigint,
     oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
-    limited bigint, other_engine bigint
+    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz
 ) language plpgsql stable as $$
 #variable_conflict use_column
 declare
@@ -11,7 +11,8 @@ declare
 begin
     return query
     with parts as (
-        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since
+        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since,
+               null::timestamptz as stuck_since
         from dtpg.queue_heads() h, lateral (
             select count(*) as pending, min(ready_at) as since from (
                 select ready_at from dtpg.work_items
@@ -21,15 +22,17 @@ begin
         union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
         select kind, name, version, lane, (not is_running)::integer, is_running::integer,
-               case when not is_running then since end
+               case when not is_running then since end, null
         from (select *, coalesce(worker_id = any (v_live), false) as is_running
               from dtpg.work where not is_queued) w
         union all
-        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null
+        select kind, name, version, 0, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
+        union all
+        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null, null
         from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
     counted as (
         select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
-               min(since) as oldest_pending_at,
+               min(since) as oldest_pending_at, count(stuck_since) as stuck, min(stuck_since) as stuck_since,
                sum(pending * (lane = 0)::integer)::bigint as in_lane_0,
                sum(pending * (lane = 1)::integer)::bigint as in_lane_1,
                sum(pending * (lane = 2)::integer)::bigint as in_lane_2
@@ -43,7 +46,8 @@ begin
                        - dtpg.room_for(c.kind, c.name)),
            case when c.kind <> 'orchestration' or l.live_workers = 0 then 0
                 when l.live_sdk_workers = 0 then c.in_lane_1
-                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end
+                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end,
+           c.stuck, c.stuck_since
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
                count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,

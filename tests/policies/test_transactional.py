@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import psycopg
 import pytest
+from psycopg import ClientCursor, sql
 from psycopg.rows import dict_row
 
 import dtpg
@@ -15,6 +16,7 @@ from tests.support.programs import eventually
 
 RETRY = dtpg.RetryPolicy(first_retry_interval=timedelta(milliseconds=1), max_number_of_attempts=3)
 WRITE = "insert into ledger values (1)"
+ANEW = f"rollback; begin read write; {WRITE}; commit"
 CONNECTIONS = """from pg_stat_activity
                  where application_name = 'dtpg transaction' and datname = current_database()"""
 
@@ -138,7 +140,7 @@ def test_a_worker_that_is_killed_or_loses_its_lease_commits_nothing(hub, fleet, 
 
 def swallowing(statement):
     def misuse(connection):
-        with contextlib.suppress(psycopg.Error):
+        with contextlib.suppress(Exception):
             connection.execute(statement)
 
     return misuse
@@ -155,20 +157,28 @@ MISUSES = {
     "rollback, then a write": lambda c: (c.execute("rollback"), c.execute(WRITE)),
     "rollback and a write": lambda connection: connection.execute(f"rollback; {WRITE}"),
     "rollback and chain": lambda c: (c.execute("rollback and chain"), c.execute(WRITE)),
+    "commit and a write": lambda connection: connection.execute(f"commit; {WRITE}"),
+    "end and a write": lambda connection: connection.execute(f"close all; end; {WRITE}"),
+    "abort and a write": lambda connection: connection.execute(f"/**/ABORT; {WRITE}".encode()),
+    "a transaction of its own": lambda c: c.execute(ANEW),
+    "composed": lambda c: c.cursor().execute(sql.SQL("{}").format(sql.SQL(ANEW))),
+    "in a copy": lambda c: c.cursor().copy(f"{ANEW}; copy ledger to stdout").__enter__(),
+    "by another factory": lambda c: (setattr(c, "cursor_factory", ClientCursor), c.execute(ANEW)),
+    "commit on a cursor made by hand": lambda c: ClientCursor(c).execute(f"commit; {WRITE}"),
+    "rollback on a cursor made by hand": lambda c: ClientCursor(c).execute("rollback"),
+    "a swallowed rollback": swallowing("rollback"),
     "a swallowed commit": swallowing("commit"),
     "a swallowed error": swallowing("select 1 / 0"),
 }
 
 
-def test_code_that_ends_its_own_transaction_gets_a_clear_error_and_writes_nothing(hub, request):
+def test_code_that_ends_its_own_transaction_gets_a_clear_error_and_writes_nothing(hub):
     def pay(ctx, misuse):
         ctx.connection.execute(WRITE)
         MISUSES[misuse](ctx.connection)
 
     serve(hub, pay)
     for misuse in MISUSES:
-        if misuse == "rollback and a write" and request.config.option.pooler:
-            continue  # the guide states this limit
         assert failure_of(hub, hub.start(once, misuse)).is_caused_by(dtpg.TransactionError), misuse
         assert ledger(hub) == [], misuse
 
@@ -181,9 +191,46 @@ def test_async_code_that_ends_its_own_transaction_gets_the_same_error(hub):
         await MISUSES[misuse](ctx.connection)
 
     serve(hub, pay)
-    for misuse in ("commit()", "rollback()", "close()", "with", "commit", "rollback"):
+    for misuse in ("commit()", "rollback()", "close()", "with", "commit", "rollback", "composed"):
         assert failure_of(hub, hub.start(once, misuse)).is_caused_by(dtpg.TransactionError), misuse
     assert ledger(hub) == []
+
+
+def test_behind_a_pooler_a_misuse_leaves_no_write_and_nothing_on_any_session(
+    hub, direct_url, pooled
+):
+    def pay(ctx, misuse):
+        ctx.connection.execute("select pg_advisory_lock(1); prepare mine as select")
+        MISUSES[misuse](ctx.connection)
+
+    serve(hub, pay, url := pooled(direct_url))
+    misuses = ["rollback", "rollback and a write", "a transaction of its own", "end and a write"]
+    for instance_id in hub.client.schedule_many(once, misuses):
+        assert failure_of(hub, instance_id).is_caused_by(dtpg.TransactionError)
+    assert ledger(hub) == []
+    with psycopg.connect(url, autocommit=True, prepare_threshold=None) as other:
+        left = """select current_setting('transaction_read_only'), pg_try_advisory_xact_lock(1),
+                         exists (select from pg_prepared_statements)"""
+        # The pooler takes its sessions in turn.
+        assert {other.execute(left).fetchone() for _ in range(20)} == {("off", True, False)}
+
+
+def test_progress_does_not_fail_the_commit_above_read_committed(hub, direct_url):
+    def pay(ctx, _):
+        ctx.connection.execute(WRITE)
+        ctx.heartbeat(ctx.attempt)
+        if ctx.attempt == 1:
+            raise ConnectionError
+        beats = set()
+        eventually(
+            lambda: beats.add(hub.value("select seen_at from dtpg.leases")) or len(beats) > 2
+        )
+        return [ctx.attempt, ctx.last_heartbeat]
+
+    database = hub.value("select current_database()")
+    hub.rows(f"alter database {database} set default_transaction_isolation = 'repeatable read'")
+    serve(hub, pay, direct_url)
+    assert (hub.output(hub.start(retried)), ledger(hub)) == ([2, 1], [1])
 
 
 def test_a_savepoint_undoes_a_part_and_any_text_is_a_result(hub):
