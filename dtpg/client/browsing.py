@@ -37,7 +37,7 @@ class Excerpt(msgspec.Struct):
         return len(self.text.encode()) < self.size
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Route(RouteBacklog):
     hosts: list[str]
     """The worker names that have declared it."""
