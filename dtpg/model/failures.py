@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from dtpg.model.errors import DtpgError, LimitExceededError, NonRetryableError, 
 from dtpg.model.limits import storable_text
 
 _LONGEST_CHAIN = 10
+_REPEATED_TEXT = 200
 _MOST_LISTED = 20
 _LONGEST_LISTED = 1000
 _PERMANENT = (NonRetryableError, PayloadError, LimitExceededError)
@@ -167,13 +168,21 @@ def encode_failure(error: BaseException) -> str:
 decode_failure = msgspec.json.Decoder(FailureDetails).decode
 
 
-def _cut(details: FailureDetails | None, levels: int) -> FailureDetails | None:
-    if details is None or levels <= 0:
+def _cut(details: FailureDetails, levels: int) -> FailureDetails | None:
+    """Shorten a chain that is too long to its outermost levels and its root cause."""
+    chain = [details]
+    while (inner := chain[-1].inner_failure) is not None:
+        chain.append(inner)
+    if len(chain) <= levels:
+        return details
+    if levels <= 0:
         return None
-    inner = _cut(details.inner_failure, levels - 1)
-    return FailureDetails(
-        details.message, details.error_type, details.stack_trace, inner, details.properties
-    )
+    kept = chain[-1]
+    for link in reversed(chain[: levels - 1]):
+        # Each level's message repeats the next one's, which would make every level large.
+        message = storable_text(link.message, _REPEATED_TEXT)
+        kept = replace(link, message=message, inner_failure=kept)
+    return kept
 
 
 def _type_name(error_type: type) -> str:

@@ -3,6 +3,8 @@
 import contextlib
 import inspect
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 
@@ -16,17 +18,15 @@ _Identity = tuple[int, int]
 """Of a function and of the object that it is bound to. A method is a new object at each look-up."""
 
 
-class _Holder(NamedTuple):
-    """The code that was last registered under a name."""
+CodeNamed = Callable[[str, str], list[object]]
+"""Gives the code that one worker hosts under a kind and a name."""
 
-    identity: _Identity
-    own_name: str | None
-    wrapped: list[_Identity]
-
+own_worker: ContextVar[CodeNamed] = ContextVar("own_worker")
+"""Set for an orchestrator, whose calls must not depend on other workers in the process."""
+running_workers: list[CodeNamed] = []
 
 # Nothing is noted on the function itself: wrappers copy its attributes, and objects share it.
 _targets: dict[int, dict[int, set[tuple[str, Target]]]] = {}
-_holders: dict[tuple[str, str], _Holder] = {}
 _kept: list[object] = []
 """What has no weak references is kept alive, or other code could get its id."""
 
@@ -39,17 +39,12 @@ def remember(kind: str, code: object, target: Target) -> None:
         except TypeError:
             _kept.append(part)
     _targets.setdefault(function, {}).setdefault(owner, set()).add((kind, target))
-    wrapped = [_identity(inner) for inner in _wrapped_by(code)]
-    _holders[kind, target.name] = _Holder(identity, getattr(code, "__name__", None), wrapped)
 
 
 def _forget(identity: _Identity) -> None:
     function, owner = identity
     owners = _targets.get(function, {})
-    for kind, target in owners.pop(owner, ()):
-        holder = _holders.get((kind, target.name))
-        if holder is not None and holder.identity == identity:
-            _holders.pop((kind, target.name), None)
+    owners.pop(owner, None)
     if not owners:
         _targets.pop(function, None)
 
@@ -58,21 +53,21 @@ def targets_of(kind: str | None, code: object) -> set[Target]:
     """Return what the code is registered as. A method of a class stands for any object."""
     function, owner = _identity(code)
     owners = _targets.get(function, {})
-    found = owners.get(owner) or (set().union(*owners.values()) if not owner else ())
+    found = owners.get(owner) or (() if owner else set().union(*list(owners.values())))
     return {target for its_kind, target in found if kind is None or its_kind == kind}
 
 
 def mix_up(kind: str, code: object, name: str) -> str | None:
     """Say why the own name of unregistered code would lead to other code, if it would."""
-    holder = _holders.get((kind, name))
-    if holder is not None and _identity(code) in holder.wrapped:
+    own = own_worker.get(None)
+    workers = [own] if own else list(running_workers)
+    holders = [found for code_named in workers for found in code_named(kind, name)]
+    if any(_identity(code) in map(_identity, _wrapped_by(holder)) for holder in holders):
         return None
     if any(targets_of(kind, inner) for inner in _wrapped_by(code)):
         return "the function that it wraps is, and would run without it. Register the wrapper"
-    if targets_of(kind, getattr(code, "__func__", None)):
-        return "the same method of another object or class is. Register this one too"
     # Code that was given this name, and has another of its own, stands in on purpose.
-    if holder is not None and holder.own_name == name:
+    if any(getattr(holder, "__name__", None) == name for holder in holders):
         return "other code of that name is. Register this under another name"
     return None
 
@@ -83,6 +78,8 @@ def _identity(code: object) -> _Identity:
 
 def _wrapped_by(code: Any) -> list[object]:
     layers: list[object] = []
+    if not hasattr(code, "__wrapped__"):
+        return layers
     with contextlib.suppress(ValueError):  # it wraps itself
         layers.append(inspect.unwrap(code, stop=layers.append))
     return layers[1:]

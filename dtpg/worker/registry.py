@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,8 @@ class Hosted:
     input_type: Any = Any
     """Where an ActivityRef gives one."""
     is_transactional: bool = False
+    code_named: registrations.CodeNamed = lambda _kind, _name: []
+    """That of the worker that hosts it."""
 
     @cached_property
     def is_async(self) -> bool:
@@ -58,6 +61,7 @@ class Hosted:
         return operate_with(self.code)
 
     def orchestrate(self, execution: Execution) -> object:
+        registrations.own_worker.set(self.code_named)
         journal = execution.journal
         what = f'input of "{self.name}"'
         value = journal.decode(self.decode_input, execution.input, what, journal.index)
@@ -86,9 +90,22 @@ class Registry:
                 f'The {hosted.kind} "{hosted.name}" is already registered{version}.'
             )
         versions[hosted.version] = hosted
+        hosted.code_named = self._code_named
         if hosted.kind != "entity":
             target = registrations.Target(hosted.name, hosted.version)
             registrations.remember(hosted.kind, hosted.code, target)
+
+    def _code_named(self, kind: Any, name: str) -> list[object]:
+        return [hosted.code for hosted in self._hosted.get((kind, name), {}).values()]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """While the worker runs, a client's start by function is checked against its code."""
+        registrations.running_workers.append(self._code_named)
+        try:
+            yield
+        finally:
+            registrations.running_workers.remove(self._code_named)
 
     def lookup(self, kind: Kind, name: str, version: str) -> Hosted | None:
         versions = self._hosted.get((kind, name), {})

@@ -72,19 +72,41 @@ def test_code_that_looks_alike_is_routed_apart_or_refused(pair):
     first, second = PAIRS[pair]()
     worker = dtpg.Worker()
     worker.add_activity(first)
-    with pytest.raises(dtpg.InvalidArgumentError, match="is not registered, but"):
+    refused = pytest.raises(dtpg.InvalidArgumentError, match="is not registered, but")
+    with worker._registry.running(), refused:
         routed(second)
     worker.add_activity(second, name="second")
     assert (routed(first), routed(second)) == (first.__name__, "second")
 
 
+def test_an_orchestrator_is_refused_only_by_the_code_of_its_own_worker(hub):
+    hosted, unhosted = made(), made()
+
+    async def flow(ctx, _):
+        await ctx.call_activity(unhosted)
+
+    async def elsewhere(ctx, _):
+        await ctx.call_activity(unhosted)
+
+    hub.serve(flow, activities=[hosted])
+    hub.serve(elsewhere)
+    assert "other code of that name" in hub.wait(hub.start(flow)).failure_details.message
+    assert hub.output(hub.start(elsewhere)) is None
+
+
+def test_a_worker_that_is_not_running_refuses_nothing():
+    worker = dtpg.Worker()
+    worker.add_activity(made())
+    assert routed(made()) == "price"
+
+
 def test_a_function_reaches_what_was_put_in_its_place_on_purpose():
     inner, wrapper = with_wrapper()
-    dtpg.Worker().add_activity(wrapper)
-    assert routed(inner) == "price"
-    fake = lambda ctx, cents: None  # noqa: E731
-    dtpg.Worker().add_activity(fake, name="price")
-    assert routed(made()) == "price"
+    for stand_in in (wrapper, lambda ctx, cents: None):
+        worker = dtpg.Worker()
+        worker.add_activity(stand_in, name="price")
+        with worker._registry.running():
+            assert routed(inner) == "price"
 
 
 def test_an_activity_and_an_orchestrator_of_one_function_keep_their_names():
