@@ -32,7 +32,7 @@ def sever(connection: psycopg.BaseConnection[Any]) -> None:
         duplicate.shutdown(socket.SHUT_RDWR)
 
 
-def _has_unread_answer(connection: psycopg.BaseConnection[Any]) -> bool:
+def _is_readable(connection: psycopg.BaseConnection[Any]) -> bool:
     with contextlib.suppress(OSError, psycopg.Error), selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         return bool(selector.select(0))
@@ -82,9 +82,15 @@ class _Watchdog:
                 if self._quiet_ticks > _QUIET_TICKS:
                     self._is_running = False
                     return
+                watched = list(self.watched)
+            # Outside the lock, since each look lets go of the GIL.
+            held_up = {deadline for deadline in watched if deadline.is_held_up()}
+            with self.lock:
                 for deadline, due in self.watched.items():
-                    if due < now:
-                        self.watched[deadline] = now + deadline.enforce()
+                    if deadline in held_up:
+                        self.watched[deadline] = now + deadline.seconds
+                    elif due < now:
+                        deadline.expire()
 
 
 _watchdog = _Watchdog()
@@ -105,27 +111,28 @@ def slowdown() -> float:
 class Deadline:
     """Severs the connection if the block still waits for the server after that many seconds."""
 
-    __slots__ = ("_connection", "_seconds", "has_expired")
+    __slots__ = ("_connection", "has_expired", "seconds")
 
     def __init__(self, connection: psycopg.BaseConnection[Any], seconds: float) -> None:
-        self._connection, self._seconds = connection, seconds
+        self._connection, self.seconds = connection, seconds
         self.has_expired = False
 
     def __enter__(self) -> None:
         with _watchdog.lock:
-            _watchdog.watched[self] = _watchdog.now() + self._seconds
+            _watchdog.watched[self] = _watchdog.now() + self.seconds
 
     def __exit__(self, *_: object) -> None:
         with _watchdog.lock:
             _watchdog.watched.pop(self, None)  # a forked child has forgotten it
 
-    def enforce(self) -> float:
-        """Returns how long to wait before enforcing it again."""
-        # An unread answer means that the caller is late, as when its event loop is blocked.
-        if not _has_unread_answer(self._connection):
-            self.has_expired = True
-            sever(self._connection)
-        return self._seconds
+    def is_held_up(self) -> bool:
+        """Whether the server has answered, and a blocked event loop has yet to read it."""
+        is_async = isinstance(self._connection, psycopg.AsyncConnection)
+        return is_async and _is_readable(self._connection)
+
+    def expire(self) -> None:
+        self.has_expired = True
+        sever(self._connection)
 
 
 def time_for(request_bytes: int, base: float) -> float:

@@ -11,14 +11,14 @@ import signal
 import sys
 import threading
 import time
-from typing import Any
+from typing import Any, BinaryIO
 
-_LATE_SECONDS = 2.5
+LATE_SECONDS = 2.5
 """A worker beats every second, and counts as live for five."""
 _RENEW_SECONDS = 1.0
 _CALL_TIMEOUT = 10.0
-_WARN_SECONDS = 10.0
-_REPEAT_WARNING_SECONDS = 60.0
+WARN_SECONDS = 10.0
+REPEAT_WARNING_SECONDS = 60.0
 
 
 class _Renewing:
@@ -29,26 +29,23 @@ class _Renewing:
         self._has_heard = threading.Event()
         self._warn_at = 0.0
 
-    def listen(self) -> None:
+    def listen(self, pipe: BinaryIO) -> None:
         try:
-            for line in sys.stdin.buffer:
+            for line in pipe:
                 self._lease = json.loads(line)
                 self._has_heard.set()
         finally:
             os._exit(0)
 
     def watch(self) -> None:
-        # A child that native code has forked keeps the pipe open after the worker's death.
-        while os.name != "posix" or os.getppid() == self._pid:
-            if self._has_heard.wait(_LATE_SECONDS):
+        while True:
+            if self._has_heard.wait(LATE_SECONDS):
                 self._has_heard.clear()
-            elif self._lease is not None:
+            elif self._is_worker_running() and self._lease is not None:
                 self._stand_in(self._lease)
 
     def _stand_in(self, lease: tuple[int, str]) -> None:
         """Renew the lease until the worker is heard again, stops or dies."""
-        if not self._is_worker_running():
-            return
         from dtpg.model.errors import DtpgError
         from dtpg.store.session import Session
 
@@ -65,23 +62,21 @@ class _Renewing:
                 self._has_heard.wait(_RENEW_SECONDS)
 
     def _is_worker_running(self) -> bool:
+        """Exits if it has died: a child that native code has forked can keep the pipe open."""
         import psutil
 
         try:
             status = psutil.Process(self._pid).status()
         except psutil.NoSuchProcess:
-            return False
-        return status not in (
-            psutil.STATUS_STOPPED,
-            psutil.STATUS_TRACING_STOP,
-            psutil.STATUS_ZOMBIE,
-            psutil.STATUS_DEAD,
-        )
+            sys.exit()
+        if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
+            sys.exit()
+        return status not in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
     def _warn(self, busy_for: float) -> None:
         """The worker's own logging cannot run just now."""
-        if busy_for >= _WARN_SECONDS and time.monotonic() >= self._warn_at:
-            self._warn_at = time.monotonic() + _REPEAT_WARNING_SECONDS
+        if busy_for >= WARN_SECONDS and time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + REPEAT_WARNING_SECONDS
             with contextlib.suppress(OSError):
                 print(
                     f'dtpg: Worker "{self._name}" (process {self._pid}) has been too busy for its '
@@ -95,13 +90,13 @@ def main() -> None:
     # A supervisor may signal every process of the service, and the worker then drains for a while.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if line := sys.stdin.buffer.readline():
+    pipe = os.fdopen(0, "rb")  # Python cannot exit while a thread reads sys.stdin
+    if line := pipe.readline():
         settings = json.loads(line)
         sys.path[:] = settings["path"]
         renewing = _Renewing(settings)
-        threading.Thread(target=renewing.listen, daemon=True).start()
+        threading.Thread(target=renewing.listen, args=[pipe], daemon=True).start()
         renewing.watch()
-        os._exit(0)  # an ordinary exit would wait for the thread that reads
 
 
 if __name__ == "__main__":

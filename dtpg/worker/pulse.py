@@ -20,6 +20,7 @@ from dtpg.model.leases import Beat, BeatReply, Lease, Sighting
 from dtpg.settings import Settings
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
+from dtpg.store.renewing import REPEAT_WARNING_SECONDS, WARN_SECONDS
 from dtpg.store.session import Session
 from dtpg.worker.activities import Activities
 from dtpg.worker.link import Link, Outage
@@ -32,7 +33,6 @@ _BEAT_TIMEOUT = 3.0
 _FLOOD_SECONDS = 0.05
 """See `dtpg.join_flood`."""
 _STAND_IN_SECONDS = 30.0
-_BUSY_WARNING_SECONDS = 10.0
 
 
 class Listener(Protocol):
@@ -67,6 +67,7 @@ class Pulse:
         self._timeout = _BEAT_TIMEOUT
         self._failed_at: float | None = None
         self._has_warned = self._is_listening = self._has_timed_out = False
+        self._warn_of_busy_at = 0.0
         self._unhosted = UnhostedWork()
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
@@ -200,7 +201,8 @@ class Pulse:
         beat.running = [attempt.report() for attempt in running.values()]
         reply = scheduler.heartbeat(session, lease, beat)
         self._link.on_upkeep(self._link.lease)
-        if reply.busy_for >= _BUSY_WARNING_SECONDS:
+        if reply.busy_for >= WARN_SECONDS and began >= self._warn_of_busy_at:
+            self._warn_of_busy_at = began + REPEAT_WARNING_SECONDS
             logger.warning(
                 'Worker "%s" was too busy for its heartbeat for %.0f s, and kept its lease. Code '
                 "that holds the GIL delays all else in its process: run it in a process pool, or "

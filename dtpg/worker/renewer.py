@@ -6,6 +6,7 @@ The heartbeat's thread needs the GIL, which user code can keep from it for any l
 import contextlib
 import json
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -18,6 +19,8 @@ from dtpg.store import forks, renewing
 logger = logging.getLogger("dtpg.worker")
 
 _LONGEST_PAUSE = 60.0
+_CALM_SECONDS = 60.0
+"""A renewer that was needed has loaded psycopg. This much later a small one replaces it."""
 
 
 class Renewer:
@@ -29,18 +32,21 @@ class Renewer:
         self._process: subprocess.Popen[bytes] | None = None
         self._lease_line = b""
         self._start_at = self._pause = 0.0
+        self._postponed_at = self._replace_at = math.inf
         forks.reset_in_children(self, Renewer._disown)
 
     def keep_running(self) -> None:
-        """Start the process, or start it again if it has ended."""
+        """Start the process, and another if it has ended or grown."""
         if self._process is not None and (status := self._process.poll()) is not None:
             logger.warning(
                 'The renewer of worker "%s" ended with status %d, and is started again',
                 *(self._name, status),
             )
             self.close()
-        if self._process is not None or (now := time.monotonic()) < self._start_at:
+        now, previous = time.monotonic(), self._process
+        if now < (self._start_at if previous is None else self._replace_at):
             return
+        self._replace_at = math.inf
         is_failing = now < self._start_at + _LONGEST_PAUSE
         self._pause = min(2 * self._pause or 0.1, _LONGEST_PAUSE) if is_failing else 0.0
         self._start_at = now + self._pause
@@ -52,19 +58,22 @@ class Renewer:
                 "for a minute: %s",
                 *(self._name, error),
             )
+        else:
+            _end(previous)  # only now, so that the lease is never left without one
 
     def postpone(self, lease: Lease) -> None:
         """Say that the worker is looking after this lease itself. Safe from any thread."""
         with self._lock:
+            if (now := time.monotonic()) > self._postponed_at + renewing.LATE_SECONDS:
+                self._replace_at = now + _CALM_SECONDS
+            self._postponed_at = now
             self._lease_line = _line([lease.worker_id, lease.request_id])
             self._write(self._lease_line)
 
     def close(self) -> None:
         with self._lock:
             process, self._process = self._process, None
-        if process is not None:
-            with process:
-                process.kill()
+        _end(process)
 
     def _start(self) -> None:
         # In a bundled program the executable is the program, which would start another worker.
@@ -100,6 +109,12 @@ class Renewer:
         if process is not None and process.stdin is not None:
             process.stdin.close()
             process.returncode = 0  # it is not this process's to wait for
+
+
+def _end(process: subprocess.Popen[bytes] | None) -> None:
+    if process is not None:
+        with process:
+            process.kill()
 
 
 def _line(value: object) -> bytes:

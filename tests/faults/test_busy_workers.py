@@ -22,6 +22,8 @@ os.mkfifo("pipe")
 def native(ctx, _):
     pipe = os.open("pipe", os.O_RDWR)
     note("began")
+    if os.path.exists("sleep instead"):
+        time.sleep(60)
     return ctypes.PyDLL(None).read(pipe, ctypes.create_string_buffer(1), 1)
 """
 
@@ -75,18 +77,22 @@ def test_a_draining_worker_keeps_its_lease_while_native_code_holds_the_gil(hub, 
 
 
 def test_a_busy_worker_that_is_stopped_loses_its_lease_and_counts_no_death_once_back(hub, fleet):
-    worker = fleet.start(NATIVE)
+    worker = fleet.start(f"{NATIVE}\nsys.modules['dtpg.worker.renewer']._CALM_SECONDS = 0")
+    grown = renewer_of(worker)
     serve_flow(hub, "native")
     eventually(lambda: busy_since(hub, worker))
     worker.send_signal(signal.SIGSTOP)
-    eventually(lambda: not renewer_of(worker).net_connections("all"))
+    eventually(lambda: not grown.net_connections("all"))
     expire(hub, worker)
     deaths = "select deaths from dtpg.work_items where name = 'native'"
     assert hub.value(deaths) == 1
 
+    fleet.touch("sleep instead")
     (fleet.folder / "pipe").write_text("x")
     worker.send_signal(signal.SIGCONT)
     eventually(lambda: hub.value(deaths) == 0)
+    eventually(lambda: is_gone(grown))
+    assert renewer_of(worker) != grown
 
 
 def test_a_worker_that_was_busy_says_so_and_is_no_longer_shown_as_busy(hub, caplog):

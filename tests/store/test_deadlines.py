@@ -11,6 +11,7 @@ import psycopg
 import pytest
 
 import dtpg
+from dtpg.client.steps import Retries
 from dtpg.store.connect import connect, connection_options
 from dtpg.store.deadlines import Deadline
 from dtpg.store.session import Session
@@ -63,8 +64,8 @@ def test_a_call_outlasts_its_deadline_while_threads_compete_and_connecting_gets_
 def test_a_call_outlasts_its_deadline_while_its_event_loop_is_blocked(url):
     async def call():
         async with await psycopg.AsyncConnection.connect(url) as connection:
-            asyncio.get_running_loop().call_soon(time.sleep, 0.9)
-            with Deadline(connection, 0.3):
+            asyncio.get_running_loop().call_soon(time.sleep, 1.5)
+            with Deadline(connection, 1):
                 await connection.execute("select pg_sleep(0.01)")
                 return await (await connection.execute("select 1")).fetchone()
 
@@ -77,3 +78,9 @@ def test_a_large_reply_is_read_however_late_the_reader_is(url):
         session.send(b"select repeat('x', 20000000)", [])
         time.sleep(0.85)
         assert len(session.receive()) == 20_000_000
+
+
+def test_a_client_does_not_give_up_because_the_gil_was_held():
+    retries = Retries(0.7, None)
+    hold_the_gil(0.8)
+    assert retries.pause_after(dtpg.DatabaseUnavailableError("No connection was free.")) == 0
