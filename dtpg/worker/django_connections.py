@@ -35,14 +35,15 @@ def call(code: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
 
 async def call_async(work: Awaitable[None]) -> None:
     """Give the work's `sync_to_async` calls a thread of their own, as an async view has."""
-    from asgiref.sync import ThreadSensitiveContext, sync_to_async
+    from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 
-    async with ThreadSensitiveContext():
+    async with ThreadSensitiveContext() as context:
         try:
             await work
         finally:
-            with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
-                await sync_to_async(close_all)()
+            if context in SyncToAsync.context_to_thread_executor:  # else it has made no thread
+                with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
+                    await sync_to_async(close_all)()
 
 
 def close_all() -> None:
