@@ -106,6 +106,7 @@ class Service:
 
     def _serve(self, cleanup: ExitStack) -> None:
         blueprint, link = self._blueprint, self._link
+        cleanup.enter_context(blueprint.registry.running())
         cleanup.callback(link.disconnect)
         # Before the lifespan, so that a wrong URL is not found only after a model has loaded.
         if not self._keep_trying(lambda: link.session):
