@@ -2,7 +2,7 @@
 
 from dtpg.client.asynchronous import AsyncClient
 from dtpg.client.blocking import Client
-from dtpg.client.diagnosis import Finding
+from dtpg.client.findings import Finding
 from dtpg.model.dead_letters import DeadLetter
 from dtpg.model.entities import (
     EntityInstanceId,

@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from dtpg.cli import (
     checking,
+    dead_letters,
     dev,
     fleet,
     gateway,
@@ -95,3 +96,4 @@ app.command()(keda.keda)
 app.add_typer(policies.schedules, name="schedules")
 app.add_typer(policies.limits, name="limits")
 app.add_typer(policies.retention, name="retention")
+app.add_typer(dead_letters.app, name="dead-letters")

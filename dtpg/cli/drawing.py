@@ -10,7 +10,7 @@ from rich.text import Text
 
 from dtpg.cli import output
 from dtpg.cli.instances import status_of
-from dtpg.client.diagnosis import in_words
+from dtpg.client.findings import in_words
 from dtpg.model import history
 from dtpg.model.failures import FailureDetails
 from dtpg.model.states import OrchestrationState, Wait
@@ -79,6 +79,8 @@ def _facts(state: OrchestrationState, everything: bool) -> Iterator[tuple[str, o
     yield "input", payload(state.serialized_input)
     yield "custom status", payload(state.serialized_custom_status)
     yield "output", payload(state.serialized_output)
+    unread = ", ".join(f"{name} ({count:,})" for name, count in state.unread_events.items())
+    yield "unread events", output.cell(unread, "yellow")
     yield "stalled", output.paragraph(state.stalled_reason or "", "red")
     label, failure = "failure", state.failure_details
     while failure is not None:

@@ -132,6 +132,7 @@ def document_of(state: "OrchestrationState") -> dict[str, object]:
         "suspended_reason": state.suspended_reason,
         "priority": state.priority,
         "waiting_on": state.waiting_on,
+        "unread_events": state.unread_events,
     }
 
 
@@ -146,4 +147,5 @@ def findings_for(client: "Client", state: "OrchestrationState | None") -> list["
         for finding in client.diagnose(grace=timedelta(0))
         if (finding.kind, finding.name, finding.version) in routes
         and (finding.code != "stalled" or state.stalled_reason)
+        and finding.code != "cancel_ignored"
     ]

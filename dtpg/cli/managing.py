@@ -52,14 +52,18 @@ def terminate(
 ) -> None:
     """End instances at once. None of their code runs."""
     from dtpg.cli import inputs
+    from dtpg.cli.instances import status_of
 
     result = inputs.one_payload(output, None, option="--output")
     confirm(f"Terminate {len(ids):,} instances?", yes or len(ids) == 1)
 
     def end(client: "Client", one: str) -> str | None:
         client.terminate_orchestration(one, output=result, recursive=recursive)
-        status = _status(client, one)
-        return None if status == Status.TERMINATED else f"{one} had already {status}."
+        state = client.get_orchestration_state(one, fetch_payloads=False)
+        if state is None or status_of(state) != Status.TERMINATED:
+            ending = "been purged" if state is None else status_of(state)
+            return f"{one} had already {ending}. Whatever it had left running is stopped."
+        return None
 
     _each(ids, database_url, "Terminated", end)
 

@@ -122,3 +122,10 @@ def confirm(question: str, yes: bool) -> None:
         is_confirmed = False
     if not is_confirmed:
         raise ConfigurationError("Nothing was changed. To go ahead unasked, add --yes.")
+
+
+def is_listing(context: typer.Context, as_json: bool, database_url: str | None) -> bool:
+    # Ignoring the URL would send the subcommand to another database.
+    if context.invoked_subcommand is not None and (as_json or database_url is not None):
+        raise typer.BadParameter(f"Put the options after `{context.invoked_subcommand}`.")
+    return context.invoked_subcommand is None

@@ -16,6 +16,7 @@ from dtpg.cli.options import (
     connected,
     duration,
     exactly,
+    is_listing,
     moment,
     tags_from,
 )
@@ -35,13 +36,6 @@ LimitKind = Annotated[
 ]
 LimitName = Annotated[str, typer.Argument(metavar="NAME", help="The name that work is routed by.")]
 ScheduleId = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
-
-
-def _is_listing(context: typer.Context, as_json: bool, database_url: str | None) -> bool:
-    # Ignoring the URL would send the subcommand to another database.
-    if context.invoked_subcommand is not None and (as_json or database_url is not None):
-        raise typer.BadParameter(f"Put the options after `{context.invoked_subcommand}`.")
-    return context.invoked_subcommand is None
 
 
 def _warn_if_never_hosted(client: "Client", kind: Kind, name: str) -> None:
@@ -66,7 +60,7 @@ def list_limits(
     """Show or set limits that hold across all workers."""
     from dtpg.cli import output
 
-    if not _is_listing(context, as_json, database_url):
+    if not is_listing(context, as_json, database_url):
         return
     with connected(database_url) as client:
         found = client.limits()
@@ -130,7 +124,7 @@ def list_schedules(
 
     from dtpg.cli import output
 
-    if not _is_listing(context, as_json, database_url):
+    if not is_listing(context, as_json, database_url):
         return
     with connected(database_url) as client:
         found = client.schedules()
@@ -257,7 +251,7 @@ def show_retention(
     """Show or set how long ended instances are kept."""
     from dtpg.cli import output
 
-    if not _is_listing(context, as_json, database_url):
+    if not is_listing(context, as_json, database_url):
         return
     with connected(database_url) as client:
         found = client.retention()

@@ -10,6 +10,7 @@ import msgspec
 from dtpg.client.states import not_found
 from dtpg.client.steps import Plan, Query
 from dtpg.model.entities import entity_name
+from dtpg.model.failures import FailureDetails
 from dtpg.model.states import RouteBacklog
 from dtpg.store.scheduler import as_json
 
@@ -120,6 +121,19 @@ class EntityRow(msgspec.Struct):
     backlog: int
 
 
+class DeadLetterRow(msgspec.Struct):
+    id: int
+    type: str
+    target_id: str
+    name: str
+    version: str
+    sender_id: str | None
+    created_at: datetime
+    awaits_operation: bool
+    payload: Excerpt | None
+    failure: FailureDetails
+
+
 def _read(call: str, answer: type[T], *parameters: object) -> Plan[T]:
     [(row,)] = yield Query(f"select dtpg.{call}", parameters)
     return msgspec.json.decode(row, type=answer)
@@ -164,3 +178,7 @@ def entities(
 ) -> Plan[list[EntityRow]]:
     call = "browse_entities($1, $2, $3, $4, $5)"
     return _read(call, list[EntityRow], prefix, after, limit, characters, cap)
+
+
+def dead_letters(after: int, limit: int, characters: int) -> Plan[list[DeadLetterRow]]:
+    return _read("browse_dead_letters($1, $2, $3)", list[DeadLetterRow], after, limit, characters)

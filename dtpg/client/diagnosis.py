@@ -2,12 +2,12 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 import msgspec
 
+from dtpg.client.findings import Facts, Finding, Route, in_words, quoted
+from dtpg.client.standstills import standstills
 from dtpg.client.steps import Plan, Query
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
@@ -16,34 +16,7 @@ from dtpg.store.scheduler import as_json
 GRACE = timedelta(minutes=5)
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    """Something that needs an operator. `kind`, `name` and `version` are set for a route."""
-
-    code: str
-    message: str
-    fix: str
-    kind: Kind | None = None
-    name: str | None = None
-    version: str | None = None
-    nearest_name: str | None = None
-    """The declared name that was probably meant."""
-
-
-class _Route(msgspec.Struct):
-    kind: Kind
-    name: str
-    version: str
-
-    def __str__(self) -> str:
-        version = f' in version "{self.version}"' if self.version else ""
-        return f'{self.kind} "{self.name}"{version}'
-
-    def finding(self, code: str, message: str, fix: str, nearest: str | None = None) -> Finding:
-        return Finding(code, message, fix, self.kind, self.name, self.version or None, nearest)
-
-
-class _Blocked(_Route):
+class _Blocked(Route):
     obstacle: str
     is_demand: bool
     """False if a limit holds all of it back, so that no autoscaler starts a worker for it."""
@@ -53,7 +26,7 @@ class _Blocked(_Route):
     last_seen_at: datetime | None
 
 
-class _Stranded(_Route):
+class _Stranded(Route):
     count: int
 
 
@@ -81,9 +54,7 @@ class _Snapshot(msgspec.Struct):
     seconds: float | None
 
 
-class _Facts(msgspec.Struct):
-    now: datetime
-    cap: int
+class _Facts(Facts):
     blocked: list[_Blocked]
     declared: list[_Declared]
     stalled: list[_Stalled]
@@ -91,21 +62,21 @@ class _Facts(msgspec.Struct):
     hoard: int | None
     snapshots: list[_Snapshot]
 
-    def counted(self, count: int) -> str:
-        return f"{count:,}+" if count >= self.cap else f"{count:,}"
-
 
 def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Plan[list[Finding]]:
     """Return what keeps work waiting or slows the hub, each with its fix.
 
-    Work whose host has gone counts after `grace`, in which an autoscaler may start one. A
-    transaction counts once it has been open for `snapshot_age`.
+    What may yet pass by itself, such as work whose host an autoscaler will start, counts after
+    `grace`. A transaction counts once it has been open for `snapshot_age`.
     """
-    [(row,)] = yield Query("select dtpg.diagnose($1)", (snapshot_age.total_seconds(),))
+    [(row,)] = yield Query(
+        "select dtpg.diagnose($1, $2)", (snapshot_age.total_seconds(), grace.total_seconds())
+    )
     facts = msgspec.json.decode(row, type=_Facts)
     return [
         *filter(None, (_blocked(route, facts, grace) for route in facts.blocked)),
         *(_stalled(stalled, facts) for stalled in facts.stalled),
+        *standstills(row, grace),
         *map(_old_snapshot, facts.snapshots),
         *([_polling(facts.polling)] if facts.polling else []),
         *([_hoard(facts.hoard)] if facts.hoard else []),
@@ -129,19 +100,6 @@ def diagnose_deploy(worker_name: str, declared: Declared) -> Plan[list[Finding] 
         )
         for route in msgspec.json.decode(row, type=list[_Stranded])
     ]
-
-
-def in_words(span: timedelta) -> str:
-    """Return a duration in its largest fitting unit, such as `4 min`."""
-    seconds = max(span.total_seconds(), 0)
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in sorted(set(names)))
 
 
 def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None:
@@ -175,13 +133,13 @@ def _unhosted(route: _Blocked, message: str, facts: _Facts) -> Finding:
         return route.finding(
             "no_live_worker",
             f"{message} One was last seen {in_words(facts.now - route.last_seen_at)} ago.",
-            f"Start worker {_quoted(hosts)}, or find out why its autoscaler has not."
+            f"Start worker {quoted(hosts)}, or find out why its autoscaler has not."
             if hosts
             else "No worker declares it any more. Register it again until this work has ended.",
         )
     if namesakes:
-        versions = _quoted(version for found in namesakes for version in found.versions)
-        workers = _quoted(found.worker_name for found in namesakes)
+        versions = quoted(version for found in namesakes for version in found.versions)
+        workers = quoted(found.worker_name for found in namesakes)
         wanted = f'version "{route.version}"' if route.version else "it with no version"
         return route.finding(
             "version_not_hosted",
@@ -191,7 +149,7 @@ def _unhosted(route: _Blocked, message: str, facts: _Facts) -> Finding:
     return _never_hosted(route, f"{message} None ever has.", facts.declared)
 
 
-def _never_hosted(route: _Route, message: str, declared: list[_Declared]) -> Finding:
+def _never_hosted(route: Route, message: str, declared: list[_Declared]) -> Finding:
     names = {found.name.casefold(): found.name for found in declared if found.kind == route.kind}
     close = difflib.get_close_matches(route.name.casefold(), names, n=1)
     nearest = names[close[0]] if close else None
@@ -207,12 +165,12 @@ def _never_hosted(route: _Route, message: str, declared: list[_Declared]) -> Fin
 
 
 def _stalled(stalled: _Stalled, facts: _Facts) -> Finding:
-    route = _Route("orchestration", stalled.name, stalled.version)
+    route = Route("orchestration", stalled.name, stalled.version)
     return route.finding(
         "stalled",
-        f"The deployed code cannot continue {route} ({facts.counted(stalled.count)} stalled). "
+        f"No worker can continue {route} ({facts.counted(stalled.count)} stalled). "
         f'For "{stalled.instance_id}": {stalled.reason}',
-        "Roll the code back, or guard the change with ctx.patched(); they go on when that worker "
+        "Do what that reason says. They are tried again every few minutes, and when a worker "
         f"starts. List them with `dtpg list --stalled --name {shlex.quote(stalled.name)}`.",
     )
 
@@ -220,7 +178,7 @@ def _stalled(stalled: _Stalled, facts: _Facts) -> Finding:
 def _polling(workers: list[str]) -> Finding:
     return Finding(
         "polling",
-        f"Notifications do not reach worker {_quoted(workers)}, as behind a transaction pooler. "
+        f"Notifications do not reach worker {quoted(workers)}, as behind a transaction pooler. "
         "It polls, so its work starts later.",
         "Set DTPG_LISTEN_URL for it to a direct connection, beside the pooler.",
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import compress
 from typing import TypeVar
 
 import msgspec
@@ -16,6 +17,7 @@ from dtpg.store.scheduler import READ_HISTORIES, as_json, history_request
 T = TypeVar("T")
 
 _STATUSES = {status.name.lower(): status for status in OrchestrationStatus}
+_PAYLOADS = ("input", "output", "custom status")
 
 
 class _WaitRow(msgspec.Struct):
@@ -70,6 +72,8 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
     priority: int
     start_at: datetime | None
     unread_events: dict[str, int] | None
+    unfetched: tuple[bool, bool, bool] | None
+    """Whether it has an input, an output and a custom status, if they were not read."""
 
     @property
     def execution_id(self) -> str:
@@ -94,6 +98,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
             self.suspended_reason,
             self.priority,
             self.unread_events or {},
+            tuple(compress(_PAYLOADS, self.unfetched)) if self.unfetched else (),
         )
 
 

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from dtpg.dashboard import actions, inputs, instance, metrics, pages
+from dtpg.dashboard import actions, dead_letters, inputs, instance, metrics, pages
 from dtpg.dashboard.guards import Guard, configured_token
 from dtpg.dashboard.readings import Reader, Readings
 from dtpg.dashboard.rendering import render
@@ -36,6 +36,7 @@ _HANDLERS: dict[str, dict[str, Handler]] = {
     "/entity": {"GET": pages.entity, "POST": actions.signal},
     "/schedules": {"GET": pages.schedules, "POST": actions.manage_schedule},
     "/limits": {"GET": pages.limits, "POST": actions.manage_limit},
+    "/dead-letters": {"GET": dead_letters.page, "POST": dead_letters.manage},
     "/metrics": {"GET": _metrics},
 }
 _STATUSES: tuple[tuple[type[Exception], int, str], ...] = (

@@ -8,7 +8,7 @@ import msgspec
 from starlette.responses import HTMLResponse
 
 from dtpg.client import browsing
-from dtpg.client.diagnosis import in_words
+from dtpg.client.findings import in_words
 
 
 def link(page: str, /, **query: object) -> str:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from starlette.responses import RedirectResponse, Response
 
 from dtpg.client import browsing
-from dtpg.client.diagnosis import Finding
+from dtpg.client.findings import Finding
 from dtpg.dashboard.inputs import Fields, integer
 from dtpg.dashboard.readings import Reader, Readings
 from dtpg.dashboard.rendering import link, render

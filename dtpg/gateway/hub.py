@@ -1,7 +1,6 @@
 """Every call of the protocol, for one task hub."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -52,6 +51,7 @@ _PLANS: dict[str, Callable[[Any], Plan[Any]]] = {
     "QueryInstances": reading.query_instances,
     "ListInstanceIds": reading.list_instance_ids,
     "GetEntity": reading.get_entity,
+    "RaiseEvent": managing.raise_event,
     "QueryEntities": reading.query_entities,
 }
 # A hub is made by `dtpg migrate` and never emptied from here. An entity with no state vanishes,
@@ -72,7 +72,6 @@ class Hub:
         calls: dict[str, _Call] = {
             **{name: partial(self._follow, plan) for name, plan in _PLANS.items()},
             **dict.fromkeys(_WITHOUT_EFFECT, _do_nothing),
-            "RaiseEvent": self._raise_event,
             "WaitForInstanceStart": partial(self._wait, reading.wait_for_start),
             "WaitForInstanceCompletion": partial(self._wait, reading.wait_for_completion),
             "StreamInstanceHistory": self._stream_history,
@@ -91,10 +90,6 @@ class Hub:
 
     async def _follow(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         return await self.client.follow(plan(asked))
-
-    async def _raise_event(self, asked: pb.RaiseEventRequest, _: Context) -> None:
-        with contextlib.suppress(errors.OrchestrationFinishedError):  # as the SDKs document
-            await self.client.follow(managing.raise_event(asked))
 
     async def _wait(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         """An instance may be awaited before its parent, or an entity, has started it."""

@@ -52,6 +52,7 @@ def raise_event(asked: pb.RaiseEventRequest) -> Plan[pb.RaiseEventResponse]:
         instance_id=limits.checked_instance_id(asked.instanceId),
         name=limits.checked_name("event name", asked.name),
         payload=wire.stored_payload(asked.input, "event data"),
+        never_refused=True,  # the SDKs expect no error from an instance that has ended
     )
     return pb.RaiseEventResponse()
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, Literal, TypeVar, overload
 
 from dtpg.model import payloads
+from dtpg.model.errors import OrchestrationStateError
 from dtpg.model.failures import FailureDetails, OrchestrationFailedError
 from dtpg.model.filters import Kind
 
@@ -68,27 +69,28 @@ class OrchestrationState:
     priority: int = 0
     unread_events: dict[str, int] = field(default_factory=dict)
     """Once it has ended: how many events of each name were accepted and never read."""
+    _unfetched: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @overload
     def get_input(self, expected_type: None = None) -> Any: ...
     @overload
     def get_input(self, expected_type: type[T]) -> T | None: ...
     def get_input(self, expected_type: Any = None) -> Any:
-        return _decode(self.serialized_input, expected_type, "input")
+        return self._decode(self.serialized_input, expected_type, "input")
 
     @overload
     def get_output(self, expected_type: None = None) -> Any: ...
     @overload
     def get_output(self, expected_type: type[T]) -> T | None: ...
     def get_output(self, expected_type: Any = None) -> Any:
-        return _decode(self.serialized_output, expected_type, "output")
+        return self._decode(self.serialized_output, expected_type, "output")
 
     @overload
     def get_custom_status(self, expected_type: None = None) -> Any: ...
     @overload
     def get_custom_status(self, expected_type: type[T]) -> T | None: ...
     def get_custom_status(self, expected_type: Any = None) -> Any:
-        return _decode(self.serialized_custom_status, expected_type, "custom status")
+        return self._decode(self.serialized_custom_status, expected_type, "custom status")
 
     def raise_if_failed(self) -> None:
         if self.failure_details is not None:
@@ -97,9 +99,13 @@ class OrchestrationState:
                 self.failure_details,
             )
 
-
-def _decode(payload: str | None, expected_type: Any, what: str) -> Any:
-    return None if payload is None else payloads.decoder(expected_type)(payload, what)
+    def _decode(self, payload: str | None, expected_type: Any, what: str) -> Any:
+        if what in self._unfetched:
+            raise OrchestrationStateError(
+                f'The {what} of "{self.instance_id}" was not fetched. Pass fetch_payloads=True, '
+                "or fetch_inputs_and_outputs=True in a query."
+            )
+        return None if payload is None else payloads.decoder(expected_type)(payload, what)
 
 
 @dataclass(frozen=True)

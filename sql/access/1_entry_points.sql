@@ -18,7 +18,7 @@ from (values
     ('{client, monitor}', '{diagnose, stranded_by}'),
     ('{worker, client, monitor}', '{worker_health}'),
     ('{client, monitor}', '{backlog, workers, instances, history_events, entities, dead_letters}'),
-    ('{client, monitor}', '{browse_hub, browse_routes, browse_entities}'),
+    ('{client, monitor}', '{browse_hub, browse_routes, browse_entities, browse_dead_letters}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.
     ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of}'),

@@ -161,3 +161,13 @@ begin
               and instance_id > p_after and kind = 'entity'
             order by instance_id limit p_limit) e);
 end $$;
+
+create function dtpg.browse_dead_letters(p_after bigint, p_limit integer, p_characters integer)
+returns text language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select coalesce(json_agg(d), '[]') from (
+            select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
+                   dtpg.excerpt(payload, p_characters) as payload, failure::json
+            from dtpg.undelivered where id > p_after order by id limit p_limit) d);
+end $$;

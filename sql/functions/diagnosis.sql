@@ -101,8 +101,10 @@ begin
             order by transactions desc limit 5) s);
 end $$;
 
-create function dtpg.diagnose(p_snapshot_seconds float8) returns text
+create function dtpg.diagnose(p_snapshot_seconds float8, p_grace_seconds float8) returns text
 language plpgsql stable security definer set timezone = 'UTC' as $$
+declare
+    v_before timestamptz := dtpg.now() - make_interval(secs => p_grace_seconds);
 begin
     return json_build_object(
         'now', dtpg.now(), 'cap', dtpg.diagnosis_cap(),
@@ -110,6 +112,10 @@ begin
         'declared', (select coalesce(json_agg(r), '[]') from dtpg.current_routes() r),
         'stalled', dtpg.stalled_routes(),
         'polling', array(select distinct name from dtpg.leases where dtpg.is_live(seen_at) and not listening),
+        'dead_letters', dtpg.dead_letter_groups(),
+        'cancelled', dtpg.outlived_cancellations(v_before),
+        'lock_deadlocks', dtpg.lock_deadlocks(v_before),
+        'limit_deadlocks', dtpg.limit_deadlocks(v_before),
         'hoard', dtpg.hoard(),
         'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
 end $$;

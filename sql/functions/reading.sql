@@ -55,7 +55,10 @@ returns text language sql stable as $$
         (p_instance).failure, (p_instance).tags, (p_instance).parent_id, (p_instance).stalled_reason,
         case when not dtpg.has_ended((p_instance).status) then p_waits end,
         (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at,
-        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end)::text
+        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end,
+        case when not p_payloads then json_build_array(
+            (p_instance).input is not null, (p_instance).output is not null,
+            (p_instance).custom_status is not null) end)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is

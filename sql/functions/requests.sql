@@ -54,7 +54,7 @@ begin
             perform dtpg.start_many(p_request);
         when 'event' then
             perform dtpg.send_event(v_id, p_request ->> 'name', p_request ->> 'payload',
-                                    p_request ->> 'idempotency_key');
+                                    p_request ->> 'idempotency_key', not p_request ? 'never_refused');
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');

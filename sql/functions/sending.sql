@@ -1,8 +1,10 @@
 -- Events and signals from outside. They only add to `sends`, and hold up no turn but one that would
 -- end past the event, so a caller may keep its transaction open for as long as it likes.
 
-create function dtpg.send_event(p_instance_id text, p_name text, p_payload text, p_idempotency_key text)
-returns void language plpgsql as $$
+-- A sender that cannot be told of a refusal has its event kept as a dead letter.
+create function dtpg.send_event(
+    p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_is_refusable boolean default true
+) returns void language plpgsql as $$
 declare
     v_instance dtpg.orchestrations;
     v_locked bigint;
@@ -17,7 +19,7 @@ begin
     if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
         return;
     end if;
-    if dtpg.has_ended(v_instance.status) then
+    if dtpg.has_ended(v_instance.status) and p_is_refusable then
         raise exception 'The orchestration "%" is %, and takes no more events.',
             p_instance_id, v_instance.status using errcode = 'DT410';
     end if;

@@ -81,7 +81,7 @@ def test_each_kind_of_rule_has_the_query_and_no_secret(cli):
 
 
 @pytest.mark.parametrize("old_leaves_last", [False, True])
-def test_a_dropped_name_stops_counting_once_its_replicas_are_gone(hub, direct, old_leaves_last):
+def test_a_name_that_a_rolling_deploy_drops_counts_until_the_next(hub, direct, old_leaves_last):
     def demand():
         return hub.value("select dtpg.worker_demand('shop')")
 
@@ -92,6 +92,9 @@ def test_a_dropped_name_stops_counting_once_its_replicas_are_gone(hub, direct, o
     assert demand() == 2
     for replica in (new, old) if old_leaves_last else (old, new):
         scheduler.unregister(replica.session, replica.lease)
+    assert demand() == 2  # the old code could as well be a variant that has scaled to zero
+    newer = direct.worker("shop", orchestration=["kept", "added"])
+    scheduler.unregister(newer.session, newer.lease)
     assert demand() == 1
     assert hub.route("orchestration", "dropped").last_worker_seen_at is not None
     fixes = {found.name: found.fix for found in hub.client.diagnose(grace=timedelta(0))}

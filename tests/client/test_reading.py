@@ -134,3 +134,11 @@ def test_the_backlog_and_the_workers_show_who_hosts_what(hub, client):
     [worker] = client.workers()
     assert (worker.name, worker.live, worker.filtered) == (HOSTILE, True, True)
     assert [found.name for found in worker.filters] == ["await_go", "call"]
+
+
+def test_a_payload_that_was_not_fetched_does_not_pass_for_none(hub):
+    hub.client.terminate_orchestration(hub.start("unhosted"), output=0)
+    [state] = hub.client.get_all_orchestration_states()
+    assert (state.get_input(), state.get_custom_status()) == (None, None)
+    with pytest.raises(dtpg.OrchestrationStateError, match="fetch_inputs_and_outputs=True"):
+        state.get_output()

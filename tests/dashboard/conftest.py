@@ -16,7 +16,7 @@ from starlette.routing import Mount
 from dtpg.dashboard import create_app
 from tests.support.programs import eventually
 
-PAGES = ("/", "/instances", "/workers", "/entities", "/schedules", "/limits")
+PAGES = ("/", "/instances", "/workers", "/entities", "/schedules", "/limits", "/dead-letters")
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading certificates would take most of a test
 
 

@@ -14,7 +14,15 @@ from tests.dashboard.conftest import PAGES, Visitor
 from tests.support.postgres import ordinary_role
 
 TOKEN = "a long token, with ø"
-WRITES = ("/instances", "/instance", "/entities", "/entity", "/schedules", "/limits")
+WRITES = (
+    "/instances",
+    "/instance",
+    "/entities",
+    "/entity",
+    "/schedules",
+    "/limits",
+    "/dead-letters",
+)
 START = {"action": "start", "name": "order"}
 
 

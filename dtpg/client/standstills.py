@@ -1,0 +1,105 @@
+"""The findings about what has a worker and still does not move: sql/functions/standstills.sql."""
+
+import shlex
+from datetime import datetime, timedelta
+
+import msgspec
+
+from dtpg.client.findings import Facts, Finding, Route, in_words
+from dtpg.model.failures import decode_failure
+
+
+class _DeadLetters(msgspec.Struct):
+    type: str
+    name: str
+    entity: str | None
+    awaits_operation: bool
+    count: int
+    since: datetime
+    failure: str
+
+
+class _Cancelled(msgspec.Struct):
+    name: str
+    version: str
+    instance_id: str
+    since: datetime
+    count: int
+
+
+class _LockDeadlock(msgspec.Struct):
+    holder_id: str
+    waiter_id: str
+    entity_id: str
+
+
+class _Facts(Facts):
+    dead_letters: list[_DeadLetters]
+    cancelled: list[_Cancelled]
+    lock_deadlocks: list[_LockDeadlock]
+    limit_deadlocks: list[str]
+
+
+def standstills(diagnosis: str, grace: timedelta) -> list[Finding]:
+    facts = msgspec.json.decode(diagnosis, type=_Facts)
+    return [
+        *(
+            _dead_letters(letters, facts)
+            for letters in facts.dead_letters
+            if not letters.awaits_operation or facts.now - letters.since >= grace
+        ),
+        *(_cancelled(cancelled, facts) for cancelled in facts.cancelled),
+        *map(_lock_deadlock, facts.lock_deadlocks),
+        *map(_limit_deadlock, facts.limit_deadlocks),
+    ]
+
+
+def _dead_letters(letters: _DeadLetters, facts: Facts) -> Finding:
+    target = f' to entity "{letters.entity}"' if letters.entity else ""
+    subject = (
+        f'The {letters.type} "{letters.name}"{target} '
+        f"({facts.counted(letters.count)} kept, oldest {in_words(facts.now - letters.since)})"
+    )
+    cause = decode_failure(letters.failure).message[:300]
+    if letters.awaits_operation:
+        return Finding(
+            "unknown_operation",
+            f"{subject} waits for a worker that has that operation. {cause}",
+            "Deploy one, and it runs. If the name is wrong, drop it with `dtpg dead-letters`.",
+        )
+    return Finding(
+        "dead_letters",
+        f"{subject} failed: {cause}",
+        "List them with `dtpg dead-letters`. Fix the cause and resend them, or drop them.",
+    )
+
+
+def _cancelled(cancelled: _Cancelled, facts: Facts) -> Finding:
+    route = Route("orchestration", cancelled.name, cancelled.version)
+    return route.finding(
+        "cancel_ignored",
+        f'"{cancelled.instance_id}" of {route} is still live '
+        f"{in_words(facts.now - cancelled.since)} after it was cancelled "
+        f"({facts.counted(cancelled.count)} like it). Its code may have swallowed the error.",
+        f"`dtpg show {shlex.quote(cancelled.instance_id)}` says what it waits for. Unless it is "
+        "compensating, cancel it again or terminate it.",
+    )
+
+
+def _lock_deadlock(found: _LockDeadlock) -> Finding:
+    return Finding(
+        "lock_deadlock",
+        f'"{found.waiter_id}" waits for {found.entity_id}, which its ancestor "{found.holder_id}" '
+        "has locked. If that awaits it, neither can go on.",
+        f"Run `dtpg terminate {shlex.quote(found.holder_id)}`, and change the code so that it "
+        "awaits the child outside the critical section.",
+    )
+
+
+def _limit_deadlock(name: str) -> Finding:
+    return Route("orchestration", name, "").finding(
+        "limit_deadlock",
+        f'Every slot of the limit of orchestration "{name}" is held by an instance whose child '
+        "needs one too. If they await their children, none can go on.",
+        "Raise the limit, and give the children a name of their own.",
+    )

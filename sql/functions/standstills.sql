@@ -1,0 +1,62 @@
+-- More facts for `dtpg doctor`: what has a worker, and will not move without an operator.
+
+-- Dead letters, by what they were and why they failed.
+create function dtpg.dead_letter_groups() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(g), '[]') from (
+            select type, name, entity, awaits_operation, count(*), min(created_at) as since,
+                   (select failure from dtpg.undelivered where id = min(u.id)) as failure
+            from (select id, type, name, awaits_operation, created_at,
+                         case when type = 'signal' then split_part(target_id, '@', 2) end as entity
+                  from dtpg.undelivered order by id limit dtpg.diagnosis_cap()) u
+            group by type, name, entity, awaits_operation order by min(id) limit 20) g);
+end $$;
+
+-- Instances that go on although they were last asked to cancel before p_before.
+create function dtpg.outlived_cancellations(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(c), '[]') from (
+            select distinct on (name, version) name, version, instance_id, cancelled_at as since,
+                   count(*) over (partition by name, version) as count
+            from (select name, version, instance_id, cancelled_at from dtpg.orchestrations
+                  where cancelled_at <= p_before order by cancelled_at limit dtpg.diagnosis_cap()) o
+            order by name, version, cancelled_at) c);
+end $$;
+
+-- Instances that have held an entity since before p_before, while a descendant waits for it.
+create function dtpg.lock_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        with recursive family as (
+            select key as holder_key, key from dtpg.critical_sections where created_at <= p_before
+            union all
+            select f.holder_key, c.key from family f, lateral (
+                select key from dtpg.orchestrations
+                where parent_key = f.key and not dtpg.has_ended(status) offset 0) c)
+        select coalesce(json_agg(d), '[]') from (
+            select distinct on (f.holder_key) dtpg.id_of(f.holder_key) as holder_id,
+                   dtpg.id_of(f.key) as waiter_id, e.instance_id as entity_id
+            from (select * from family limit dtpg.diagnosis_cap()) f,
+            lateral (select key from dtpg.inbox
+                     where sender_key = f.key and type in ('operation', 'lock') and task is not null offset 0) i,
+            lateral (select instance_id, locked_by from dtpg.orchestrations where key = i.key offset 0) e
+            where f.key <> f.holder_key and e.locked_by = f.holder_key
+            order by f.holder_key limit 20) d);
+end $$;
+
+-- The limits of orchestrations whose every slot is held by an instance that has, since before
+-- p_before, had a child which the same limit holds back.
+create function dtpg.limit_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(l.name), '[]') from dtpg.fleet_limits l
+        where l.kind = 'orchestration' and l.concurrency between 1 and dtpg.diagnosis_cap()
+          and l.concurrency <= (
+            select count(*) from dtpg.admitted a
+            where a.name = l.name and dtpg.is_unfinished(a.key) and exists (
+                select from dtpg.orchestrations c
+                where c.parent_key = a.key and c.name = l.name and c.status = 'pending'
+                  and c.created_at <= p_before offset 0)));
+end $$;
