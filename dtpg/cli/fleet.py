@@ -74,7 +74,7 @@ def _drawn_backlog(client: "Client") -> "RenderableType":
             route.kind,
             output.routed(route.name, route.version),
             f"{route.pending:,}" + (f" ({route.limited:,} limited)" if route.limited else ""),
-            route.running,
+            f"{route.running:,}" + (f" ({route.stuck:,} stuck)" if route.stuck else ""),
             output.age(route.oldest_pending_at),
             hosts(route),
         )
@@ -98,6 +98,8 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
     def state_of(worker: "WorkerInfo") -> object:
         if not worker.live:
             return output.cell(f"silent {output.age(worker.last_seen_at)}", "red")
+        if worker.unresponsive_since is not None:
+            return output.cell(f"busy {output.age(worker.unresponsive_since)}", "yellow")
         return output.cell(*(("live", "green") if worker.listening else ("polling", "yellow")))
 
     with connected(database_url) as client:
@@ -111,7 +113,7 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
             f"{worker.host}:{worker.pid}",
             state_of(worker),
             output.age(worker.started_at),
-            worker.running,
+            f"{worker.running:,}" + (f" ({len(worker.stuck):,} stuck)" if worker.stuck else ""),
             ", ".join(
                 [output.routed(one.name, ", ".join(one.versions)) for one in worker.filters]
                 + ([] if worker.filtered else ["any undeclared name"])

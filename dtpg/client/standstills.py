@@ -2,6 +2,7 @@
 
 import shlex
 from datetime import datetime, timedelta
+from typing import Literal
 
 import msgspec
 
@@ -33,7 +34,23 @@ class _LockDeadlock(msgspec.Struct):
     entity_id: str
 
 
+class _Stuck(Route):
+    reason: Literal["not_stopping", "blocking_loop", "slow_operation"]
+    worker: str
+    count: int
+    since: datetime
+    instance_id: str
+
+
+class _Unended(msgspec.Struct):
+    pid: int
+    role: str
+
+
 class _Facts(Facts):
+    stuck: list[_Stuck]
+    unended: list[_Unended]
+    unresponsive: dict[str, datetime]
     dead_letters: list[_DeadLetters]
     cancelled: list[_Cancelled]
     lock_deadlocks: list[_LockDeadlock]
@@ -43,6 +60,14 @@ class _Facts(Facts):
 def standstills(diagnosis: str, grace: timedelta) -> list[Finding]:
     facts = msgspec.json.decode(diagnosis, type=_Facts)
     return [
+        # What holds slots may be starving other work already, so it gets no grace.
+        *(_stuck(stuck, facts) for stuck in facts.stuck),
+        *map(_unended, facts.unended),
+        *(
+            _unresponsive(worker, facts.now - since)
+            for worker, since in facts.unresponsive.items()
+            if facts.now - since >= grace
+        ),
         *(
             _dead_letters(letters, facts)
             for letters in facts.dead_letters
@@ -52,6 +77,56 @@ def standstills(diagnosis: str, grace: timedelta) -> list[Finding]:
         *map(_lock_deadlock, facts.lock_deadlocks),
         *map(_limit_deadlock, facts.limit_deadlocks),
     ]
+
+
+def _stuck(stuck: _Stuck, facts: Facts) -> Finding:
+    age, worker = in_words(facts.now - stuck.since), f'worker "{stuck.worker}"'
+    match stuck.reason:
+        case "not_stopping":
+            message = (
+                f"Attempts of {stuck} on {worker} were cancelled or timed out, but run on and "
+                f'keep their slots ({stuck.count:,}, oldest {age}, of "{stuck.instance_id}").'
+            )
+            fix = (
+                "Have it check ctx.cancelled or let CancelledError through, and give its calls "
+                "timeouts. Restart the worker to free the slots now."
+            )
+        case "blocking_loop":
+            message = (
+                f"The event loop of {worker} has been blocked for {age} while it runs {stuck}, "
+                "so none of its async activities can go on."
+            )
+            fix = "Move the blocking call into asyncio.to_thread, or make the activity a plain def."
+        case "slow_operation":
+            message = (
+                f"An operation of {stuck.instance_id} has run for {age} on {worker}, and that "
+                "entity's other operations wait."
+            )
+            fix = (
+                "Give its calls timeouts, or move the work into an activity. Restart the worker "
+                "to run it again."
+            )
+    return stuck.finding("stuck", message, fix)
+
+
+def _unended(backend: _Unended) -> Finding:
+    return Finding(
+        "orphaned_transaction",
+        f'Session {backend.pid} (role "{backend.role}") holds the transaction of a worker that '
+        "is gone, with its locks.",
+        f"Run `select pg_terminate_backend({backend.pid})`. So that workers of other roles can do "
+        "that, grant pg_signal_backend to the owner of the schema dtpg.",
+    )
+
+
+def _unresponsive(worker: str, span: timedelta) -> Finding:
+    return Finding(
+        "unresponsive",
+        f'Code in worker "{worker}" has held Python\'s interpreter for {in_words(span)}. The '
+        "worker keeps its lease, and all else that it holds waits.",
+        "If that call is not expected to take so long, restart the worker. Otherwise give its "
+        "activity a worker of its own.",
+    )
 
 
 def _dead_letters(letters: _DeadLetters, facts: Facts) -> Finding:

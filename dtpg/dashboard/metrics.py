@@ -25,6 +25,7 @@ _PER_ROUTE: dict[str, tuple[str, Callable[[Route, datetime], float]]] = {
     "pending_work_items": (f"Work that waits for a worker, up to {CAP}.", lambda r, _: r.pending),
     "pending_capped": ("1 if the pending count stopped at its cap.", lambda r, _: r.is_capped),
     "running_work_items": ("Work that live workers hold.", lambda r, _: r.running),
+    "stuck_work_items": ("Slots held by code that cannot be stopped.", lambda r, _: r.stuck),
     "unhosted_work_items": ("Pending work that no live worker can take.", lambda r, _: r.unhosted),
     "limited_work_items": ("Pending work that a limit holds back.", lambda r, _: r.limited),
     "oldest_pending_age_seconds": (

@@ -70,7 +70,7 @@ class OrchestrationTerminatedError(DtpgError):
 
 
 class TaskCancelledError(DtpgError):
-    """The awaited task was cancelled before it ran."""
+    """The awaited task was cancelled before it finished."""
 
 
 class NonRetryableError(DtpgError):

@@ -12,6 +12,7 @@ from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'count_routes',
         'current_routes',
+        'diagnose',
         'is_new_request',
         'make_way_for_sdk',
         'read_backlog',
@@ -743,6 +744,16 @@ begin
             order by instance_id limit p_limit) e);
 end $$;
 
+create or replace function dtpg.browse_dead_letters(p_after bigint, p_limit integer, p_characters integer)
+returns text language plpgsql stable security definer set timezone = 'UTC' as $$
+begin
+    return (
+        select coalesce(json_agg(d), '[]') from (
+            select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
+                   dtpg.excerpt(payload, p_characters) as payload, failure::json
+            from dtpg.undelivered where id > p_after order by id limit p_limit) d);
+end $$;
+
 -- sql/functions/checks.sql
 
 -- Checks on what enters from outside. Error codes:
@@ -1411,8 +1422,10 @@ begin
             order by transactions desc limit 5) s);
 end $$;
 
-create or replace function dtpg.diagnose(p_snapshot_seconds float8) returns text
+create or replace function dtpg.diagnose(p_snapshot_seconds float8, p_grace_seconds float8) returns text
 language plpgsql stable security definer set timezone = 'UTC' as $$
+declare
+    v_before timestamptz := dtpg.now() - make_interval(secs => p_grace_seconds);
 begin
     return json_build_object(
         'now', dtpg.now(), 'cap', dtpg.diagnosis_cap(),
@@ -1420,6 +1433,15 @@ begin
         'declared', (select coalesce(json_agg(r), '[]') from dtpg.current_routes() r),
         'stalled', dtpg.stalled_routes(),
         'polling', array(select distinct name from dtpg.leases where dtpg.is_live(seen_at) and not listening),
+        'dead_letters', dtpg.dead_letter_groups(),
+        'cancelled', dtpg.outlived_cancellations(v_before),
+        'lock_deadlocks', dtpg.lock_deadlocks(v_before),
+        'limit_deadlocks', dtpg.limit_deadlocks(v_before),
+        'stuck', dtpg.stuck_routes(),
+        'unended', dtpg.unended_transactions(),
+        'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (
+            select name, min(busy_since) as since from dtpg.leases
+            where dtpg.is_live(seen_at) and busy_since is not null group by name) l),
         'hoard', dtpg.hoard(),
         'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
 end $$;
@@ -1655,9 +1677,19 @@ create or replace function dtpg.folded(p_name text) returns text language sql im
     select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
 $$;
 
+-- A sender shares this advisory lock from before it sees the instance live until it commits. Ids
+-- share locks, since one transaction may send to more instances than the server has locks for.
+create or replace function dtpg.event_lock(p_instance_id text) returns integer
+language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
+
 -- The keys of those turns that must be taken again.
 create or replace function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
 begin
+    -- Code that ends because it found no event waits for the senders that have seen it live, and
+    -- makes later ones see it ended. In order, so that two workers cannot deadlock.
+    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
+        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
+        where t ? 'status' and t -> 'looked' ? 'polled' order by 1) l;
     return array(
         select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
         where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
@@ -1689,9 +1721,6 @@ begin
         return false;
     end if;
 
-    -- The code has ended because it found no event. This lock waits for senders who have seen the
-    -- instance live, and makes later ones see it ended.
-    perform from dtpg.orchestrations where key = p_key for update;
     v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
     select max(id) into v_last_missed from dtpg.inbox
     where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);
@@ -3461,7 +3490,10 @@ returns text language sql stable as $$
         (p_instance).failure, (p_instance).tags, (p_instance).parent_id, (p_instance).stalled_reason,
         case when not dtpg.has_ended((p_instance).status) then p_waits end,
         (p_instance).suspended_reason, (p_instance).priority, (p_instance).start_at,
-        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end)::text
+        case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end,
+        case when not p_payloads then json_build_array(
+            (p_instance).input is not null, (p_instance).output is not null,
+            (p_instance).custom_status is not null) end)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -3775,7 +3807,7 @@ begin
             perform dtpg.start_many(p_request);
         when 'event' then
             perform dtpg.send_event(v_id, p_request ->> 'name', p_request ->> 'payload',
-                                    p_request ->> 'idempotency_key');
+                                    p_request ->> 'idempotency_key', not p_request ? 'never_refused');
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
@@ -4237,23 +4269,21 @@ end $$;
 -- Events and signals from outside. They only add to `sends`, and hold up no turn but one that would
 -- end past the event, so a caller may keep its transaction open for as long as it likes.
 
-create or replace function dtpg.send_event(p_instance_id text, p_name text, p_payload text, p_idempotency_key text)
-returns void language plpgsql as $$
+-- A sender that cannot be told of a refusal has its event kept as a dead letter.
+create or replace function dtpg.send_event(
+    p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_is_refusable boolean default true
+) returns void language plpgsql as $$
 declare
     v_instance dtpg.orchestrations;
-    v_locked bigint;
 begin
     perform dtpg.check_name('event name', p_name);
-    loop  -- locked before the status is read: see dtpg.has_missed_events
-        select key into v_locked from dtpg.orchestrations where instance_id = p_instance_id for key share;
-        v_instance := dtpg.find_orchestration(p_instance_id);
-        exit when v_instance.key = v_locked;  -- else a successor has just taken the id
-    end loop;
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    v_instance := dtpg.find_orchestration(p_instance_id);
     -- Before the status: repeating the event that ended the instance is no error.
     if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
         return;
     end if;
-    if dtpg.has_ended(v_instance.status) then
+    if dtpg.has_ended(v_instance.status) and p_is_refusable then
         raise exception 'The orchestration "%" is %, and takes no more events.',
             p_instance_id, v_instance.status using errcode = 'DT410';
     end if;
@@ -4389,6 +4419,72 @@ begin
         select coalesce(json_agg(json_build_object('pid', m.pid, 'role', a.usename) order by m.pid), '[]')
         from dtpg.marked_transactions() m join pg_stat_activity a using (pid)
         where not exists (select from dtpg.leases l where l.worker_id = m.worker_id));
+end $$;
+
+-- sql/functions/standstills.sql
+
+-- More facts for `dtpg doctor`: what has a worker, and will not move without an operator.
+
+-- Dead letters, by what they were and why they failed.
+create or replace function dtpg.dead_letter_groups() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(g), '[]') from (
+            select type, name, entity, awaits_operation, count(*), min(created_at) as since,
+                   (select failure from dtpg.undelivered where id = min(u.id)) as failure
+            from (select id, type, name, awaits_operation, created_at,
+                         case when type = 'signal' then split_part(target_id, '@', 2) end as entity
+                  from dtpg.undelivered order by id limit dtpg.diagnosis_cap()) u
+            group by type, name, entity, awaits_operation order by min(id) limit 20) g);
+end $$;
+
+-- Instances that go on although they were last asked to cancel before p_before.
+create or replace function dtpg.outlived_cancellations(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(c), '[]') from (
+            select distinct on (name, version) name, version, instance_id, cancelled_at as since,
+                   count(*) over (partition by name, version) as count
+            from (select name, version, instance_id, cancelled_at from dtpg.orchestrations
+                  where cancelled_at <= p_before order by cancelled_at limit dtpg.diagnosis_cap()) o
+            order by name, version, cancelled_at) c);
+end $$;
+
+-- Instances that have held an entity since before p_before, while a descendant waits for it.
+create or replace function dtpg.lock_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        with recursive family as (
+            select key as holder_key, key from dtpg.critical_sections where created_at <= p_before
+            union all
+            select f.holder_key, c.key from family f, lateral (
+                select key from dtpg.orchestrations
+                where parent_key = f.key and not dtpg.has_ended(status) offset 0) c)
+        select coalesce(json_agg(d), '[]') from (
+            select distinct on (f.holder_key) dtpg.id_of(f.holder_key) as holder_id,
+                   dtpg.id_of(f.key) as waiter_id, e.instance_id as entity_id
+            from (select * from family limit dtpg.diagnosis_cap()) f,
+            lateral (select key from dtpg.inbox
+                     where sender_key = f.key and type in ('operation', 'lock') and task is not null offset 0) i,
+            lateral (select instance_id, locked_by from dtpg.orchestrations where key = i.key offset 0) e
+            where f.key <> f.holder_key and e.locked_by = f.holder_key
+            order by f.holder_key limit 20) d);
+end $$;
+
+-- The limits of orchestrations whose every slot is held by an instance with a live child of the same
+-- name, and that have held such a child back since before p_before.
+create or replace function dtpg.limit_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(l.name), '[]') from dtpg.fleet_limits l, lateral (
+            select count(*) filter (where dtpg.is_unfinished(a.key) and c.is_held_back is not null) as parents,
+                   bool_or(c.is_held_back) as is_held_back
+            from (select key from dtpg.admitted where name = l.name limit dtpg.diagnosis_cap()) a, lateral (
+                select bool_or(status = 'pending' and created_at <= p_before) as is_held_back from (
+                    select name, status, created_at from dtpg.orchestrations where parent_key = a.key
+                    limit dtpg.diagnosis_cap()) c
+                where name = l.name and not dtpg.has_ended(status)) c) s
+        where l.kind = 'orchestration' and l.concurrency > 0 and s.parents >= l.concurrency and s.is_held_back);
 end $$;
 
 -- sql/functions/starting.sql
@@ -5016,7 +5112,7 @@ from (values
     ('{client, monitor}', '{diagnose, stranded_by}'),
     ('{worker, client, monitor}', '{worker_health}'),
     ('{client, monitor}', '{backlog, workers, instances, history_events, entities, dead_letters}'),
-    ('{client, monitor}', '{browse_hub, browse_routes, browse_entities}'),
+    ('{client, monitor}', '{browse_hub, browse_routes, browse_entities, browse_dead_letters}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.
     ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of}'),

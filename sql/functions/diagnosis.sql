@@ -116,6 +116,11 @@ begin
         'cancelled', dtpg.outlived_cancellations(v_before),
         'lock_deadlocks', dtpg.lock_deadlocks(v_before),
         'limit_deadlocks', dtpg.limit_deadlocks(v_before),
+        'stuck', dtpg.stuck_routes(),
+        'unended', dtpg.unended_transactions(),
+        'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (
+            select name, min(busy_since) as since from dtpg.leases
+            where dtpg.is_live(seen_at) and busy_since is not null group by name) l),
         'hoard', dtpg.hoard(),
         'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
 end $$;

@@ -12,9 +12,19 @@ create function dtpg.folded(p_name text) returns text language sql immutable as 
     select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
 $$;
 
+-- A sender shares this advisory lock from before it sees the instance live until it commits. Ids
+-- share locks, since one transaction may send to more instances than the server has locks for.
+create function dtpg.event_lock(p_instance_id text) returns integer
+language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
+
 -- The keys of those turns that must be taken again.
 create function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
 begin
+    -- Code that ends because it found no event waits for the senders that have seen it live, and
+    -- makes later ones see it ended. In order, so that two workers cannot deadlock.
+    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
+        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
+        where t ? 'status' and t -> 'looked' ? 'polled' order by 1) l;
     return array(
         select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
         where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
@@ -46,9 +56,6 @@ begin
         return false;
     end if;
 
-    -- The code has ended because it found no event. This lock waits for senders who have seen the
-    -- instance live, and makes later ones see it ended.
-    perform from dtpg.orchestrations where key = p_key for update;
     v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
     select max(id) into v_last_missed from dtpg.inbox
     where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);

@@ -7,14 +7,10 @@ create function dtpg.send_event(
 ) returns void language plpgsql as $$
 declare
     v_instance dtpg.orchestrations;
-    v_locked bigint;
 begin
     perform dtpg.check_name('event name', p_name);
-    loop  -- locked before the status is read: see dtpg.has_missed_events
-        select key into v_locked from dtpg.orchestrations where instance_id = p_instance_id for key share;
-        v_instance := dtpg.find_orchestration(p_instance_id);
-        exit when v_instance.key = v_locked;  -- else a successor has just taken the id
-    end loop;
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    v_instance := dtpg.find_orchestration(p_instance_id);
     -- Before the status: repeating the event that ended the instance is no error.
     if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
         return;

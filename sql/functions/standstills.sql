@@ -46,17 +46,18 @@ begin
             order by f.holder_key limit 20) d);
 end $$;
 
--- The limits of orchestrations whose every slot is held by an instance that has, since before
--- p_before, had a child which the same limit holds back.
+-- The limits of orchestrations whose every slot is held by an instance with a live child of the same
+-- name, and that have held such a child back since before p_before.
 create function dtpg.limit_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
 begin
     return (
-        select coalesce(json_agg(l.name), '[]') from dtpg.fleet_limits l
-        where l.kind = 'orchestration' and l.concurrency between 1 and dtpg.diagnosis_cap()
-          and l.concurrency <= (
-            select count(*) from dtpg.admitted a
-            where a.name = l.name and dtpg.is_unfinished(a.key) and exists (
-                select from dtpg.orchestrations c
-                where c.parent_key = a.key and c.name = l.name and c.status = 'pending'
-                  and c.created_at <= p_before offset 0)));
+        select coalesce(json_agg(l.name), '[]') from dtpg.fleet_limits l, lateral (
+            select count(*) filter (where dtpg.is_unfinished(a.key) and c.is_held_back is not null) as parents,
+                   bool_or(c.is_held_back) as is_held_back
+            from (select key from dtpg.admitted where name = l.name limit dtpg.diagnosis_cap()) a, lateral (
+                select bool_or(status = 'pending' and created_at <= p_before) as is_held_back from (
+                    select name, status, created_at from dtpg.orchestrations where parent_key = a.key
+                    limit dtpg.diagnosis_cap()) c
+                where name = l.name and not dtpg.has_ended(status)) c) s
+        where l.kind = 'orchestration' and l.concurrency > 0 and s.parents >= l.concurrency and s.is_held_back);
 end $$;

@@ -22,7 +22,7 @@ def test_dead_letters_are_listed_resent_and_dropped(hub, cli):
     hub.start("receiver", instance_id="there")
     resent = cli("dead-letters", "resend", ids[0], 999, "--to", "there", code=3)
     assert (resent.stdout, "999" in resent.stderr) == (f"Resent {ids[0]}.\n", True)
-    assert "--yes" in cli.error("dead-letters", "drop", *ids[1:], input="")
+    assert "--yes" in cli("dead-letters", "drop", *ids[1:], input="n\n", code=1).stderr
     cli("dead-letters", "drop", *ids[1:], "--yes")
     assert hub.client.dead_letters() == []
 

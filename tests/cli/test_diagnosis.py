@@ -69,7 +69,7 @@ def test_a_typo_is_found_behind_a_backlog_that_is_not_read(hub, direct):
                    where relname = 'work_items'"""
         with hub.db.transaction():
             before = hub.value(query)
-            hub.rows("select dtpg.diagnose(300)")
+            hub.rows("select dtpg.diagnose(300, 300)")
             return hub.value(query) - before
 
     assert 0 < rows_read() < 100

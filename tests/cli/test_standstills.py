@@ -1,5 +1,6 @@
 """Doctor shows what has its workers, and still will not move by itself."""
 
+import threading
 from datetime import timedelta
 
 import dtpg
@@ -66,3 +67,31 @@ def test_parents_that_take_every_slot_from_their_children(hub):
     assert finding(hub, "limit_deadlock").name == "tree"
     hub.client.set_limit("orchestration", "tree", concurrency=3)
     assert hub.wait(instance_id).runtime_status is dtpg.OrchestrationStatus.COMPLETED
+
+
+def test_a_thread_that_runs_on_after_its_timeout(hub, cli):
+    release = threading.Event()
+
+    def hung(ctx, _):
+        release.wait(60)
+
+    async def impatient(ctx, _):
+        await ctx.call_activity(hung, timeout=timedelta(seconds=0.1))
+
+    hub.serve(impatient, activities=[hung])
+    hub.start(impatient, instance_id="a")
+    try:
+        [found] = eventually(hub.client.diagnose)
+        assert (found.code, found.name, 'of "a"' in found.message) == ("stuck", "hung", True)
+        assert "0 (1 stuck)" in cli("backlog").stdout
+        assert "0 (1 stuck)" in cli("workers").stdout
+    finally:
+        release.set()
+    eventually(lambda: not hub.client.diagnose())
+
+
+def test_a_worker_whose_lease_only_its_helper_renews(hub, direct, cli):
+    direct.worker("cruncher")
+    hub.rows("update dtpg.leases set busy_since = dtpg.now(), seen_at = dtpg.now() + '1 hour'")
+    assert 'worker "cruncher"' in finding(hub, "unresponsive").message
+    assert "busy" in cli("workers").stdout

@@ -137,7 +137,7 @@ def test_the_backlog_and_the_workers_show_who_hosts_what(hub, client):
 
 
 def test_a_payload_that_was_not_fetched_does_not_pass_for_none(hub):
-    hub.client.terminate_orchestration(hub.start("unhosted"), output=0)
+    hub.client.terminate_orchestration(hub.client.schedule_new_orchestration("unhosted"), output=0)
     [state] = hub.client.get_all_orchestration_states()
     assert (state.get_input(), state.get_custom_status()) == (None, None)
     with pytest.raises(dtpg.OrchestrationStateError, match="fetch_inputs_and_outputs=True"):

@@ -95,6 +95,7 @@ def test_users_text_stays_text_on_every_page(hub, address, page):
 
     async def order(ctx, _):
         ctx.set_custom_status(text)
+        ctx.send_event(f"missing {text}", text, data=text)
         await ctx.call_entity(dtpg.EntityInstanceId(text, text), text, text)
         await ctx.wait_for_external_event(text)
         await ctx.call_activity(text, input=text)
