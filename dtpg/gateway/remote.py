@@ -1,6 +1,5 @@
 """A worker's loop whose code runs at the far end of a stream."""
 
-import logging
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -25,13 +24,12 @@ from dtpg.worker.activities import Activities
 from dtpg.worker.admission import Admission, Capacity
 from dtpg.worker.attempts import Attempt
 from dtpg.worker.entities import Entities
+from dtpg.worker.failure_log import StallLog
 from dtpg.worker.instances import Instance, Instances
 from dtpg.worker.loop import Loop
 from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
 from dtpg.worker.registry import Hosted, Registry
 from dtpg.worker.turns import Turns
-
-logger = logging.getLogger("dtpg.gateway")
 
 _NO_CONTEXT = CallContext()
 _Answer = pb.OrchestratorResponse | pb.ActivityResponse | pb.EntityBatchResult
@@ -87,11 +85,13 @@ class RemoteLoop(Loop):
         far = _Far(link, stream, self._outbox, self._post)
         self._instances = Instances(
             self._outbox,
+            self._budget,
             lambda _, identity, claim: Transcript(
                 identity, claim.payload, link.origins.get(claim.key)
             ),
+            Transcript.close,
         )
-        self._entities = _RemoteEntities(far)
+        self._entities = _RemoteEntities(far, self._instances.stalls)
         self.activities = _RemoteActivities(far)
         self.turns = _RemoteTurns(self._instances, self._admission, far, streams_history)
         self._unanswered = self.turns.unanswered
@@ -228,7 +228,7 @@ class _RemoteTurns(Turns[Transcript]):
 
 
 def _stalled(instance: Instance[Transcript], error: Exception) -> str:
-    logger.error("The turn of %r could not be taken", instance.claim.instance_id, exc_info=error)
+    instance.error = error
     return f"The gateway could not take a turn: {error!r}"
 
 
@@ -241,8 +241,8 @@ class _Batch(NamedTuple):
 
 
 class _RemoteEntities(Entities):
-    def __init__(self, far: _Far) -> None:
-        self._far = far
+    def __init__(self, far: _Far, stalls: StallLog) -> None:
+        self._far, self._stalls = far, stalls
 
     def start(self, turns: list[tuple[Hosted, ClaimedTurn, list[Message]]], token: int) -> None:
         self.running += len(turns)
@@ -269,7 +269,7 @@ class _RemoteEntities(Entities):
             return
         if answer.HasField("failureDetails") or not answer.results:
             reason = storable_text(f"It ran no operation. {answer.failureDetails.errorMessage}")
-            logger.error("The worker of %s has failed. %s", claim.instance_id, reason)
+            self._stalls.log(claim.key, f"The entity {claim.instance_id}", reason)
             self._end(Notice("stalls", Report(claim.key, 0, 0, batch.token, reason)))
             return
         try:

@@ -225,7 +225,30 @@ class Slots(_Sent):
     """The most activities of the names in `transactional`."""
     transactional: list[str] = []
     bytes: int | None = None
-    """The most payload to claim. The last item may go past it."""
+    """The most payload to claim of each kind. The last item may go past it."""
+    largest: dict[Kind, int] = {}
+    """For a kind whose budget is used up, the most bytes that an item may bring."""
+    by_name: dict[str, int] = {}
+    """The most activities of these names."""
+
+
+class Refusal(_Sent):
+    """What the database keeps refusing: the outcome of a claim, or the first item of a queue."""
+
+    reason: str
+    claim: Report | None = None
+    queue: Head | None = None
+    pause: float = 0.0
+    """For how many seconds the queue's item is set aside."""
+
+
+ChoreName = Literal["deadlines", "timers", "retention", "schedules", "sends"]
+
+
+class Chore(_Sent):
+    name: ChoreName
+    share: int
+    """The most deadlines or timers to deal with."""
 
 
 class Batch(_Sent):
@@ -235,12 +258,15 @@ class Batch(_Sent):
     failures: list[Report] = []
     heartbeats: list[Report] = []
     stalls: list[Report] = []
+    refusals: list[Refusal] = []
     releases: list[Report] = []
     mail: list[int] = []
     """Held instances whose mail was announced."""
     wanted: list[Head] = []
     slots: Slots | None = None
     sweep: bool = False
+    chore: Chore | None = None
+    """The only part of the sweep to do."""
     impatient: bool = False
     quiet: bool = False
     """Send no notifications."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from datetime import datetime
 from types import CoroutineType, GeneratorType
@@ -19,10 +19,14 @@ from dtpg.replay.mail import HistoryAhead
 from dtpg.replay.rewind import Indexed, Reopened, Resumed, as_rewound
 from dtpg.replay.scheduled import ScheduledTask, TimerTask
 from dtpg.replay.shield import Cancellation
-from dtpg.replay.tasks import Moment, Task
+from dtpg.replay.tasks import Moment, Task, forget_origin, unlink
 
 if TYPE_CHECKING:
     from dtpg.replay.sections import Section
+
+
+# Python's complaint about a block that awaits while it is closed has no class of its own.
+_STILL_AWAITING = [("coroutine ignored GeneratorExit",), ("generator ignored GeneratorExit",)]
 
 
 class Identity(NamedTuple):
@@ -72,6 +76,7 @@ class Execution:
         """What the code has set since the last turn was recorded."""
         self.continuation: Continued | None = None
         self.ending: Returned | Raised | Continued | None = None
+        self.task_errors: list[weakref.ref[Exception]] = []
         self._program = program
         self._variables = contextvars.Context()
         """Its own, or instances would share such things as decimal's precision."""
@@ -286,16 +291,40 @@ class Execution:
         except Exception as error:
             self.ending = Raised(error)
 
-    def close(self) -> None:
-        """Drop the suspended code. Its `finally` blocks run, and what they ask for is ignored."""
+    @property
+    def is_suspended(self) -> bool:
+        """Whether closing it would run the user's code."""
+        code = self._code
+        if isinstance(code, CoroutineType):
+            return code.cr_frame is not None
+        return isinstance(code, GeneratorType) and code.gi_frame is not None
+
+    def close(self) -> BaseException | None:
+        """Drop the suspended code, and return the first error that its `finally` blocks raise.
+
+        What they ask for is ignored.
+        """
         code, self._code = self._code, None
         self.journal.is_closed = self.is_replaying = True
+        raised = None
         if code is not None and not isinstance(self.ending, Returned):
             for _ in range(100):  # each block that awaits needs closing again
-                with contextlib.suppress(BaseException):
+                try:
                     self._variables.run(code.close)
                     break
-        # Tasks refer back to this, so it would otherwise wait for the cycle collector.
+                except BaseException as error:
+                    if raised is None and error.args not in _STILL_AWAITING:
+                        raised = error
+        return raised
+
+    def release(self) -> None:
+        """Once it is closed, free its payloads now. The cycle collector takes no note of bytes."""
+        unlink([*self.open_tasks.values(), *filter(None, [self._awaited])])
+        for reference in self.task_errors:
+            if (error := reference()) is not None:
+                error.__traceback__ = None
+                forget_origin(error)
         self.open_tasks.clear()
-        self._awaited = self.section = None
-        self.events.ahead = None
+        self.maps.clear()
+        self.events.disarm()
+        self.ending = self.input = self._awaited = self.section = self.events.ahead = None

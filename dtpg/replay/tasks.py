@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -125,6 +126,21 @@ def origin_of(error: BaseException) -> Task[Any] | None:
     return getattr(error, _ORIGIN, None)
 
 
+def forget_origin(error: BaseException) -> None:
+    vars(error).pop(_ORIGIN, None)
+
+
+def unlink(tasks: list[Task[Any]]) -> None:
+    """Part these tasks, and all that are linked to them, from their groups and members."""
+    while tasks:
+        task = tasks.pop()
+        tasks += task._groups
+        task._groups = ()
+        if isinstance(task, Group):
+            tasks += task._members
+            task._members = []
+
+
 class Leaf(Task[T_co]):
     """A task that the scheduler or an event ends."""
 
@@ -141,6 +157,7 @@ class Leaf(Task[T_co]):
     def _fail(self, error: Exception, order: int) -> None:
         if isinstance(error, TaskFailedError):
             error.task_name = self._task_name()
+        self._execution.task_errors.append(weakref.ref(error))
         Task._fail(self, error, order)
 
     def _task_name(self) -> str:

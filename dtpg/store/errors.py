@@ -3,6 +3,7 @@
 import psycopg
 
 from dtpg.model import errors
+from dtpg.model.limits import storable_text
 
 SCHEMA_VERSION = 2
 
@@ -30,6 +31,7 @@ _UNAVAILABLE = ("08", "57P", "53", "25006")
 # A prepared statement is gone, or a migration has outdated it. A new connection prepares anew.
 _STALE_STATEMENT = ("26000", "42P05", "0A000", "XX000")
 _MISSING = ("3F000", "42883", "42P01")
+_DO_LESS = "do less in one step, with ctx.map or smaller payloads."
 
 
 def refusal(code: str, message: str) -> errors.DtpgError:
@@ -71,6 +73,20 @@ def is_contention(error: errors.DtpgError) -> bool:
 def is_bad_data(error: errors.DtpgError) -> bool:
     """Whether the same values will be refused however often they are sent."""
     return isinstance(error, errors.DatabaseError) and error.sqlstate[:2] in ("22", "23", "54")
+
+
+def explain_refusal(action: str, error: errors.DatabaseError) -> str:
+    """Say what the database would not do, why, and what to change."""
+    if error.sqlstate == "57014":
+        fix = f"Raise statement_timeout for the worker's role, or {_DO_LESS}"
+    elif error.sqlstate.startswith(("08", "25P04")):
+        fix = (
+            "Raise transaction_timeout, the pooler's query timeout or DTPG_CALL_TIMEOUT, "
+            f"whichever ends the call, or {_DO_LESS}"
+        )
+    else:
+        fix = f"Look in the server's log for the cause (SQLSTATE {error.sqlstate})."
+    return storable_text(f"The database refused to {action}: {str(error).rstrip('.')}. {fix}")
 
 
 def check_schema(version: int, oldest_supported: int) -> None:

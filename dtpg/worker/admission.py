@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-from dtpg.model.exchange import Batch, Call, Claims, Slots, Turn, is_new, is_suspect, rank_of
+from dtpg.model.exchange import Batch, Call, Claims, Head, Slots, Turn, is_new, is_suspect, rank_of
+from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
+from dtpg.worker.budget import SMALL_BYTES, Room
 from dtpg.worker.hints import Hints
 from dtpg.worker.quarantine import Quarantine
 
@@ -28,6 +30,8 @@ class Admission:
         self._quarantine = Quarantine()
         self._starts_need_slots = bool(self._activities)
         self._started_at = 0.0
+        self.passed_over: dict[tuple[Kind, str, str, int], Head] = {}
+        """Where to look again for large items, once their kind has room."""
 
     def hosts(self, call: Call) -> bool:
         versions = self._activities.get(call.name)
@@ -39,12 +43,21 @@ class Admission:
         return name in self._activities and name not in self._transactional
 
     def ask(
-        self, batch: Batch, free: Capacity, unbegun: int, is_empty_handed: bool, now: float
+        self,
+        batch: Batch,
+        free: Capacity,
+        room: Room,
+        unbegun: int,
+        is_empty_handed: bool,
+        now: float,
     ) -> None:
         """Fill in what the batch claims. `unbegun` instances are held and await a first turn."""
         hints = self._hints
         if not self.is_open:
             return
+        if self.passed_over:
+            for queue in [queue for queue in self.passed_over if queue[0] not in room.full]:
+                hints.add(self.passed_over.pop(queue))
         suspect = hints.suspect()
         if self._quarantine.is_on(suspect is not None, is_empty_handed, now):
             if suspect is not None and is_empty_handed:
@@ -52,33 +65,47 @@ class Admission:
                 setattr(batch.slots, suspect.kind, 1)
             return
 
-        activities = self._keep_own_calls(batch.turns, free.activities)
+        activities = self._keep_own_calls(batch.turns, free.activities, room)
         batch.slots = Slots(min(free.orchestrations, _TURNS_A_CALL), activities, free.entities)
         batch.slots.starts = self._starts(activities - unbegun, now)
         if self._transactional:
             batch.slots.transactions = max(free.transactions, 0)
             batch.slots.transactional = self._transactional
+        if room.full or room.by_name:
+            batch.slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
+            batch.slots.by_name = room.by_name
         batch.wanted = hints.wanted(batch.slots)
         if (
             suspect is not None
             and getattr(batch.slots, suspect.kind) > 0
             and batch.slots.transactions != 0
             and batch.slots.starts != 0
+            and batch.slots.by_name.get(suspect.name) != 0
         ):
             batch.wanted.append(suspect)
 
-    def _keep_own_calls(self, turns: list[Turn], free: int) -> int:
+    def _keep_own_calls(self, turns: list[Turn], free: int, room: Room) -> int:
         """Ask for new activities already claimed, unless older ones wait. Returns slots left."""
         if not self._activities or self._hints.activities:
             return free
+        bytes_left, by_name = room.activity_bytes, room.by_name
         for turn in turns:
             cancelled = set(turn.actions.cancels) if turn.actions is not None else ()
             for call in turn.calls:
                 if free <= 0:
                     return 0
-                if self.hosts(call) and call.task not in cancelled:
-                    call.mine = True
-                    free -= 1
+                if not self.hosts(call) or call.task in cancelled or by_name.get(call.name) == 0:
+                    continue
+                if (size := len(call.input or "")) > SMALL_BYTES:
+                    if bytes_left <= 0:
+                        continue
+                    bytes_left -= size
+                if call.name in by_name:
+                    by_name[call.name] -= 1
+                call.mine = True
+                free -= 1
+        if bytes_left <= 0 and "activity" not in room.full:
+            room.full.append("activity")
         return free
 
     def _starts(self, free_activities: int, now: float) -> int | None:
@@ -100,6 +127,12 @@ class Admission:
             self._quarantine.claimed(claims.deaths, now)
         elif is_new(rank_of(claims.position)):
             self._started_at = now
+
+    def pass_over(self, claims: Claims) -> None:
+        """Only small items were claimed from this queue."""
+        queue = (claims.kind, claims.name, claims.version, rank_of(claims.position))
+        if queue not in self.passed_over or claims.position < self.passed_over[queue].position:
+            self.passed_over[queue] = Head(*queue[:3], claims.position)
 
     def next_change(self, now: float) -> float | None:
         """When it would ask for something that it holds back now."""

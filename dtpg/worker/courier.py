@@ -1,19 +1,20 @@
-"""Gets a worker's batches to the scheduler, through blocked items and lost connections."""
+"""Gets a worker's batches to the scheduler, through refusals, locks and lost connections."""
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dtpg.model.errors import DatabaseError, DtpgError
+from dtpg.model.errors import DatabaseError, DatabaseUnavailableError, DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
-from dtpg.store.errors import OutcomeUnknownError, is_bad_data, is_contention
+from dtpg.store.errors import OutcomeUnknownError, is_contention
+from dtpg.worker.budget import SMALL_BYTES
 from dtpg.worker.link import Link
 from dtpg.worker.outbox import Entry, Notice, Outbox
-
-logger = logging.getLogger("dtpg.worker")
+from dtpg.worker.refusals import MOST_LOSSES, Refusals
 
 _QUIET_SECONDS = 10.0
+_HISTORY = -1
+"""Stands for the task in the subject of a history's read."""
 
 
 class Flight(NamedTuple):
@@ -22,79 +23,107 @@ class Flight(NamedTuple):
 
 
 class Courier:
-    """Every entry that it is given ends in `settle` or `give_up`, or back in the outbox."""
+    """Every entry that it is given ends in `settle`, with `refusals`, or back in the outbox."""
 
     def __init__(
         self,
         link: Link,
         outbox: Outbox,
+        refusals: Refusals,
         settle: Callable[[Flight, Reply | None], object],
-        give_up: Callable[[Entry, DatabaseError], object],
     ) -> None:
         """`settle` gets no reply for a batch that was refused, and then no entries either."""
         self._link, self._outbox = link, outbox
-        self._settle, self._give_up = settle, give_up
+        self._refusals, self._settle = refusals, settle
         self._unanswered: set[Entry] = set()
         self.flight: Flight | None = None
+        self.last_call: Flight | None = None
+        """Until its reply has come. It may be a part of the flight."""
         self.rejoin_at: float | None = None
-        self._quiet_until = 0.0
+        self._quiet_until = self._sent_at = 0.0
+        self._losses_in_a_row = 0
 
     def batch_of(self, entries: list[Entry]) -> Batch:
         batch = Batch(quiet=time.monotonic() < self._quiet_until)
         for entry in entries:
             entry.add_to(batch)
+        batch.sweep &= not self._refusals.chores.are_apart
         self._unanswered.update(entries)
         return batch
 
     def send(self, entries: list[Entry], batch: Batch) -> None:
         self.flight = Flight(entries, batch)
-        self._link.send(batch)
+        self._send(self.flight)
+
+    def _send(self, call: Flight) -> None:
+        self.last_call, self._sent_at = call, time.monotonic()
+        self._link.send(call.batch)
 
     def collect(self) -> None:
         """Wait for the reply to the batch that was sent."""
         assert self.flight is not None
-        flight = self.flight
+        entries, batch = flight = self.flight
         try:
             self._receive(flight)
         except DatabaseError as error:
-            if not is_contention(error):
-                logger.error("The scheduler refused a batch of %d: %s", len(flight.entries), error)
-            self._settle(Flight([], flight.batch), None)
-            if not flight.entries:
-                time.sleep(0.5)
-            for turn in flight.batch.turns:
+            took = time.monotonic() - self._sent_at
+            if batch.sweep and not is_contention(error):
+                self._refusals.of_sweep(batch.chore, error, took)
+            self._settle(Flight([], batch), None)
+            for turn in batch.turns:
                 for call in turn.calls:
                     call.mine = False
-            self.report_apart(flight.entries)
-        self.flight = None
+            is_explained = self.report_apart(entries)
+            if not (is_explained or is_contention(error)):
+                self._refusals.of_claims(batch, not entries, error, took)
+            elif not entries:
+                time.sleep(0.5)
+        self.flight = self.last_call = None
 
-    def _receive(self, flight: Flight) -> None:
+    def _receive(self, call: Flight) -> None:
         reply = self._link.receive()
-        self._unanswered.difference_update(flight.entries)
-        self._settle(flight, reply)
+        self.last_call, self._losses_in_a_row = None, 0
+        self._unanswered.difference_update(call.entries)
+        if self._refusals.losses:
+            self._refusals.forgive(e.subject() for e in call.entries if type(e) is not Notice)
+        self._settle(call, reply)
 
-    def report_apart(self, entries: list[Entry]) -> None:
-        """Halve a batch until the entry that fails it stands alone, so that the others commit."""
+    def report_apart(self, entries: list[Entry]) -> bool:
+        """Split a batch until the entry that fails it stands alone, so that the others commit.
+
+        Returns whether there was such an entry.
+        """
         if not entries:
-            return
-        batch = self.batch_of(entries)
-        batch.impatient = True
+            return False
+        call = Flight(entries, self.batch_of(entries))
+        call.batch.impatient = True
         try:
-            self._link.send(batch)
-            self._receive(Flight(entries, batch))
-            return
+            self._send(call)
+            self._receive(call)
+            return False
         except DatabaseError as error:
-            refusal = error
-        if len(entries) > 1:
-            self.report_apart(entries[: len(entries) // 2])
-            self.report_apart(entries[len(entries) // 2 :])
-            return
-        [entry] = entries
-        self._unanswered.remove(entry)
-        if is_bad_data(refusal):
-            self._give_up(entry, refusal)
-        else:
-            self._outbox.put_off(entry)
+            self.last_call = None
+            if len(entries) == 1:
+                self._unanswered.remove(entries[0])
+                self._refusals.of_entry(entries[0], error, time.monotonic() - self._sent_at)
+                return True
+        return any([self.report_apart(part) for part in _split(entries)])  # noqa: C419
+
+    def read_histories(
+        self, wanted: Sequence[tuple[int, int, int]]
+    ) -> list[tuple[int, int, str | None]]:
+        """Raises DatabaseError if the read is refused, or has lost the connection too often."""
+        subject, refusals = (wanted[0][0], _HISTORY), self._refusals
+        if (loss := refusals.lost_too_often(subject)) is not None:
+            raise loss.error
+        began = time.monotonic()
+        try:
+            rows = self._link.read_histories(wanted)
+        except DatabaseUnavailableError as error:
+            refusals.count_loss(subject, error, time.monotonic() - began)
+            raise
+        refusals.forgive([subject])
+        return rows
 
     def lose_touch(self, error: DtpgError) -> None:
         """The last call may or may not have committed."""
@@ -102,11 +131,28 @@ class Courier:
         if isinstance(error, OutcomeUnknownError):
             # Notifications are only hints, so work goes on without them while they fail.
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        if self.last_call is not None and isinstance(error, DatabaseUnavailableError):
+            self._blame(self.last_call, error)
         self.rejoin_at = time.monotonic() + self._link.outage.pause_after(error)
+
+    def _blame(self, call: Flight, error: DatabaseUnavailableError) -> None:
+        """A call can itself end its connection, as by `transaction_timeout` or a pooler's limit."""
+        took, refusals = time.monotonic() - self._sent_at, self._refusals
+        largest = max(call.entries, key=lambda entry: entry.size, default=None)
+        if largest is not None and largest.size > SMALL_BYTES:
+            refusals.count_loss(largest.subject(), error, took)
+            return
+        self._losses_in_a_row += 1
+        if self._losses_in_a_row >= MOST_LOSSES:
+            refusal = DatabaseError(str(error), "08000")
+            if call.batch.sweep:
+                refusals.of_sweep(call.batch.chore, refusal, took)
+            refusals.of_claims(call.batch, not call.entries, refusal, took)
 
     def take_back(self) -> list[Entry]:
         """Leave only activities' outcomes to report. Returns all the entries that there were."""
-        unanswered, self._unanswered, self.flight = self._unanswered, set(), None
+        unanswered, self._unanswered = self._unanswered, set()
+        self.flight = self.last_call = None
         return self._outbox.keep_only_outcomes(unanswered)
 
     def rejoin(self, kept: Sequence[Report]) -> None:
@@ -114,3 +160,11 @@ class Courier:
             self._outbox.put_off(Notice("releases", report))
         self._link.outage.end()
         self.rejoin_at = None
+
+
+def _split(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
+    """A try may last until a timeout, so an entry larger than all the rest goes apart at once."""
+    largest = max(entries, key=lambda entry: entry.size)
+    if 2 * largest.size > sum(entry.size for entry in entries):
+        return [entry for entry in entries if entry is not largest], [largest]
+    return entries[: len(entries) // 2], entries[len(entries) // 2 :]

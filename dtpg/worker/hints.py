@@ -48,10 +48,9 @@ class Hints:
         for kind, names in self._queues.items():
             if names and getattr(slots, kind) > 0:
                 for _, (name, queues) in zip(range(_NAMES_A_CALL), names.items(), strict=False):
-                    if (
-                        slots.transactions == 0
-                        and kind == "activity"
-                        and name in slots.transactional
+                    if kind == "activity" and (
+                        (slots.transactions == 0 and name in slots.transactional)
+                        or slots.by_name.get(name) == 0
                     ):
                         continue
                     heads += [

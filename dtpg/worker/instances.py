@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from dtpg.model import history, limits, tracing
-from dtpg.model.errors import NonDeterminismError
+from dtpg.model.errors import DatabaseError, NonDeterminismError
 from dtpg.model.exchange import (
     ClaimedTurn,
     Message,
@@ -19,8 +19,11 @@ from dtpg.model.exchange import (
 from dtpg.model.failures import decode_failure
 from dtpg.replay.execution import Execution, Identity
 from dtpg.replay.turns import take_turn
+from dtpg.store.errors import explain_refusal
 from dtpg.worker.attempts import Attempt
+from dtpg.worker.budget import SMALL_BYTES, Budget
 from dtpg.worker.cache import Cache
+from dtpg.worker.failure_log import StallLog, log_failure
 from dtpg.worker.holds import HOLD_SECONDS, Holds, awaited_name
 from dtpg.worker.outbox import Notice, Outbox, Outcome, TurnEntry
 from dtpg.worker.registry import Hosted
@@ -29,6 +32,9 @@ if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
 logger = logging.getLogger("dtpg.orchestration")
+
+_MOST_FOLDED_BYTES = limits.PAYLOAD_BYTES
+"""A turn takes in all the results that were folded into it, and must fit one call."""
 
 
 ReadHistories = Callable[[Sequence[tuple[int, int, int]]], list[tuple[int, int, str | None]]]
@@ -45,7 +51,6 @@ class Progress(Protocol):
     def ending(self) -> object: ...
     @property
     def open_tasks(self) -> Sized: ...
-    def close(self) -> None: ...
 
 
 P = TypeVar("P", bound=Progress)
@@ -60,11 +65,15 @@ class Instance(Generic[P]):
         "awaits",
         "awaits_since",
         "claim",
+        "error",
         "execution",
         "folded",
         "is_busy",
         "is_dropped",
+        "is_known_small",
+        "is_unloaded",
         "mail",
+        "mail_size",
         "read_to",
         "size",
         "span",
@@ -85,7 +94,7 @@ class Instance(Generic[P]):
         self.claim = claim
         self.turns = 0 if claim.turns == 0 else -1  # -1: its input has yet to be read
         self.size = len(claim.payload or "")
-        self.token = self.read_to = 0
+        self.token = self.read_to = self.mail_size = 0
         self.awaits: str | None = None
         self.awaits_since: float | None = None
         self.span: tuple[Tracer, int, int] | None = None
@@ -95,7 +104,11 @@ class Instance(Generic[P]):
         self.unreplayed: list[str] = []
         self.is_busy = False
         """A turn of it is queued, running or uncommitted."""
-        self.is_dropped = self._was_warned = False
+        self.is_dropped = self.is_unloaded = self._was_warned = False
+        self.is_known_small = False
+        """It was claimed when only small items were."""
+        self.error: Exception | None = None
+        """What kept the worker itself from taking the turn."""
 
     def take_turn(
         self: "Instance[Execution]", started: history.OrchestratorStartedEvent, mail: list[Message]
@@ -109,7 +122,7 @@ class Instance(Generic[P]):
         except NonDeterminismError as error:
             return str(error)
         except Exception as error:
-            logger.exception("The turn of %r could not be taken", self.claim.instance_id)
+            self.error = error
             return f"The worker could not take a turn: {error!r}"
 
     def traced(self, tracer: "Tracer", began: int, ended: int, outcome: Turn | str) -> None:
@@ -154,20 +167,39 @@ class Instance(Generic[P]):
 
 
 class Instances(Generic[P]):
-    def __init__(self, outbox: Outbox, begin: Begin[P]) -> None:
-        self._outbox, self._begin = outbox, begin
+    def __init__(
+        self, outbox: Outbox, budget: Budget, begin: Begin[P], unload: Callable[[P], object]
+    ) -> None:
+        self._outbox, self._budget, self._begin, self._unload = outbox, budget, begin, unload
+        self.stalls = StallLog()
         self.held: dict[int, Instance[P]] = {}
         """Those whose own work item this worker has. Each takes a slot."""
+        self.large: dict[Instance[P], int] = {}
+        """The size of each held one whose history and mail are not small."""
         self.runnable: deque[Instance[P]] = deque()
         self.with_mail: set[int] = set()
         """The keys of those whose mail was announced."""
         self.holds = Holds()
         self._behind: list[Instance[P]] = []
+        self._lone_reads = 0
+        """After a refused read, this many histories are read one at a time."""
         self._resting: OrderedDict[Instance[P], float] = OrderedDict()
         """Held with nothing to do, in the order in which their holds end."""
-        self.cache: Cache[Instance[P]] = Cache(lambda instance: instance.execution.close())
+        self.cache: Cache[Instance[P]] = Cache(self.unload)
 
-    def claimed(self, hosted: Hosted, version: str, claim: ClaimedTurn, token: int) -> None:
+    def unload(self, instance: Instance[P]) -> None:
+        """Let go of its execution, whose code must not be running."""
+        if not instance.is_unloaded:
+            instance.is_unloaded = True
+            self._unload(instance.execution)
+
+    def _weigh(self, instance: Instance[P]) -> None:
+        if (size := instance.size + instance.mail_size) > SMALL_BYTES:
+            self.large[instance] = size
+
+    def claimed(
+        self, hosted: Hosted, version: str, claim: ClaimedTurn, token: int, is_small: bool
+    ) -> None:
         if claim.key in self.held:  # its item was taken away and made anew
             self._drop(self.held[claim.key])
         instance = self.cache.take(claim.key)
@@ -177,13 +209,14 @@ class Instances(Generic[P]):
             and instance.claim.rewinds == claim.rewinds
             and 0 < instance.turns <= claim.turns
         ):
-            instance.execution.close()
+            self.unload(instance)
             instance = None
         if instance is None:
             instance = Instance(hosted, version, claim, self._begin)
         instance.claim, instance.token, instance.is_busy = claim, token, True
-        instance.read_to = 0
+        instance.read_to, instance.mail_size, instance.is_known_small = 0, 0, is_small
         self.held[claim.key] = instance
+        self._weigh(instance)
         (self.runnable if instance.turns == claim.turns else self._behind).append(instance)
 
     def receive(self, message: Message) -> None:
@@ -192,6 +225,8 @@ class Instances(Generic[P]):
         if instance is not None and message.id > instance.read_to:
             instance.read_to = message.id
             instance.mail.append(message)
+            instance.mail_size += len(message.payload or "")
+            self._weigh(instance)
             if not instance.is_busy:
                 self._queue(instance)
 
@@ -201,11 +236,14 @@ class Instances(Generic[P]):
         if (instance := self.held.get(item.key)) is None:
             self._outbox.add(Outcome(attempt))
             return
-        has_own_way = attempt.is_failed or attempt.hosted.is_transactional
+        mail_size = instance.mail_size + len(attempt.outcome or "")
+        is_too_much = mail_size > _MOST_FOLDED_BYTES
+        has_own_way = attempt.is_failed or attempt.hosted.is_transactional or is_too_much
         if has_own_way or instance.claim.execution != item.execution:
             self._outbox.add(Outcome(attempt))
             self.with_mail.add(item.key)
             return
+        instance.mail_size = mail_size
         instance.folded.append(attempt)
         instance.mail.append(
             Message(
@@ -244,11 +282,25 @@ class Instances(Generic[P]):
 
     def read_on(self, read: ReadHistories) -> None:
         """Read one reply's worth of the histories that are needed."""
-        behind = {found.claim.key: found for found in self._behind if not found.is_dropped}
-        if not behind:
-            self._behind = []
+        if self.large:
+            self._give_back_unread()
+        for instance in self._behind:
+            if instance.is_dropped:
+                self.unload(instance)
+        waiting = self._behind = [found for found in self._behind if not found.is_dropped]
+        if not waiting:
             return
-        rows = read([(key, found.claim.execution, found.turns) for key, found in behind.items()])
+        count = 1 if self._lone_reads else len(waiting)
+        behind = {found.claim.key: found for found in waiting[:count]}
+        self._lone_reads = max(self._lone_reads - 1, 0)
+        try:
+            rows = read([(key, one.claim.execution, one.turns) for key, one in behind.items()])
+        except DatabaseError as error:
+            if count > 1:
+                self._lone_reads = count
+            else:
+                self.stall(waiting[0], explain_refusal("read its history", error))
+            return
         for key, turn, text in rows:
             instance = behind[key]
             if turn == instance.turns < instance.claim.turns:
@@ -260,12 +312,26 @@ class Instances(Generic[P]):
                     instance.unreplayed.append(text)
         self._behind = []
         for instance in behind.values():
+            self._weigh(instance)
             if instance.turns == instance.claim.turns:
                 self.runnable.append(instance)
             elif rows:
                 self._behind.append(instance)
             else:  # purged or replaced since it was claimed
                 self.give_back(instance)
+        self._behind += waiting[count:]
+
+    def _give_back_unread(self) -> None:
+        """With the budget used up, read on only in a history that is begun or known to be small.
+
+        A claim does not tell a history's size, but one for small items does.
+        """
+        behind = set(self._behind)
+        if self._budget.is_full_of([size for one, size in self.large.items() if one not in behind]):
+            for instance in self._behind:
+                is_begun = instance is self._behind[0] and instance in self.large
+                if not (instance.is_known_small or is_begun):
+                    self.give_back(instance)
 
     def turned(
         self,
@@ -279,7 +345,7 @@ class Instances(Generic[P]):
             self._unfold(folded)
             if isinstance(outcome, str):
                 self.stall(instance, outcome)
-            instance.execution.close()
+            self.unload(instance)
             return
         outcome.key, outcome.token = instance.claim.key, instance.token
         outcome.number, execution = instance.turns, instance.execution
@@ -291,6 +357,12 @@ class Instances(Generic[P]):
             is_alone = is_suspect(rank_of(instance.claim.position))
             outcome.keep = not is_alone and keeps(instance.awaits)
         instance.size += len(outcome.events or "")
+        instance.mail_size = (
+            sum(len(m.payload or "") for m in instance.mail) if instance.mail else 0
+        )
+        if instance.size > SMALL_BYTES:
+            self._weigh(instance)
+            outcome.keep = outcome.keep and not self._budget.is_full_of(self.large.values())
         if (
             instance.size > limits.HISTORY_BYTES // 4
             or execution.length > limits.HISTORY_EVENTS // 4
@@ -299,7 +371,12 @@ class Instances(Generic[P]):
         self._outbox.add(TurnEntry(outcome, instance, folded))
 
     def committed(self, instance: Instance[P], turn: Turn, now: float) -> None:
+        if turn.failure is not None:
+            log_failure(instance.execution.identity, turn.failure, instance.execution.ending)
+        if self.stalls.reasons:
+            self.stalls.reasons.pop(turn.key, None)
         if instance.is_dropped:
+            self.unload(instance)
             return
         instance.turns += turn.events is not None
         if instance.span is not None:
@@ -313,23 +390,25 @@ class Instances(Generic[P]):
                 self._resting[instance] = now + HOLD_SECONDS
             return
         del self.held[turn.key]
+        self.large.pop(instance, None)
         self._unfold(instance.folded)
         instance.mail, instance.folded = [], []
         if turn.status is None and instance.execution.ending is None:
             self.cache.put(turn.key, instance, instance.size, now)
         else:
-            instance.execution.close()
+            self.unload(instance)
 
     def give_back(self, instance: Instance[P]) -> None:
         """Its turn did not count, so its code has run ahead of its history."""
         if not instance.is_dropped:
             self._outbox.add(Notice("releases", instance.own_item()))
             self._drop(instance)
-        instance.execution.close()
+        self.unload(instance)
 
     def stall(self, instance: Instance[P], reason: str) -> None:
         if not instance.is_dropped:
-            logger.error("The orchestration %r is stalled. %s", instance.claim.instance_id, reason)
+            subject = f"The orchestration {instance.claim.instance_id!r}"
+            self.stalls.log(instance.claim.key, subject, reason, instance.error)
             self._outbox.add(Notice("stalls", instance.own_item(limits.storable_text(reason))))
             self._drop(instance)
 
@@ -339,18 +418,19 @@ class Instances(Generic[P]):
             self._drop(instance)
         self.cache.clear()
         for instance in (*self.runnable, *self._behind):
-            instance.execution.close()
+            self.unload(instance)
         self.runnable.clear()
         self._behind = []
 
     def _drop(self, instance: Instance[P]) -> None:
         del self.held[instance.claim.key]
+        self.large.pop(instance, None)
         self._resting.pop(instance, None)
         instance.is_dropped = True
         self._unfold(instance.folded)
         instance.mail, instance.folded = [], []
         if not instance.is_busy:  # else its code may be running just now
-            instance.execution.close()
+            self.unload(instance)
 
     def _unfold(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:

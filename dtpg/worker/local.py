@@ -14,6 +14,7 @@ from dtpg.worker.loop import Loop
 from dtpg.worker.registry import Registry
 from dtpg.worker.transactional import Transactional
 from dtpg.worker.turns import LocalTurns
+from dtpg.worker.unloading import Unloader
 
 
 class LocalLoop(Loop):
@@ -32,12 +33,21 @@ class LocalLoop(Loop):
         turn_warning: float,
     ) -> None:
         super().__init__(link, registry, declared, capacity)
+        self._unloader = Unloader(turn_warning)
         self._instances = Instances(
             self._outbox,
+            self._budget,
             lambda hosted, identity, claim: Execution(hosted.orchestrate, identity, claim.payload),
+            self._unloader.unload,
         )
         self._entities = entities = LocalEntities(threads, self._outbox, self._post)
         self.activities = LocalActivities(
             threads, event_loop, transactional, resources, self._post, entities.stuck
         )
-        self.turns = LocalTurns(self._instances, self._admission, self._post, turn_warning)
+        self.turns = LocalTurns(
+            self._instances, self._admission, self._post, self._unloader, turn_warning
+        )
+
+    def close(self) -> None:
+        super().close()
+        self._unloader.finish()

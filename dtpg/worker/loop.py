@@ -7,7 +7,7 @@ turns while the server works on the last batch.
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import timedelta
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,6 +16,7 @@ from typing import Any
 from dtpg.model import history
 from dtpg.model.errors import DatabaseError, DatabaseUnavailableError
 from dtpg.model.exchange import (
+    Batch,
     ClaimedActivity,
     ClaimedTurn,
     Head,
@@ -26,19 +27,24 @@ from dtpg.model.exchange import (
     decode_activities,
     decode_claimed_turns,
 )
+from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
 from dtpg.store.errors import LeaseLostError
 from dtpg.worker.activities import Activities
 from dtpg.worker.admission import Admission, Capacity
 from dtpg.worker.attempts import Attempt
+from dtpg.worker.budget import Budget
 from dtpg.worker.chores import Chores
 from dtpg.worker.courier import Courier, Flight
 from dtpg.worker.entities import Entities
+from dtpg.worker.failure_log import log_unconfirmed_failure
 from dtpg.worker.hints import Hints
 from dtpg.worker.instances import Instances
 from dtpg.worker.link import Link
 from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
+from dtpg.worker.refusals import Refusals
 from dtpg.worker.registry import Hosted, Registry
+from dtpg.worker.throttle import Throttle
 from dtpg.worker.turns import Turns
 
 _LONGEST_WAIT = 60.0
@@ -68,7 +74,11 @@ class Loop:
         self._admission = Admission(
             declared, self._hints, sorted({h.name for h in registry if h.is_transactional})
         )
-        self._courier = Courier(link, self._outbox, self._settle, self._give_up)
+        self._budget = Budget(link._settings.payload_budget_mib * 1024 * 1024)
+        self._throttle = Throttle()
+        self._refusals = Refusals(self._outbox, self._chores, self._throttle, self._stall)
+        self._courier = Courier(link, self._outbox, self._refusals, self._settle)
+        self._has_called_apart = False
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
         self._is_abandoned = self._is_waiting = False
@@ -119,7 +129,7 @@ class Loop:
         """Once the loop has ended, unwind the suspended orchestrators."""
         if self._courier.flight is not None:
             self._link.disconnect()
-        self._instances.drop_all()
+        self._forget_turns()
 
     def is_empty_handed(self) -> bool:
         return not (
@@ -156,6 +166,7 @@ class Loop:
             except Empty:
                 return
             if type(found) is Attempt:
+                self._budget.count_result(found)
                 self._instances.finish(found, lease.worker_id, name)
             elif type(found) is Head:
                 self._hints.add(found)
@@ -179,8 +190,8 @@ class Loop:
             courier.report_apart([self._outbox.take_put_off()])
 
         hold_ends = instances.end_holds(now if admission.is_open else math.inf)
-        if instances.has_work():
-            instances.read_on(self._link.read_histories)
+        if instances.has_work() and self._outbox.has_room_for_turns():
+            instances.read_on(courier.read_histories)
             # Of many, half are left for while the server is busy with the other half.
             waiting, ready = len(instances.runnable), len(self._outbox)
             most = waiting if waiting + ready < _WORTH_SPLITTING else (waiting - ready + 1) // 2
@@ -188,13 +199,14 @@ class Loop:
             now = time.monotonic()
 
         is_sweep_due = now >= self._chores.due_at and admission.is_open
-        may_call = is_sweep_due or self._outbox or self._hints or instances.with_mail
-        if may_call and self._call(is_sweep_due, now):
+        may_claim = self._hints or admission.passed_over
+        may_call = is_sweep_due or self._outbox or may_claim or instances.with_mail
+        if may_call and (self._call_apart(is_sweep_due, now) or self._call(is_sweep_due, now)):
             return 0.0
         if instances.runnable:  # too few for a share, beside entries that are put off
             self.turns.run_slice(self._turn_start(), _SLICE_SECONDS, len(instances.runnable))
             return 0.0
-        if instances.has_work() or self._is_done():
+        if instances.has_work() or self._is_done() or self._outbox.has_ready():
             return 0.0
         sweep = self._chores.due_at if admission.is_open else None
         moments = (
@@ -206,26 +218,57 @@ class Loop:
         )
         return min([_LONGEST_WAIT, *(moment - now for moment in moments if moment is not None)])
 
+    def _call_apart(self, is_sweep_due: bool, now: float) -> bool:
+        """After a refusal, every other call has only a chore or a claim that may be at fault."""
+        if self._has_called_apart and (self._outbox or self._hints):
+            self._has_called_apart = False
+        elif is_sweep_due and self._chores.are_apart and (chore := self._chores.next_apart(now)):
+            batch = self._courier.batch_of([])
+            batch.sweep, batch.chore = True, chore
+            self._courier.send([], batch)
+            self._has_called_apart = True
+        elif self._throttle.wants_lone_claim:
+            self._has_called_apart = self._send([], self._courier.batch_of([]), now)
+            self._throttle.wants_lone_claim = not self._has_called_apart
+        else:
+            self._has_called_apart = False
+        return self._has_called_apart
+
     def _call(self, is_sweep_due: bool, now: float) -> bool:
-        """Send a batch, unless there is nothing to report or to ask for."""
-        instances, entries = self._instances, self._outbox.take()
+        entries = self._outbox.take()
+        if self._budget.entities:
+            self._uncount_entities(entries)
+        if self._refusals.losses:
+            entries = self._refusals.without_suspects(entries)
         batch = self._courier.batch_of(entries)
-        batch.sweep |= is_sweep_due
-        if instances.with_mail:
-            batch.mail = instances.take_mail_keys()
+        batch.sweep |= is_sweep_due and not self._chores.are_apart
+        if self._instances.with_mail:
+            batch.mail = self._instances.take_mail_keys()
+        return self._send(entries, batch, now)
+
+    def _send(self, entries: list[Entry], batch: Batch, now: float) -> bool:
+        """Add the claims and send the batch, unless there is nothing to report or to ask for."""
+        instances = self._instances
         unbegun = sum(instance.turns == 0 for instance in instances.runnable)
         is_empty_handed = not entries and self.is_empty_handed()
-        self._admission.ask(batch, self._free(entries), unbegun, is_empty_handed, now)
+        room = self._budget.room(instances.large.values())
+        self._admission.ask(batch, self._free(entries), room, unbegun, is_empty_handed, now)
+        self._throttle.apply(batch, now)
         if not (entries or batch.wanted or batch.mail or batch.sweep):
             return False
         self._hints.asked(batch.wanted)
         self._courier.send(entries, batch)
         return True
 
+    def _uncount_entities(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            self._budget.entities.pop(entry.subject()[0], None)
+
     def _await_reply(self) -> float:
         instances = self._instances
         may_fold = bool(instances.held) and len(self.activities.held) >= _WORTH_SPLITTING
-        if (instances.runnable or may_fold) and not self._link.has_reply():
+        may_work = (instances.runnable or may_fold) and self._outbox.has_room_for_turns()
+        if may_work and not self._link.has_reply():
             if not instances.runnable:
                 return _GLANCE_SECONDS / 2
             self.turns.run_slice(self._turn_start(), _GLANCE_SECONDS, len(instances.runnable))
@@ -243,6 +286,10 @@ class Loop:
     def _free(self, entries: list[Entry]) -> Capacity:
         """The slots that are free once these entries have committed."""
         orchestrations, activities, entities, transactions = self._capacity
+        if self._outbox.large:  # an entity's slot is free as soon as its turn has run
+            entities -= self._outbox.large_entity_turns()
+        if self._outbox.next_due() is not None:  # so that refused outcomes leave room for others
+            activities += min(self._outbox.refused_outcomes(), activities)
         for entry in entries:
             activities += len(entry.attempts)
             if type(entry) is TurnEntry and entry.instance is not None:
@@ -254,22 +301,16 @@ class Loop:
             transactions - len(self.activities.in_transactions),
         )
 
-    def _give_up(self, entry: Entry, refusal: DatabaseError) -> None:
-        reason = f"The database refused to record it: {refusal}"
-        if isinstance(entry, TurnEntry):
-            for attempt in entry.attempts:
-                self._outbox.add(Outcome(attempt))
-            if entry.instance is not None:
-                self._instances.stall(entry.instance, reason)
-                entry.instance.execution.close()
-            else:
-                self._outbox.add(
-                    Notice("stalls", Report(entry.turn.key, 0, 0, entry.turn.token, reason))
-                )
-        elif isinstance(entry, Outcome):
-            entry.attempts[0].fail(DatabaseError(reason, refusal.sqlstate), retryable=False)
-            entry.attempts[0].heartbeat = None
-            self._outbox.put_off(entry)
+    def _stall(self, entry: TurnEntry, reason: str) -> None:
+        for attempt in entry.attempts:
+            self._outbox.add(Outcome(attempt))
+        if entry.instance is not None:
+            self._instances.stall(entry.instance, reason)
+            self._instances.unload(entry.instance)
+        else:
+            key = entry.turn.key
+            self._instances.stalls.log(key, f"The entity with key {key}", reason)
+            self._outbox.add(Notice("stalls", Report(key, 0, 0, entry.turn.token, reason)))
 
     def _settle(self, flight: Flight, reply: Reply | None) -> None:
         entries, batch = flight
@@ -295,8 +336,12 @@ class Loop:
             for attempt in entry.attempts:
                 del held[attempt]
 
-        attempts += self._take_claims(reply, now)
+        if self._budget.attempts:
+            self._budget.keep_only(held)
+
+        attempts += self._take_claims(reply, batch.slots.largest if batch.slots else (), now)
         if attempts:
+            self._budget.count_inputs(attempts)
             self.activities.start(attempts)
         if batch.sweep:
             self._chores.swept(reply.due_in or 0, bool(reply.progressed))
@@ -329,10 +374,12 @@ class Loop:
             if call.mine and (of.key, call.task) not in refused
         ]
 
-    def _take_claims(self, reply: Reply, now: float) -> list[Attempt]:
+    def _take_claims(self, reply: Reply, small_only: Container[Kind], now: float) -> list[Attempt]:
         attempts: list[Attempt] = []
         entities: dict[int, tuple[Hosted, ClaimedTurn, list[Message]]] = {}
         for claims in reply.claims or ():
+            if is_small := claims.kind in small_only:
+                self._admission.pass_over(claims)
             if len(claims.items) <= len("[]"):
                 continue
             hosted = self._registry.find(claims.kind, claims.name, claims.version)
@@ -347,13 +394,15 @@ class Loop:
                 if claims.kind == "entity":
                     entities[claim.key] = (hosted, claim, [])
                 else:
-                    self._instances.claimed(hosted, claims.version, claim, reply.token)
+                    self._instances.claimed(hosted, claims.version, claim, reply.token, is_small)
         for message in reply.mail or ():
             if message.key in entities:
                 entities[message.key][2].append(message)
             else:
                 self._instances.receive(message)
         if entities:
+            for _, claim, mail in entities.values():
+                self._budget.count_entity(claim, mail)
             self._entities.start(list(entities.values()), reply.token)
         return attempts
 
@@ -373,7 +422,13 @@ class Loop:
     def _forget_turns(self) -> None:
         if (flight := self._courier.flight) is not None:
             self._hints.answered(flight.batch.wanted, None)
+        for entry in self._courier.last_call.entries if self._courier.last_call else ():
+            if isinstance(entry, TurnEntry) and entry.instance is not None and entry.turn.failure:
+                execution = entry.instance.execution
+                log_unconfirmed_failure(execution.identity, entry.turn.failure, execution.ending)
         self._instances.drop_all()
-        for entry in self._courier.take_back():
+        entries = self._courier.take_back()
+        self._uncount_entities(entries)
+        for entry in entries:
             if isinstance(entry, TurnEntry) and entry.instance is not None:
-                entry.instance.execution.close()
+                self._instances.unload(entry.instance)

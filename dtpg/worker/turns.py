@@ -3,8 +3,6 @@
 When a turn runs long, another thread takes the loop over, and this one ends with the turn.
 """
 
-import logging
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,11 +17,10 @@ from dtpg.replay.guard import WithoutAsyncio
 from dtpg.worker.admission import Admission
 from dtpg.worker.attempts import Attempt
 from dtpg.worker.instances import Instance, Instances, P
-
-logger = logging.getLogger("dtpg.orchestration")
+from dtpg.worker.unloading import Unloader
+from dtpg.worker.watchdog import Watchdog
 
 _LOADED = 50
-_TAKEOVER_SECONDS = 0.2
 
 
 class DeposedError(Exception):
@@ -60,14 +57,16 @@ class LocalTurns(Turns[Execution]):
         instances: Instances[Execution],
         admission: Admission,
         post: Callable[[Callable[[], object]], object],
+        unloader: Unloader,
         warn_after: float,
     ) -> None:
         super().__init__(instances, admission)
-        self._post, self._warn_after = post, warn_after
-        self._baton = threading.Lock()
-        self._current: Instance[Execution] | None = None
-        self._overrunning: dict[Instance[Execution], float] = {}
-        """When each should be named in the log."""
+        self._post, self._unloader = post, unloader
+        self._watchdog = Watchdog(
+            'The orchestrator "%s" of %r has run for %.1f s without awaiting. '
+            "Move slow work into an activity.",
+            warn_after,
+        )
 
     def run_slice(self, started: OrchestratorStartedEvent, seconds: float, most: int) -> None:
         """Take turns for a short while, so that the first are not kept waiting for the last."""
@@ -78,38 +77,23 @@ class LocalTurns(Turns[Execution]):
             while len(runnable) > max(left, 0) and (now := time.monotonic()) < ends:
                 instance = runnable.popleft()
                 if instance.is_dropped:
-                    instance.execution.close()
+                    self._instances.unload(instance)
                     continue
                 mail, folded = instance.mail, instance.folded
                 instance.mail, instance.folded = [], []
-                self._began, self._current = now, instance
+                self._began = now
                 began = time.time_ns() if tracer else 0
-                outcome = instance.take_turn(started, mail)
+                outcome, is_deposed = self._watchdog.run(
+                    instance.execution.identity, now, instance.take_turn, started, mail
+                )
                 if tracer:
                     instance.traced(tracer, began, time.time_ns(), outcome)
-                with self._baton:
-                    if self._current is not instance:
-                        self._overrunning.pop(instance, None)
-                        self._post(partial(self._turned, instance, outcome, folded))
-                        raise DeposedError
-                    self._current = None
+                if is_deposed:
+                    self._post(partial(self._turned, instance, outcome, folded))
+                    raise DeposedError
                 self._turned(instance, outcome, folded)
 
     def depose_if_stuck(self) -> bool:
         """From another thread. Returns True if the loop now needs a new one."""
-        now = time.monotonic()
-        with self._baton:
-            is_stuck = self._current is not None and now > self._began + _TAKEOVER_SECONDS
-            if is_stuck and self._current is not None:
-                self._overrunning[self._current] = self._began + self._warn_after
-                self._current = None
-            overdue = [found for found, at in self._overrunning.items() if at < now]
-            self._overrunning |= dict.fromkeys(overdue, now + 60)
-        for instance in overdue:
-            identity = instance.execution.identity
-            logger.warning(
-                'The orchestrator "%s" of %r has run for over %g s without awaiting. '
-                "Move slow work into an activity.",
-                *(identity.name, identity.instance_id, self._warn_after),
-            )
-        return is_stuck
+        self._unloader.supervise()
+        return self._watchdog.depose_if_stuck()

@@ -10,9 +10,12 @@ create table dtpg.former_routines as
 select oid as routine, proname as name, proowner as owner, proacl as rights
 from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
+        'claim_from',
+        'claim_within_limit',
         'count_routes',
         'current_routes',
         'diagnose',
+        'fire_timers',
         'is_new_request',
         'make_way_for_sdk',
         'read_backlog',
@@ -20,7 +23,8 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'reconcile',
         'resolve_taken_id',
         'send_event',
-        'send_signal'
+        'send_signal',
+        'sweep'
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
@@ -867,13 +871,14 @@ begin
 end $$;
 
 -- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
-create or replace function dtpg.sweep(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+-- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
+create or replace function dtpg.sweep(
+    p_only text default null, p_share integer default 1000, out heads dtpg.head[], out progressed boolean
+) language plpgsql as $$
 declare
-    v_messages dtpg.message[];
-    v_due tid[];
-    v_relayed record;
-    v_ticked record;
-    v_has_purged boolean;
+    v_messages dtpg.message[] := '{}';
+    v_due tid[] := '{}';
+    v_step record;
 begin
     heads := '{}';
     progressed := false;
@@ -881,32 +886,44 @@ begin
         return;
     end if;
 
-    v_due := array(
-        select w.ctid
-        from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
-              order by due_at offset 0) d,
-        lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
-        lateral (select ctid, due_at from dtpg.work_items
-                 where key = d.key and execution = d.execution and task = d.task
-                 for update skip locked) w
-        where w.due_at <= dtpg.now()  -- again, now that nobody can change it
-        limit 1000);
-    v_messages := dtpg.fire_timers();
+    if coalesce(p_only = 'deadlines', true) then
+        v_due := array(
+            select w.ctid
+            from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
+                  order by due_at offset 0) d,
+            lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+            lateral (select ctid, due_at from dtpg.work_items
+                     where key = d.key and execution = d.execution and task = d.task
+                     for update skip locked) w
+            where w.due_at <= dtpg.now()  -- again, now that nobody can change it
+            limit p_share);
+    end if;
+    if coalesce(p_only = 'timers', true) then
+        v_messages := dtpg.fire_timers(p_share);
+    end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);
         heads := dtpg.unpark(v_due);
     end if;
     heads := heads || dtpg.deliver(v_messages);
+    progressed := v_due <> '{}' or v_messages <> '{}';
 
-    v_has_purged := dtpg.apply_retention();
-    v_ticked := dtpg.fire_schedules();
-    v_relayed := dtpg.relay();
-    heads := heads || v_ticked.heads || v_relayed.heads;
-    progressed := v_due <> '{}' or v_messages <> '{}' or v_relayed.progressed or v_ticked.progressed
-        or v_has_purged;
+    if coalesce(p_only = 'retention', true) then
+        progressed := dtpg.apply_retention() or progressed;
+    end if;
+    if coalesce(p_only = 'schedules', true) then
+        v_step := dtpg.fire_schedules();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
+    if coalesce(p_only = 'sends', true) then
+        v_step := dtpg.relay();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
 end $$;
 
-create or replace function dtpg.fire_timers() returns dtpg.message[] language plpgsql as $$
+create or replace function dtpg.fire_timers(p_share integer) returns dtpg.message[] language plpgsql as $$
 declare
     v_messages dtpg.message[];
 begin
@@ -917,7 +934,7 @@ begin
             lateral (select instance_id from dtpg.orchestrations where key = t.key
                      for no key update skip locked) o
             where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
-            limit 1000))
+            limit p_share))
         returning key, execution, task, due_at)
     select array(select dtpg.timer_fired(key, execution, task)
                  from fired order by due_at, task)
@@ -966,8 +983,10 @@ end $$;
 
 -- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
+-- With p_largest, it passes over items that would bring the worker more bytes than that.
 create or replace function dtpg.claim_from(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_claim dtpg.claimed;
@@ -981,6 +1000,8 @@ begin
             and worker_id is null
             and position >= p_head.position and position < dtpg.queue_end(p_head.position)
             and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
+            and (p_largest is null
+                 or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
@@ -1014,6 +1035,21 @@ begin
     into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.resume_at
     from taken;
     return v_claim;
+end $$;
+
+-- Whether an instance's input, history and mail are that small. No payload is read to find out.
+create or replace function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
+language plpgsql stable as $$
+begin
+    return not exists (
+        select from (
+            select sum(bytes) over (rows unbounded preceding) as total
+            from (select dtpg.size(input) as bytes from dtpg.orchestrations where key = p_key
+                  union all
+                  (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
+                  union all
+                  select dtpg.size(events) from dtpg.history where key = p_key) parts) running
+        where total > p_bytes);
 end $$;
 
 -- Puts queues in the order in which they are served: by kind, then by name as asked, then the lowest
@@ -1054,7 +1090,8 @@ declare
     v_starts integer := p_slots -> 'starts';
     v_transactions integer := p_slots -> 'transactions';
     v_is_transactional boolean;
-    v_bytes bigint := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
+    v_bytes bigint;
+    v_largest integer;
 begin
     has_deadlines := false;
     if cardinality(p_heads) > 1 then
@@ -1068,10 +1105,14 @@ begin
             v_kind := v_head.kind;
             v_free := coalesce((p_slots -> v_kind::text)::integer, 0);
             v_name := null;
+            -- For each kind anew, or large inputs of new instances would keep activities waiting.
+            v_bytes := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
+            v_largest := p_slots -> 'largest' -> v_kind::text;
         end if;
         if v_head.name is distinct from v_name then
             v_name := v_head.name;
-            v_share := ceil(v_free::float8 / coalesce(v_names_left[v_place], 1));
+            v_share := least(ceil(v_free::float8 / coalesce(v_names_left[v_place], 1)),
+                             case when v_kind = 'activity' then (p_slots -> 'by_name' -> v_name)::integer end);
             v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
         end if;
         v_slots := least(v_share, case when dtpg.is_new(v_head.position) then v_starts
@@ -1084,9 +1125,9 @@ begin
         end if;
 
         if p_has_limits and dtpg.is_gated(v_kind, v_head.position) then
-            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
         else
-            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
         end if;
 
         if p_has_limits and v_kind = 'orchestration' then
@@ -1107,7 +1148,7 @@ begin
         if v_kind <> 'activity' then
             turn_keys := turn_keys || v_claim.keys;
         end if;
-        if v_claim.resume_at is not null then
+        if v_claim.resume_at is not null or v_largest is not null then
             unfinished := unfinished || v_head;
         end if;
         claims := claims || json_build_array(
@@ -1117,20 +1158,21 @@ end $$;
 
 -- A queue that its limit holds back is reported as having no more: see dtpg.limited_heads.
 create or replace function dtpg.claim_within_limit(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_room integer;
     v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
 begin
     if not exists (select from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name) then
-        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes);
+        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
     end if;
     v_room := dtpg.enter_limit(p_head.kind, p_head.name);
     if v_room is null then
         return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
     elsif v_room > 0 then
-        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes);
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes, p_largest);
     end if;
     v_claim.limited_for := dtpg.charge_limit(p_head.kind, p_head.name, v_claim.keys);
     if cardinality(v_claim.keys) = v_room then
@@ -1956,12 +1998,15 @@ begin
     if p_batch ? 'stalls' then
         perform dtpg.record_stalls(p_worker_id, p_batch -> 'stalls');
     end if;
+    if p_batch ? 'refusals' then
+        perform dtpg.record_refusals(v_lease, p_batch -> 'refusals');
+    end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
             select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
     end if;
     if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep();
+        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,share}')::integer, 1000));
         v_ready := v_ready || v_swept.heads;
         v_progressed := v_swept.progressed;
     end if;
@@ -2003,7 +2048,7 @@ begin
         'token', v_token, 'now', dtpg.now(), 'rejected', v_rejected, 'refused', v_refused,
         'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
         'limited_for', v_limited_for,
-        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls']
+        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
                        then dtpg.next_chore_in() end);
 end $$;
 
@@ -3749,6 +3794,53 @@ language sql stable as $$
     select concat_ws('.', p_request_id, case when substr(p_request_id::text, 15, 1) <> '8' then p_key end, p_execution)
 $$;
 
+-- sql/functions/refusals.sql
+
+-- Shows what the database keeps refusing a worker, as the stall of the instance that it belongs to.
+-- Each refusal names a claim whose outcome the worker still has, or a queue whose first item it
+-- cannot claim. A locked instance is skipped, since the worker will say it again.
+create or replace function dtpg.record_refusals(p_lease dtpg.leases, p_refusals jsonb) returns void
+language plpgsql as $$
+declare
+    v_refusal record;
+    v_key bigint;
+begin
+    for v_refusal in
+        select * from jsonb_to_recordset(p_refusals) r (reason text, claim jsonb, queue dtpg.head, pause float8)
+    loop
+        if v_refusal.claim is not null then
+            v_key := (select key from dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(v_refusal.claim)));
+        else
+            v_key := dtpg.park_first(p_lease, v_refusal.queue, v_refusal.pause);
+        end if;
+        update dtpg.orchestrations set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
+        where ctid = (select ctid from dtpg.orchestrations
+                      where key = v_key and not dtpg.has_ended(status) for no key update skip locked);
+    end loop;
+end $$;
+
+-- Sets a queue's first item aside, so that those behind it can run. Returns its instance's key.
+create or replace function dtpg.park_first(p_lease dtpg.leases, p_head dtpg.head, p_seconds float8)
+returns bigint language plpgsql as $$
+declare
+    v_key bigint;
+begin
+    update dtpg.work_items
+    set position = null, due_at = dtpg.now() + make_interval(secs => p_seconds),
+        attempt = attempt + (task = 0)::integer  -- an activity spends none
+    where ctid = (
+        select w.ctid
+        from (select ctid, key from dtpg.work_items
+              where kind = p_head.kind and name = p_head.name and version = p_head.version
+                and worker_id is null
+                and position >= p_head.position and position < dtpg.queue_end(p_head.position)
+              order by position limit 1 for update skip locked) w,
+        lateral (select from dtpg.orchestrations where key = w.key for no key update skip locked) o
+        where dtpg.may_claim(p_lease, p_head))
+    returning key into v_key;
+    return v_key;
+end $$;
+
 -- sql/functions/requests.sql
 
 -- The one door for a client's writes. p_request is a JSON object, and the answer is JSON or null.
@@ -4978,7 +5070,8 @@ from dtpg.work_items where worker_id is not null
 union all
 select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), false
 from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
-where w.task <> 0 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
+-- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
+where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
 union all
 select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
 from (select key, min(since) as since from (

@@ -14,13 +14,14 @@ begin
 end $$;
 
 -- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
-create function dtpg.sweep(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+-- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
+create function dtpg.sweep(
+    p_only text default null, p_share integer default 1000, out heads dtpg.head[], out progressed boolean
+) language plpgsql as $$
 declare
-    v_messages dtpg.message[];
-    v_due tid[];
-    v_relayed record;
-    v_ticked record;
-    v_has_purged boolean;
+    v_messages dtpg.message[] := '{}';
+    v_due tid[] := '{}';
+    v_step record;
 begin
     heads := '{}';
     progressed := false;
@@ -28,32 +29,44 @@ begin
         return;
     end if;
 
-    v_due := array(
-        select w.ctid
-        from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
-              order by due_at offset 0) d,
-        lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
-        lateral (select ctid, due_at from dtpg.work_items
-                 where key = d.key and execution = d.execution and task = d.task
-                 for update skip locked) w
-        where w.due_at <= dtpg.now()  -- again, now that nobody can change it
-        limit 1000);
-    v_messages := dtpg.fire_timers();
+    if coalesce(p_only = 'deadlines', true) then
+        v_due := array(
+            select w.ctid
+            from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
+                  order by due_at offset 0) d,
+            lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+            lateral (select ctid, due_at from dtpg.work_items
+                     where key = d.key and execution = d.execution and task = d.task
+                     for update skip locked) w
+            where w.due_at <= dtpg.now()  -- again, now that nobody can change it
+            limit p_share);
+    end if;
+    if coalesce(p_only = 'timers', true) then
+        v_messages := dtpg.fire_timers(p_share);
+    end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);
         heads := dtpg.unpark(v_due);
     end if;
     heads := heads || dtpg.deliver(v_messages);
+    progressed := v_due <> '{}' or v_messages <> '{}';
 
-    v_has_purged := dtpg.apply_retention();
-    v_ticked := dtpg.fire_schedules();
-    v_relayed := dtpg.relay();
-    heads := heads || v_ticked.heads || v_relayed.heads;
-    progressed := v_due <> '{}' or v_messages <> '{}' or v_relayed.progressed or v_ticked.progressed
-        or v_has_purged;
+    if coalesce(p_only = 'retention', true) then
+        progressed := dtpg.apply_retention() or progressed;
+    end if;
+    if coalesce(p_only = 'schedules', true) then
+        v_step := dtpg.fire_schedules();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
+    if coalesce(p_only = 'sends', true) then
+        v_step := dtpg.relay();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
 end $$;
 
-create function dtpg.fire_timers() returns dtpg.message[] language plpgsql as $$
+create function dtpg.fire_timers(p_share integer) returns dtpg.message[] language plpgsql as $$
 declare
     v_messages dtpg.message[];
 begin
@@ -64,7 +77,7 @@ begin
             lateral (select instance_id from dtpg.orchestrations where key = t.key
                      for no key update skip locked) o
             where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
-            limit 1000))
+            limit p_share))
         returning key, execution, task, due_at)
     select array(select dtpg.timer_fired(key, execution, task)
                  from fired order by due_at, task)

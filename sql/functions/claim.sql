@@ -1,7 +1,9 @@
 -- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
+-- With p_largest, it passes over items that would bring the worker more bytes than that.
 create function dtpg.claim_from(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_claim dtpg.claimed;
@@ -15,6 +17,8 @@ begin
             and worker_id is null
             and position >= p_head.position and position < dtpg.queue_end(p_head.position)
             and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
+            and (p_largest is null
+                 or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
@@ -48,6 +52,21 @@ begin
     into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.resume_at
     from taken;
     return v_claim;
+end $$;
+
+-- Whether an instance's input, history and mail are that small. No payload is read to find out.
+create function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
+language plpgsql stable as $$
+begin
+    return not exists (
+        select from (
+            select sum(bytes) over (rows unbounded preceding) as total
+            from (select dtpg.size(input) as bytes from dtpg.orchestrations where key = p_key
+                  union all
+                  (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
+                  union all
+                  select dtpg.size(events) from dtpg.history where key = p_key) parts) running
+        where total > p_bytes);
 end $$;
 
 -- Puts queues in the order in which they are served: by kind, then by name as asked, then the lowest
@@ -88,7 +107,8 @@ declare
     v_starts integer := p_slots -> 'starts';
     v_transactions integer := p_slots -> 'transactions';
     v_is_transactional boolean;
-    v_bytes bigint := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
+    v_bytes bigint;
+    v_largest integer;
 begin
     has_deadlines := false;
     if cardinality(p_heads) > 1 then
@@ -102,10 +122,14 @@ begin
             v_kind := v_head.kind;
             v_free := coalesce((p_slots -> v_kind::text)::integer, 0);
             v_name := null;
+            -- For each kind anew, or large inputs of new instances would keep activities waiting.
+            v_bytes := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
+            v_largest := p_slots -> 'largest' -> v_kind::text;
         end if;
         if v_head.name is distinct from v_name then
             v_name := v_head.name;
-            v_share := ceil(v_free::float8 / coalesce(v_names_left[v_place], 1));
+            v_share := least(ceil(v_free::float8 / coalesce(v_names_left[v_place], 1)),
+                             case when v_kind = 'activity' then (p_slots -> 'by_name' -> v_name)::integer end);
             v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
         end if;
         v_slots := least(v_share, case when dtpg.is_new(v_head.position) then v_starts
@@ -118,9 +142,9 @@ begin
         end if;
 
         if p_has_limits and dtpg.is_gated(v_kind, v_head.position) then
-            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
         else
-            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes);
+            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
         end if;
 
         if p_has_limits and v_kind = 'orchestration' then
@@ -141,7 +165,7 @@ begin
         if v_kind <> 'activity' then
             turn_keys := turn_keys || v_claim.keys;
         end if;
-        if v_claim.resume_at is not null then
+        if v_claim.resume_at is not null or v_largest is not null then
             unfinished := unfinished || v_head;
         end if;
         claims := claims || json_build_array(
@@ -151,20 +175,21 @@ end $$;
 
 -- A queue that its limit holds back is reported as having no more: see dtpg.limited_heads.
 create function dtpg.claim_within_limit(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint
+    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_room integer;
     v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
 begin
     if not exists (select from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name) then
-        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes);
+        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
     end if;
     v_room := dtpg.enter_limit(p_head.kind, p_head.name);
     if v_room is null then
         return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
     elsif v_room > 0 then
-        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes);
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes, p_largest);
     end if;
     v_claim.limited_for := dtpg.charge_limit(p_head.kind, p_head.name, v_claim.keys);
     if cardinality(v_claim.keys) = v_room then

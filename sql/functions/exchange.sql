@@ -78,12 +78,15 @@ begin
     if p_batch ? 'stalls' then
         perform dtpg.record_stalls(p_worker_id, p_batch -> 'stalls');
     end if;
+    if p_batch ? 'refusals' then
+        perform dtpg.record_refusals(v_lease, p_batch -> 'refusals');
+    end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
             select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
     end if;
     if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep();
+        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,share}')::integer, 1000));
         v_ready := v_ready || v_swept.heads;
         v_progressed := v_swept.progressed;
     end if;
@@ -125,7 +128,7 @@ begin
         'token', v_token, 'now', dtpg.now(), 'rejected', v_rejected, 'refused', v_refused,
         'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
         'limited_for', v_limited_for,
-        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls']
+        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
                        then dtpg.next_chore_in() end);
 end $$;
 

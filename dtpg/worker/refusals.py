@@ -1,0 +1,141 @@
+"""What becomes of work that the database keeps refusing: it is shown, and the rest goes on."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from dtpg.model.errors import DatabaseError, DtpgError
+from dtpg.model.exchange import Batch, Chore, Refusal
+from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
+from dtpg.worker.chores import Chores
+from dtpg.worker.outbox import Entry, Outbox, Outcome, RefusalNote, Subject, TurnEntry
+from dtpg.worker.throttle import Throttle
+
+logger = logging.getLogger("dtpg.worker")
+
+MOST_LOSSES = 3
+"""What has lost the connection this often counts as refused."""
+_MOST_REMEMBERED = 1000
+_REST_FACTOR = 4
+"""A refused call keeps the connection from other work, so it rests this many times as long."""
+_LOCKED_SECONDS = 10.0
+_REMINDER_SECONDS = 60.0
+
+
+class Loss(NamedTuple):
+    times: int
+    error: DatabaseError
+    took: float
+
+
+class Refusals:
+    def __init__(
+        self,
+        outbox: Outbox,
+        chores: Chores,
+        throttle: Throttle,
+        stall: Callable[[TurnEntry, str], object],
+    ) -> None:
+        self._outbox, self._throttle, self._stall = outbox, throttle, stall
+        self.chores = chores
+        self.losses: dict[Subject, Loss] = {}
+        self._logged_at: dict[str, float] = {}
+
+    def of_entry(self, entry: Entry, error: DatabaseError, took: float) -> None:
+        """For one that was refused in a call of its own."""
+        key, _ = subject = entry.subject()
+        if is_contention(error):
+            self._outbox.put_off(entry)
+            if entry.waited > _LOCKED_SECONDS:
+                self._log(
+                    f"A report waits for the instance with key {key}, which another transaction "
+                    "has locked. End that transaction."
+                )
+        elif isinstance(entry, TurnEntry):
+            self._remember(subject, Loss(MOST_LOSSES - 1, error, took))
+            self._stall(entry, explain_refusal("record its turn", error))
+        elif isinstance(entry, Outcome):
+            self._of_outcome(entry, error, took)
+        elif isinstance(entry, RefusalNote):  # another follows the next refusal
+            self._log(explain_refusal("record a stall", error))
+        else:
+            self._log(explain_refusal(f"record a report on the instance with key {key}", error))
+            if not is_bad_data(error):
+                self._outbox.put_off(entry, _REST_FACTOR * took)
+
+    def _of_outcome(self, entry: Outcome, error: DatabaseError, took: float) -> None:
+        [attempt] = entry.attempts
+        reason = explain_refusal(f'record the outcome of activity "{attempt.hosted.name}"', error)
+        self._log(f"{reason} It belongs to {attempt.item.instance_id!r}.")
+        if is_bad_data(error) and not entry.is_replaced:
+            reason = explain_refusal("record it", error)
+            attempt.fail(DatabaseError(reason, error.sqlstate), retryable=False)
+            attempt.heartbeat, entry.is_replaced = None, True
+            self._outbox.put_off(entry)
+        else:
+            # The work is done and the cause may pass, so the outcome is kept.
+            self._outbox.add(RefusalNote(Refusal(reason, claim=attempt.report())))
+            self._outbox.put_off(entry, _REST_FACTOR * took)
+            entry.is_refused = True
+
+    def of_sweep(self, chore: Chore | None, error: DatabaseError, took: float) -> None:
+        self.chores.refused(chore, max(_REST_FACTOR * took, 0.5))
+        if chore is not None:
+            self._log(explain_refusal(f"sweep {chore.name}", error))
+
+    def of_claims(self, batch: Batch, is_alone: bool, error: DatabaseError, took: float) -> None:
+        """For a batch in which no entry was at fault."""
+        if batch.slots is None:
+            return
+        rest, is_alone = max(_REST_FACTOR * took, 0.5), is_alone and not batch.sweep
+        head = self._throttle.refused(batch, is_alone, rest, time.monotonic())
+        if head is None:
+            self._log(explain_refusal("take a batch, so smaller ones follow", error))
+            return
+        reason = explain_refusal(f'hand out {head.kind} "{head.name}"', error)
+        self._log(reason)
+        pause = self._throttle.next_pause(rest)
+        self._outbox.add(RefusalNote(Refusal(reason, queue=head, pause=pause)))
+
+    def count_loss(self, subject: Subject, error: DtpgError, took: float) -> None:
+        times = self.losses[subject].times if subject in self.losses else 0
+        self._remember(subject, Loss(times + 1, DatabaseError(str(error), "08000"), took))
+
+    def forgive(self, subjects: Iterable[Subject]) -> None:
+        for subject in subjects:
+            self.losses.pop(subject, None)
+
+    def lost_too_often(self, subject: Subject) -> Loss | None:
+        """The last loss, if it is time to treat it as a refusal. One more try follows later."""
+        if (loss := self.losses.get(subject)) is None or loss.times < MOST_LOSSES:
+            return None
+        self.losses[subject] = loss._replace(times=MOST_LOSSES - 1)
+        return loss
+
+    def without_suspects(self, entries: list[Entry]) -> list[Entry]:
+        """Keep out of a batch what is likely to take it down."""
+        others = []
+        for entry in entries:
+            subject = entry.subject()
+            if subject not in self.losses or not isinstance(entry, TurnEntry | Outcome):
+                others.append(entry)
+            elif (loss := self.lost_too_often(subject)) is not None:
+                self.of_entry(entry, loss.error, loss.took)
+            else:
+                self._outbox.put_off(entry)
+        return others
+
+    def _remember(self, subject: Subject, loss: Loss) -> None:
+        if len(self.losses) >= _MOST_REMEMBERED:
+            del self.losses[next(iter(self.losses))]
+        self.losses[subject] = loss
+
+    def _log(self, message: str) -> None:
+        now = time.monotonic()
+        if now > self._logged_at.get(message, -math.inf) + _REMINDER_SECONDS:
+            if len(self._logged_at) >= _MOST_REMEMBERED:
+                self._logged_at.clear()
+            self._logged_at[message] = now
+            logger.error("%s", message)

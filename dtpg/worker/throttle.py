@@ -1,0 +1,54 @@
+"""Makes claims smaller while the database refuses them, until the item at fault stands alone."""
+
+from dtpg.model import limits
+from dtpg.model.exchange import Batch, Head
+from dtpg.model.filters import Kind
+
+_USUAL_ITEMS = 512
+_SHRINKING = 8
+_GROWING_SECONDS = 5.0
+_LONGEST_PAUSE = 300.0
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self._most = _USUAL_ITEMS
+        self._grows_at = 0.0
+        self.wants_lone_claim = False
+        """The next claim should go in a call of its own, so that a refusal can only be its own."""
+        self._paused: dict[tuple[Kind, str, str], float] = {}
+        self._pause = 0.0
+
+    def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Head | None:
+        """Returns the queue whose first item is at fault. It is left alone for `rest` seconds."""
+        if is_alone and self._most == 1 and len(batch.wanted) == 1:
+            [head] = batch.wanted
+            self._paused[head.kind, head.name, head.version] = now + rest
+            self._most = _USUAL_ITEMS
+            return head
+        self._most = max(self._most // _SHRINKING, 1)
+        self._grows_at = now + _GROWING_SECONDS + rest
+        self.wants_lone_claim = self._most == 1
+        return None
+
+    def next_pause(self, rest: float) -> float:
+        """How long to set an item at fault aside."""
+        self._pause = min(max(2 * self._pause, 2 * rest, 2.0), _LONGEST_PAUSE)
+        return self._pause
+
+    def apply(self, batch: Batch, now: float) -> None:
+        if self._paused:
+            self._paused = {route: ends for route, ends in self._paused.items() if ends > now}
+            batch.wanted = [
+                h for h in batch.wanted if (h.kind, h.name, h.version) not in self._paused
+            ]
+        if self._most == _USUAL_ITEMS or (slots := batch.slots) is None:
+            return
+        if now > self._grows_at:
+            self._most, self._grows_at = 2 * self._most, now + _GROWING_SECONDS
+        slots.orchestration = min(slots.orchestration, self._most)
+        slots.activity = min(slots.activity, self._most)
+        slots.entity = min(slots.entity, self._most)
+        slots.bytes = limits.PAYLOAD_BYTES * self._most // _USUAL_ITEMS
+        if self._most == 1:
+            del batch.wanted[1:]
