@@ -40,6 +40,20 @@ groups:
         annotations:
           summary: The deployed code of {{ $labels.name }} does not match its instances' histories.
 
+      - alert: DtpgStuck
+        expr: dtpg_stuck_work_items > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Code of {{ $labels.kind }} {{ $labels.name }} holds slots and cannot be stopped.
+
+      - alert: DtpgDeadLetters
+        expr: dtpg_findings{code="dead_letters"} > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Signals, events or starts could not be delivered. Run dtpg dead-letters.
+
       - alert: DtpgOldSnapshot
         expr: dtpg_findings{code="old_snapshot"} > 0
         for: 10m

@@ -29,6 +29,7 @@ def test_at_zero_workers_the_metrics_say_what_waits_and_for_how_long(hub, visito
         "dtpg_pending_work_items": 3,
         "dtpg_pending_capped": 0,
         "dtpg_running_work_items": 0,
+        "dtpg_stuck_work_items": 0,
         "dtpg_unhosted_work_items": 3,
         "dtpg_limited_work_items": 0,
         "dtpg_live_workers": 0,
