@@ -104,7 +104,8 @@ class EntityMetadata:
         """Return the decoded state, or None if there is none or it was not read."""
         if self.serialized_state is None:
             return None
-        return payloads.decoder(intended_type)(self.serialized_state, f"state of {self.id}")
+        decode = payloads.decoder(intended_type)
+        return payloads.decode_accepted(decode, self.serialized_state, f"state of {self.id}")
 
     @overload
     def get_state(self, intended_type: None = None) -> str | None: ...

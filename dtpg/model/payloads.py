@@ -1,23 +1,34 @@
-"""Turns users' values into JSON text and back. None is no payload."""
+"""Turns users' values into JSON text and back. A value arrives as it was sent, or is refused."""
 
-import dataclasses
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal
 
-import msgspec
-import pydantic_core
-
-from dtpg.model import limits, schemas
+from dtpg.model import checks, encoding, limits, records
+from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
+from dtpg.model.encoding import Unset
 from dtpg.model.errors import LimitExceededError, PayloadError
-from dtpg.model.survey import UnfitError, survey
+from dtpg.model.survey import Findings, UnfitError, survey
+
+__all__ = [
+    "NO_INPUT",
+    "UNCHECKED",
+    "Decoder",
+    "decode",
+    "decode_accepted",
+    "decoder",
+    "encode",
+    "encode_input",
+    "encode_state",
+]
 
 _ADVICE = " Pass a reference to it instead."
+_MASK = "**********"
+"""As pydantic writes a secret."""
+_NOTHING = Findings()
+_NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
-Decoder = Callable[[str | None, str], Any]
-"""Takes a payload, and the words that name it in an error."""
+_Role = Literal["input", "state", "other"]
 
 
 class _NoInput:
@@ -32,55 +43,84 @@ UNCHECKED: Any = object()
 """In place of an annotation: the value was accepted before, so it is not checked again."""
 
 
-def _is_model(value: object) -> bool:
-    return hasattr(type(value), "__pydantic_core_schema__")
+def encode(value: object, what: str, annotation: Any = Any) -> str | None:
+    """Return the value as JSON, or raise an error that names the field. None is no payload.
 
-
-def _encode_other(value: object) -> object:
-    if _is_model(value):
-        model: Any = type(value)
-        return msgspec.Raw(schemas.serializer(model).to_json(value, round_trip=True))
-    if hasattr(value, "get_secret_value") or isinstance(value, Iterator):
-        raise TypeError(f"a {type(value).__name__} cannot be stored")
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, deque):
-        return list(value)
-    return pydantic_core.to_jsonable_python(value)  # paths, URLs, addresses and their like
-
-
-_encode = msgspec.json.Encoder(enc_hook=_encode_other).encode
-_decode = msgspec.json.Decoder().decode
+    `annotation` is the one that the receiver decodes by, where that is known.
+    """
+    if value is None or value is NO_INPUT:
+        return None
+    return _encode(value, what, annotation, "other")
 
 
 def encode_input(value: object, what: str, annotation: Any = Any) -> str | None:
     """Like `encode`, but None is stored as "null", since no payload means that none was given."""
-    return None if value is NO_INPUT else encode(value, what, annotation) or "null"
-
-
-def encode(value: object, what: str, annotation: Any = Any) -> str | None:
-    """Return the value as JSON, or raise an error that names the field."""
     if value is None or value is NO_INPUT:
-        return None
+        return "null" if value is None else None
+    return _encode(value, what, annotation, "input")
+
+
+def encode_state(value: object, what: str, annotation: Any) -> str:
+    """Encode a value that the same code reads back by this annotation, or as plain data."""
+    return _encode(value, what, annotation, "state")
+
+
+def _encode(value: object, what: str, annotation: Any, role: _Role) -> str:
+    kind = type(value)
+    if (kind is str or kind is int or kind is bool) and (annotation is Any or annotation is kind):
+        return _written(value, what, _NOTHING, _NONE_LEFT_OUT)
+    found = _surveyed(value, what)
+    is_plain = not (found.kinds or found.has_other_keys)
+    if annotation is UNCHECKED or (is_plain and (annotation is Any or annotation is kind)):
+        return _written(value, what, found, _NONE_LEFT_OUT)
+    if found.loss is not None:
+        raise checks.refusal(what, records.path_to(found.loss[0], value) or "", found.loss[1])
+
+    typed, unset = checks.receiver(annotation, value), _NONE_LEFT_OUT
+    # Only a parameter is sure to be read by its model, which knows the defaults.
+    if role == "input" and typed and not (typed.reader.has_any or typed.reader.has_alike_members):
+        unset = Unset.LEFT_OUT
+    while True:
+        payload = _written(value, what, found, unset)
+        try:
+            if typed is not None:
+                checks.check_arrival(value, payload, what, typed, found, is_state=role == "state")
+            elif role == "state" and annotation is Any:
+                checks.check_plain_state(value, payload, what, found)
+            else:
+                checks.check_records(value, what, found, unset)
+        except PayloadError:
+            if unset is Unset.KEPT or not any(map(records.is_model, found.kinds)):
+                raise
+            unset = Unset.KEPT  # an unset field may be all that tells two models apart
+        else:
+            return payload
+
+
+def _surveyed(value: object, what: str) -> Findings:
     try:
-        least_size = survey(value)
+        found = survey(value)
     except (UnfitError, RecursionError):
         _inspect(value, what, "", 0, try_leaves=False)
-        least_size = 0
-    if least_size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
+        return Findings()
+    if found.size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
         raise LimitExceededError(
-            f"The {what} is over {least_size} bytes long, and the limit is "
+            f"The {what} is over {found.size} bytes long, and the limit is "
             f"{limits.PAYLOAD_BYTES}.{_ADVICE}"
         )
+    return found
+
+
+def _written(value: object, what: str, found: Findings, unset: Unset) -> str:
     try:
-        data = _encode(value)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        data = encoding.write(encoding.rewritten(value) if found.needs_rewriting else value, unset)
+    except encoding.FAILURES as error:
         _inspect(value, what, "", 0, try_leaves=True)
         raise PayloadError(f"The {what} cannot be encoded as JSON: {error}") from None
     if len(data) > limits.PAYLOAD_BYTES:
         limits.check_size(what, len(data), limits.PAYLOAD_BYTES, _ADVICE)
     text = data.decode()
-    if "**********" in text:  # as pydantic writes a secret
+    if found.kinds and _MASK in text:
         _inspect(value, what, "", 0, try_leaves=False)
     return text
 
@@ -90,7 +130,7 @@ def _inspect(value: object, what: str, path: str, depth: int, *, try_leaves: boo
     parts = _parts(value)
     if parts is None:
         if problem := _problem_with(value, try_leaves):
-            raise _refusal(what, path, problem) from None
+            raise checks.refusal(what, path, problem) from None
         return
     if depth >= limits.PAYLOAD_DEPTH:
         raise LimitExceededError(
@@ -98,42 +138,26 @@ def _inspect(value: object, what: str, path: str, depth: int, *, try_leaves: boo
             "limit, or contains itself."
         ) from None
     for name, part in parts:
-        if try_leaves and not _encode_quietly({name: None}):
-            raise _refusal(what, path, f"has the key {name!r:.60}, which cannot be text") from None
+        if try_leaves and encoding.key_text(name) is None:
+            problem = f"has the key {name!r:.60}, which cannot be text. Use a list of pairs"
+            raise checks.refusal(what, path, problem) from None
         if try_leaves or not (part is None or type(part) in (str, int, bool)):
-            step = f"[{name}]" if isinstance(name, int) else f".{name}"
-            _inspect(part, what, path + step, depth + 1, try_leaves=try_leaves)
-
-
-def _refusal(what: str, path: str, problem: str) -> PayloadError:
-    place = f"`{path.removeprefix('.')}`" if path else "it"
-    return PayloadError(f"The {what} cannot be encoded as JSON: {place} {problem}.")
+            _inspect(part, what, records.step(path, name), depth + 1, try_leaves=try_leaves)
 
 
 def _parts(value: Any) -> Iterable[tuple[object, object]] | None:
-    if isinstance(value, list | tuple | set | frozenset | deque):
-        return enumerate(value)
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.asdict(value).items()
-    if isinstance(value, type):
-        return None
-    if dataclasses.is_dataclass(value):
-        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
-    if hasattr(value, "__attrs_attrs__"):
-        return [(field.name, getattr(value, field.name)) for field in value.__attrs_attrs__]
-    if _is_model(value):
-        # A secret that the model's own serializer reveals is not lost.
-        masked = b"**********" in _encode_quietly(value)
-        return [item for item in value if masked or not hasattr(item[1], "get_secret_value")]
-    return None
+    parts = records.parts(value)
+    if parts is None or not records.is_model(type(value)):
+        return parts
+    # A secret that the model's own serializer reveals is not lost.
+    masked = _MASK.encode() in _encode_quietly(value)
+    return [item for item in parts if masked or not hasattr(item[1], "get_secret_value")]
 
 
 def _encode_quietly(value: object) -> bytes:
     try:
-        return _encode(value)
-    except (TypeError, ValueError, OverflowError, RecursionError):
+        return encoding.write(value)
+    except encoding.FAILURES:
         return b""
 
 
@@ -147,48 +171,3 @@ def _problem_with(value: object, try_encoding: bool) -> str | None:
             return "is not valid Unicode"
         return f"is of type {type(value).__qualname__}. Use a dataclass, a model or plain data"
     return None
-
-
-def decode(payload: str | None, what: str) -> Any:
-    """Return plain data."""
-    try:
-        return None if payload is None else _decode(payload)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise PayloadError(f"The {what} cannot be decoded: {error}") from None
-
-
-def decoder(annotation: Any) -> Decoder:
-    """Return what decodes a payload by this annotation. None and Any take anything."""
-    if annotation is None or annotation is Any or annotation is object:
-        return decode
-    try:
-        hash(annotation)
-    except TypeError:
-        return _typed_decoder(annotation)
-    # By its text too: `int | float` equals `float | int`, and decodes differently.
-    return _cached_decoder(annotation, "" if type(annotation) is type else repr(annotation))
-
-
-@lru_cache(maxsize=4096)
-def _cached_decoder(annotation: Any, _text: str) -> Decoder:
-    return _typed_decoder(annotation)
-
-
-def _typed_decoder(annotation: Any) -> Decoder:
-    validate = schemas.validator(annotation).validate_json
-
-    def decode_typed(payload: str | None, what: str) -> Any:
-        try:
-            return validate("null" if payload is None else payload, by_name=True)
-        except pydantic_core.ValidationError as error:
-            problems = "; ".join(
-                f"`{'.'.join(map(str, found['loc']))}`: {found['msg']}"
-                if found["loc"]
-                else found["msg"]
-                for found in error.errors(include_url=False, include_input=False)[:5]
-            )
-        except Exception as error:  # from the type's own code
-            problems = f"{type(error).__name__}: {error}"
-        raise PayloadError(f"The {what} does not fit {schemas.type_name(annotation)}: {problems}")
-
-    return decode_typed

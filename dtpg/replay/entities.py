@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 from dtpg.model import limits, payloads
 from dtpg.model.entities import EntityInstanceId, entity_id_text
+from dtpg.model.entity_state import EntityState
 from dtpg.model.errors import ConfigurationError, UnknownOperationError
 from dtpg.model.exchange import Send, Start
 from dtpg.model.names import input_annotation, input_decoder, result_annotation, target_of
@@ -22,7 +23,7 @@ class EntityContext:
     def __init__(self, entity_id: EntityInstanceId, operation: str, state: str | None) -> None:
         self.entity_id = entity_id
         self.operation = operation
-        self._state = state
+        self._entity_state = EntityState(state)
         self._sends: list[Send] = []
         self._starts: list[Start] = []
         self._bytes = 0
@@ -41,13 +42,15 @@ class EntityContext:
     def get_state(self, intended_type: Any = None, default: Any = None) -> Any: ...
     def get_state(self, intended_type: Any = None, default: Any = None) -> Any:
         """Return a fresh copy of the state. A change to it needs `set_state`."""
-        if self._state is None:
-            return default
-        return payloads.decoder(intended_type)(self._state, "entity's state")
+        return self._entity_state.get(intended_type, default)
 
     def set_state(self, new_state: object) -> None:
-        """Replace the state. None deletes the entity."""
-        self._state = payloads.encode(new_state, "entity's state")
+        """Replace the state, keeping stored fields that its type lacks. None deletes it."""
+        self._entity_state.set(new_state)
+
+    @property
+    def _state(self) -> str | None:
+        return self._entity_state.payload
 
     def signal_entity(
         self,

@@ -1,0 +1,65 @@
+"""Reads the parts of values. A record is a dataclass, a model, an attrs class or a Struct."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+COLLECTIONS = (list, tuple, set, frozenset, deque)
+PLAIN = frozenset({str, int, float, bool, type(None), list, dict})
+"""The types that JSON is decoded to when no annotation says otherwise."""
+
+
+def is_model(kind: object) -> bool:
+    return hasattr(kind, "__pydantic_core_schema__") and hasattr(kind, "model_construct")
+
+
+@lru_cache(maxsize=4096)
+def field_names(kind: Any) -> tuple[str, ...] | None:
+    """Return a record's fields, or None for any other class."""
+    if is_model(kind):
+        return tuple(kind.model_fields)
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if hasattr(kind, "__attrs_attrs__"):
+        return tuple(field.name for field in kind.__attrs_attrs__)
+    return getattr(kind, "__struct_fields__", None)
+
+
+def is_record(value: object) -> bool:
+    return field_names(value.__class__) is not None
+
+
+def fields(record: Any) -> dict[str, Any]:
+    """Return the fields that have a value, with a model's extra ones."""
+    names = field_names(record.__class__) or ()
+    found = {name: getattr(record, name) for name in names if hasattr(record, name)}
+    return found | (getattr(record, "__pydantic_extra__", None) or {})
+
+
+def parts(value: Any) -> Iterable[tuple[object, Any]] | None:
+    """Return each part under its index, key or field name, or None for a value without parts."""
+    if isinstance(value, COLLECTIONS):
+        return enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    return fields(value).items() if is_record(value) else None
+
+
+def path_to(wanted: object, value: object, path: str = "") -> str | None:
+    if value is wanted:
+        return path
+    for name, part in parts(value) or ():
+        if (found := path_to(wanted, part, step(path, name))) is not None:
+            return found
+    return None
+
+
+def step(path: str, name: object) -> str:
+    return f"{path}[{name}]" if type(name) is int else f"{path}.{name}"
+
+
+def place(path: str) -> str:
+    """Return how an error names that part of a value."""
+    return f"`{path.removeprefix('.')}`" if path else "it"

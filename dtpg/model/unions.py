@@ -1,0 +1,166 @@
+"""Decodes a union whose members can look alike in JSON, and notes when they do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import combinations
+from typing import Any
+
+import msgspec
+from pydantic_core import ValidationError
+
+from dtpg.model import encoding, records
+from dtpg.model.standins import Schema
+
+Validate = Callable[[bytes], Any]
+
+_TEXT = {"str", "bytes", "uuid", "date", "time", "datetime", "timedelta", "url"}
+_ARRAYS = {"list", "tuple", "set", "frozenset", "deque", "generator"}
+_OBJECTS = {"dict", "ordered-dict", "counter", "model-fields", "dataclass-args", "typed-dict"}
+_JSON_KINDS = {
+    **dict.fromkeys(_TEXT, "str"),
+    **dict.fromkeys(_ARRAYS, "list"),
+    **dict.fromkeys(_OBJECTS, "dict"),
+    **{kind: kind for kind in ("int", "float", "bool", "none")},
+}
+
+
+class Choices:
+    """What one decoding passed over."""
+
+    def __init__(self) -> None:
+        self.others: dict[int, list[Any]] = {}
+        """By the id of a decoded part: that part, and what other members made of the same JSON."""
+        self.tie: tuple[Any, Any] | None = None
+        """Two values that are written as the same JSON, and of which neither is plain data."""
+
+
+_choices: ContextVar[Choices] = ContextVar("choices")
+
+
+@contextmanager
+def noting_choices() -> Iterator[Choices]:
+    token = _choices.set(choices := Choices())
+    try:
+        yield choices
+    finally:
+        _choices.reset(token)
+
+
+def are_told_apart(members: Sequence[Schema], definitions: dict[str, Schema]) -> bool:
+    """Whether no value of one member fits another, so that pydantic's own choice is right."""
+    cores = [_core(member, definitions) for member in members]
+    return all(_differ(one, other) for one, other in combinations(cores, 2))
+
+
+def _core(schema: Schema, definitions: dict[str, Schema]) -> Schema:
+    """Return the schema that reads the JSON."""
+    if schema["type"] == "definition-ref":
+        return _core(definitions.get(schema["schema_ref"], {"type": "any"}), definitions)
+    if schema["type"] in ("model", "dataclass", "function-after", "default"):
+        return _core(schema["schema"], definitions)
+    return schema
+
+
+def _differ(one: Schema, other: Schema) -> bool:
+    kinds = _JSON_KINDS.get(one["type"]), _JSON_KINDS.get(other["type"])
+    if None in kinds:
+        return False
+    if kinds[0] != kinds[1]:
+        return True
+    ours, theirs = _fields(one), _fields(other)
+    if _required(ours) - theirs.keys() and _required(theirs) - ours.keys():
+        return True
+    return any(
+        (tags := _tags(ours[name])) and (others := _tags(theirs[name])) and not tags & others
+        for name in ours.keys() & theirs.keys()
+    )
+
+
+def _fields(schema: Schema) -> dict[str, Schema]:
+    fields = schema.get("fields", {})
+    return fields if isinstance(fields, dict) else {field["name"]: field for field in fields}
+
+
+def _required(fields: dict[str, Schema]) -> set[str]:
+    return {
+        name
+        for name, field in fields.items()
+        if field.get("required", True)
+        and field["schema"]["type"] != "default"
+        and "validation_alias" not in field
+    }
+
+
+def _tags(field: Schema) -> set[bytes]:
+    schema = field["schema"]
+    schema = schema["schema"] if schema["type"] == "default" else schema
+    is_tag = schema["type"] == "literal" and field.get("required", True)
+    return set(map(encoding.write, schema["expected"])) if is_tag else set()
+
+
+def chooser(members: Sequence[Validate], union: Validate, *, in_order: bool) -> Callable[..., Any]:
+    """Return what picks the member whose value would have been written as the given data."""
+
+    def choose(data: Any) -> Any:
+        text, choices = encoding.write(data), _choices.get()
+        fits = list(_fits(members, text))
+        if not fits:
+            return union(text)  # for its error
+        best = fits[:1] if in_order or len(fits) == 1 else _best(fits, data)
+        value, inner = best[0]
+        if len(best) > 1:
+            with noting_choices():
+                usual = union(text)
+            value, inner = next((fit for fit in best if _is_same(fit[0], usual)), best[0])
+            rivals = [one for one, _ in best if not _is_same(one, value)]
+            if not _is_same(value, data):
+                tie = next((one for one in rivals if not _is_same(one, data)), data)
+                choices.tie = choices.tie or (None if tie is data else (value, tie))
+        choices.tie = choices.tie or inner.tie
+        choices.others |= inner.others
+        if len(fits) > 1:
+            choices.others[id(value)] = [value, *(one for one, _ in fits)]
+        return value
+
+    return choose
+
+
+def _fits(members: Sequence[Validate], text: bytes) -> Iterator[tuple[Any, Choices]]:
+    for validate in members:
+        token = _choices.set(inner := Choices())
+        try:
+            value = validate(text)
+        except ValidationError:
+            continue
+        finally:
+            _choices.reset(token)
+        yield value, inner
+
+
+def _best(fits: list[tuple[Any, Choices]], data: Any) -> list[tuple[Any, Choices]]:
+    """Prefer what is written as this very data, and then what uses the most of its keys."""
+
+    def rank(value: Any) -> tuple[bool, int]:
+        try:
+            again = msgspec.json.decode(encoding.write(encoding.rewritten(value)))
+        except encoding.FAILURES:
+            return False, 0
+        if isinstance(value, set | frozenset):
+            return len(again) == len(data), 0
+        are_objects = isinstance(again, dict) and isinstance(data, dict)
+        return _is_same(again, data), len(again.keys() & data.keys()) if are_objects else 0
+
+    ranks = [rank(value) for value, _ in fits]
+    return [fit for fit, its in zip(fits, ranks, strict=True) if its == max(ranks)]
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Equal, and of the same types all the way down."""
+    if type(one) is not type(other):
+        return False
+    ours, theirs = records.parts(one), records.parts(other)
+    if ours is None or theirs is None or isinstance(one, set | frozenset):
+        return bool(one == other)
+    ours, theirs = dict(ours), dict(theirs)
+    return ours.keys() == theirs.keys() and all(_is_same(ours[at], theirs[at]) for at in ours)

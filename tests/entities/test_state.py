@@ -1,0 +1,141 @@
+"""What an entity stores is what it reads back, also when replicas know different fields."""
+
+import json
+import typing
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import date
+from typing import Any
+
+import pydantic
+import pytest
+
+import dtpg
+from dtpg.model.entity_state import EntityState
+from tests.entities.kinds import call, operate
+
+
+@dataclass(frozen=True)
+class Item:
+    sku: str
+    count: int = 1
+
+
+class Owner(typing.TypedDict, total=False):
+    name: str
+    phone: str
+
+
+@dataclass
+class Cart:
+    items: list[Item] = field(default_factory=list)
+    saved: dict[str, Item] = field(default_factory=dict)
+    seen: set[Item] = field(default_factory=set)
+    last: Item | None = None
+    owner: Owner = field(default_factory=dict)
+
+
+def item(sku, count=1):
+    """As newer code has stored it."""
+    return {"sku": sku, "count": count, "colour": f"of {sku}"}
+
+
+def known(sku):
+    return {"sku": sku, "count": 1}
+
+
+STORED = {
+    "items": [item("a"), item("b"), item("c")],
+    "saved": {"x": item("x"), "y": item("y")},
+    "seen": [item("s")],
+    "last": item("l"),
+    "owner": {"name": "n", "phone": "1", "email": "e"},
+    "points": 507,
+}
+
+
+def written(annotation, stored, change):
+    state = EntityState(json.dumps(stored))
+    state.set(change(state.get(annotation, None)))
+    return json.loads(state.payload)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "expected"),
+    [
+        ("items", lambda cart: cart.items[::-1], [item("c"), item("b"), item("a")]),
+        ("items", lambda cart: [*cart.items[1:], Item("d")], [item("b"), item("c"), known("d")]),
+        ("items", lambda cart: [*cart.items[:2], Item("d")], [item("a"), item("b"), known("d")]),
+        ("items", lambda cart: [replace(cart.items[2], count=2)], [item("c", 2)]),
+        ("items", lambda cart: [cart.saved["x"]], [item("x")]),
+        ("saved", lambda cart: {"y": replace(cart.saved["y"], count=2)}, {"y": item("y", 2)}),
+        ("last", lambda cart: cart.items[0], item("a")),
+        ("last", lambda cart: None, None),
+        ("owner", lambda cart: {"name": "m"}, {"name": "m", "email": "e"}),
+    ],
+)
+def test_unknown_fields_follow_their_object_and_deleted_keys_stay_deleted(name, change, expected):
+    changed = written(Cart, STORED, lambda cart: replace(cart, **{name: change(cart)}))
+    assert changed == {**STORED, name: expected}
+
+
+def test_a_new_object_gets_nothing_of_one_that_has_moved():
+    def rotate(cart):
+        cart.items, cart.last = [cart.last], Item("new")
+        return cart
+
+    assert written(Cart, STORED, rotate) == {**STORED, "items": [item("l")], "last": known("new")}
+
+
+def test_a_models_unknown_fields_survive_but_a_key_that_it_renames_does_not():
+    class Person(pydantic.BaseModel):
+        full_name: str
+        nickname: str | None = None
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def rename(cls, data):
+            return {"full_name": data["name"]} if "name" in data else data
+
+    def rename(person):
+        return person.model_copy(update={"full_name": "b"})
+
+    assert written(Person, {"full_name": "a", "age": 1}, rename) == {"full_name": "b", "age": 1}
+    assert written(Person, {"name": "a"}, rename) == {"full_name": "b"}
+
+
+def test_a_state_of_another_type_replaces_the_old_one():
+    assert written(Cart, STORED, lambda cart: cart.items[0]) == known("a")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        (None, {7: 1}, "has the key 7"),
+        (dict[str, int], {7: 1}, "has the key 7"),
+        (None, {"seen": [(1, 2)]}, r"`seen\[0\]` is a tuple, and would be read back as a list"),
+        (None, {"on": date(2030, 1, 1)}, "`on` is a date.*Give get_state a type"),
+        (dict[str, Any], {"item": Item("a")}, "`item` is a Item"),
+        (Item, Item("a", 1.5), "`count`"),
+    ],
+)
+def test_a_state_that_would_not_be_read_back_equal_is_refused(annotation, value, message):
+    state = EntityState(None)
+    state.get(annotation, None)
+    with pytest.raises(dtpg.PayloadError, match=message):
+        state.set(value)
+
+
+def test_a_counter_may_be_stored_and_read_as_plain_data():
+    assert written(None, {"a": 1}, Counter) == {"a": 1}
+
+
+def test_an_operation_of_old_code_keeps_what_new_code_stored(hub):
+    def cart(ctx, stored=None):
+        ctx.set_state(stored or replace(ctx.get_state(Cart), last=None))
+
+    hub.serve(operate, entities=[cart])
+    entity = dtpg.EntityInstanceId("cart", "k")
+    call(hub, entity, "new", STORED)
+    call(hub, entity, "old")
+    assert hub.client.get_entity(entity).get_typed_state() == {**STORED, "last": None}

@@ -1,0 +1,370 @@
+"""Under its annotation a value arrives equal and of the same types, or is refused."""
+
+import enum
+import json
+import typing
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypeVar
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+
+import dtpg
+from dtpg.model import payloads
+from tests.model.values import typed_form
+
+T = TypeVar("T")
+BINARY = b"\xff\x00"
+PARIS = ZoneInfo("Europe/Paris")
+UserId = NewType("UserId", int)
+
+
+@dataclass
+class Deposit:
+    cents: int
+
+
+@dataclass
+class Withdrawal:
+    cents: int
+
+
+@dataclass
+class Transfer(Deposit):
+    to: str = ""
+
+
+@dataclass
+class Ledger:
+    entries: list[Deposit]
+
+
+@dataclass
+class Price:
+    amount: int
+
+    def __post_init__(self):
+        self.amount *= 100
+
+
+@dataclass
+class Address:
+    email: str
+
+    def __post_init__(self):
+        self.email = self.email.lower()
+
+
+@dataclass
+class Ticket:
+    title: str
+    id: UUID = field(init=False)
+
+    def __post_init__(self):
+        self.id = uuid4()
+
+
+@dataclass
+class Box(Generic[T]):
+    content: T
+
+
+@dataclass
+class Crate(Box[list[T]], Generic[T]):
+    label: T
+
+
+@dataclass
+class Purse(Box[Decimal]):
+    pass
+
+
+class Tags(list[UUID]):
+    pass
+
+
+class Sku(str):
+    __slots__ = ()
+
+
+class Size(enum.Enum):
+    SMALL = 1
+    LARGE = 2
+
+
+class Planet(enum.Enum):
+    EARTH = (5.97, 6.37)
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Node(typing.TypedDict):
+    seal: bytes
+    children: "typing.NotRequired[list[Node]]"
+
+
+@dataclass
+class Tree:
+    root: Node | None
+
+
+class Pair(NamedTuple):
+    node: Node
+    weight: Decimal = Decimal(1)
+
+
+@attrs.define
+class Parcel:
+    _weight: Decimal
+    inside: list[Deposit] = attrs.field(factory=list)
+
+
+@attrs.define
+class Doubled:
+    n: int = attrs.field(converter=lambda n: n * 2)
+
+
+class Label(msgspec.Struct, rename="camel", tag=True):
+    printed_on: date
+    file: Path
+    size: Size = Size.SMALL
+
+
+class Aliased(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(serialize_by_alias=True)
+    user_id: int = pydantic.Field(0, serialization_alias="userId")
+
+
+class Swapped(pydantic.BaseModel):
+    a: int = pydantic.Field(alias="b")
+    b: int = pydantic.Field(alias="a")
+
+
+class Keywords(pydantic.BaseModel):
+    type: bytes
+    default: bytes = b""
+    config: bytes = b""
+
+
+class Patch(pydantic.BaseModel):
+    name: str | None = None
+    email: str | None = None
+
+
+class Settings(pydantic.BaseModel):
+    patches: list[Patch] = []
+    volume: int = 5
+    id: UUID = pydantic.Field(default_factory=uuid4)
+
+
+class Contact(pydantic.BaseModel):
+    name: str | None = None
+    phone: str | None = None
+
+
+class Area(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid")
+    side: int
+    note: str = pydantic.Field("", exclude=True)
+    _visits: int = 0
+
+    @pydantic.computed_field
+    @property
+    def square(self) -> int:
+        return self.side**2
+
+
+class Scaled(pydantic.BaseModel):
+    cents: Annotated[int, pydantic.AfterValidator(lambda n: n * 100)]
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    chip: bytes = BINARY
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    chip: bytes = BINARY
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog
+    tagged: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    owner: Patch | Area | int
+    purse: Purse
+
+
+def reordered():
+    ordered = OrderedDict(a=1, b=2)
+    ordered.move_to_end("a")
+    return ordered
+
+
+def visited(area):
+    area._visits = 1
+    return area
+
+
+HOME = Home(pet=Dog(), tagged=Dog(), owner=Patch(name="x"), purse=Purse(Decimal(1)))
+ARRIVING = [
+    (Deposit | Transfer, Transfer(1)),
+    (Transfer | Deposit, Deposit(1)),
+    (Cat | Dog, Dog()),
+    (Home, HOME),
+    (Patch | Contact, Contact(phone="1")),
+    (Address, Address("A@B")),
+    (Ticket, Ticket("t")),
+    (Box[bytes], Box(BINARY)),
+    (Crate[UUID], Crate([UUID(int=1)], UUID(int=2))),
+    (Purse, Purse(Decimal("1.10"))),
+    (Page[Deposit], Page[Deposit](items=[Deposit(1)])),
+    (Tags, Tags([UUID(int=1)])),
+    (dict[Sku, Sku], {Sku("a"): Sku("b")}),
+    (Planet, Planet.EARTH),
+    (Access, Access.READ | Access.WRITE),
+    (Access, Access(0)),
+    (Literal[Size.LARGE, b"x", True], Size.LARGE),
+    (Literal[1, True], True),
+    (dict[Size, int], {Size.LARGE: 3}),
+    (dict[Access, int], {Access.READ | Access.WRITE: 3}),
+    (dict[Literal[1, "a"], int], {1: 1, "a": 2}),
+    (dict[bool | None, int], {True: 1, None: 2}),
+    (dict[UserId, float], {UserId(2**70): 1.0}),
+    (list[int | float], [1, 1.0, 2**70]),
+    (list[Decimal | float], [Decimal("1.5"), 1.5]),
+    (list[date | datetime], [date(2030, 1, 1), datetime(2030, 1, 1, tzinfo=UTC)]),
+    (str | Path, "a"),
+    (PurePosixPath, PurePosixPath("/a")),
+    (OrderedDict[str, int], reordered()),
+    (defaultdict[str, list[Deposit]], defaultdict(list, a=[Deposit(1)])),
+    (Counter[Size], Counter({Size.SMALL: 2})),
+    (deque[tuple[int, Deposit]], deque([(1, Deposit(1))])),
+    (Iterable[UUID], [UUID(int=1)]),
+    (Tree, Tree({"seal": BINARY, "children": [{"seal": b""}]})),
+    (Pair, Pair({"seal": BINARY})),
+    (list[Parcel], [Parcel(Decimal(1), [Deposit(1)])] * 20),
+    (Box[Label], Box(Label(date(2030, 1, 1), Path("a")))),
+    (Aliased, Aliased(user_id=5)),
+    (Swapped, Swapped(a=1, b=2)),
+    (Keywords, Keywords(type=BINARY, default=BINARY, config=BINARY)),
+    (Patch, Patch(name=None)),
+    (Settings, Settings(patches=[Patch(name="x")], id=UUID(int=1))),
+    (Area, Area(side=2)),
+]
+REFUSED = [
+    (Deposit | Withdrawal, Withdrawal(5), "both Deposit and Withdrawal. Give each class a field"),
+    (list[Deposit], [Transfer(1)], r"`\[0\]` is a Transfer, and would arrive as its base class"),
+    (Any, {"a": Ledger([Transfer(1)])}, r"`a.entries\[0\]` is a Transfer"),
+    (Box[str | Path], Box(Path("a")), "`content` is a .*Path that would arrive as another member"),
+    (list[int] | tuple[int, ...], (1,), "is a tuple that would arrive as another member"),
+    (Price, Price(5), "`amount` would arrive changed.*classmethod"),
+    (Any, [Price(5)], r"`\[0\].amount` would arrive changed"),
+    (Scaled, Scaled(cents=5), "`cents` would arrive changed"),
+    (Doubled, Doubled(1), "`n` would arrive changed"),
+    (Area, Area(side=1, note="x"), "`note` is excluded or private"),
+    (Area, visited(Area(side=1)), "`_visits` is excluded or private"),
+    (Any, {"a": {7: 1, "7": 2}}, "`a` has the keys 7 and '7'"),
+    (dict, {7: 1}, r"has the key 7.*dict\[int, ...\]"),
+    (dict[int | str, int], {7: 1}, "has the key 7"),
+    (list[float], [2**60 + 1], r"`\[0\]` is an int that a float cannot hold"),
+    (deque[int], deque([1], maxlen=3), "maxlen"),
+    (defaultdict[str, int], defaultdict(lambda: 5), "default does not follow"),
+    (Any, [time(9, tzinfo=PARIS)], r"`\[0\]` has a time zone"),
+    (datetime, datetime(1800, 1, 1, tzinfo=PARIS), "Convert it to UTC"),
+]
+
+
+def arrived(value, annotation, known=None):
+    payload = payloads.encode_input(value, "input", annotation if known is None else known)
+    return payloads.decoder(annotation)(payload, "input")
+
+
+def name(part):
+    return type(part).__name__
+
+
+@pytest.mark.parametrize(("annotation", "value"), ARRIVING, ids=name)
+def test_what_json_can_tell_arrives_whole(annotation, value):
+    assert typed_form(arrived(value, annotation)) == typed_form(value)
+    assert typed_form(arrived(value, annotation, known=Any)) == typed_form(value)
+
+
+@pytest.mark.parametrize(("annotation", "value", "message"), REFUSED, ids=name)
+def test_what_would_change_is_refused_with_its_field_and_the_fix(annotation, value, message):
+    with pytest.raises(dtpg.PayloadError, match=message):
+        payloads.encode_input(value, "input", annotation)
+    assert payloads.encode_input(value, "input", payloads.UNCHECKED)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "expected"),
+    [
+        (Price, {"amount": 5}, Price(5)),
+        (float, 5, 5.0),
+        (Sequence[int], (1,), [1]),
+        (Mapping[str, int], Counter(a=1), {"a": 1}),
+        (dict[str, Any], {"on": date(2030, 1, 1)}, {"on": "2030-01-01"}),
+        (Annotated[str, pydantic.AfterValidator(str.strip)], " a ", "a"),
+        (Deposit, Withdrawal(1), Deposit(1)),
+    ],
+    ids=name,
+)
+def test_a_value_of_another_type_is_converted_as_annotated(annotation, value, expected):
+    assert typed_form(arrived(value, annotation)) == typed_form(expected)
+
+
+def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
+    second = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=PARIS)
+    got = arrived(Box(second), Box[datetime | int | date]).content
+    assert (got.astimezone(UTC), got.utcoffset()) == (second.astimezone(UTC), second.utcoffset())
+
+
+def test_unset_fields_arrive_unset_and_plain_readers_still_see_defaults():
+    sent = Settings(patches=[Patch(name=None)])
+    got = arrived(sent, Settings)
+    assert (got.id, got.patches[0].model_fields_set) == (sent.id, {"name"})
+    assert "volume" not in got.model_fields_set
+    assert arrived(Patch(name="x"), Patch, known=Any).model_fields_set == {"name"}
+    assert json.loads(payloads.encode(sent, "result", Settings))["volume"] == 5
+
+
+def test_a_default_that_was_changed_in_place_arrives():
+    sent = Settings()
+    sent.patches.append(Patch())
+    assert arrived(sent, Settings) == sent
+
+
+def test_models_that_only_unset_fields_tell_apart_are_written_in_full():
+    assert arrived(Contact(name="x"), Patch | Contact) == Contact(name="x")
+
+
+def test_a_receiver_refuses_json_that_stands_for_two_members_unless_it_is_history():
+    decode = payloads.decoder(list[Deposit | Withdrawal])
+    with pytest.raises(dtpg.PayloadError, match="both Deposit and Withdrawal"):
+        decode('[{"cents":5}]', "input")
+    assert payloads.decode_accepted(decode, '[{"cents":5}]', "input") == [Deposit(5)]
+
+
+def test_other_senders_may_use_a_fields_alias_or_its_name():
+    class Invoice(pydantic.BaseModel):
+        number: int = pydantic.Field(alias="invoiceNumber")
+
+    for text in ('{"invoiceNumber":1}', '{"number":1}'):
+        assert payloads.decoder(Invoice)(text, "input").number == 1
