@@ -26,7 +26,7 @@ class _Marked:
         return core_schema.is_instance_schema(object, metadata={MARK: self.annotation})
 
 
-def marked(annotation: Any, visiting: frozenset[type] = frozenset()) -> Any:
+def marked(annotation: Any, visiting: frozenset[Any] = frozenset()) -> Any:
     """Return the annotation for pydantic: the same object, if no class in it needs a mark."""
     cls, arguments = class_of(annotation), get_args(annotation)
     if get_origin(annotation) is Annotated:
@@ -34,9 +34,9 @@ def marked(annotation: Any, visiting: frozenset[type] = frozenset()) -> Any:
         return annotation if inner is arguments[0] else Annotated[inner, *arguments[1:]]
     if get_origin(annotation) is typing.Literal:
         return annotation
-    if isinstance(annotation, typing.NewType):
-        inner = marked(annotation.__supertype__, visiting)
-        return annotation if inner is annotation.__supertype__ else inner
+    if (named := _named_by(annotation)) is not None and annotation not in visiting:
+        inner = marked(named, visiting | {annotation})
+        return annotation if inner is named else inner
     if isinstance(cls, type) and cls not in visiting and _needs_mark(annotation, visiting | {cls}):
         return Annotated[object, _Marked(annotation)]
     inner = tuple(marked(argument, visiting) for argument in arguments)
@@ -45,7 +45,14 @@ def marked(annotation: Any, visiting: frozenset[type] = frozenset()) -> Any:
     return Union[inner] if cls is types.UnionType else cls[inner]  # noqa: UP007
 
 
-def _needs_mark(annotation: Any, visiting: frozenset[type]) -> bool:
+def _named_by(annotation: Any) -> Any:
+    """Return what a NewType or a `type` statement stands for."""
+    if isinstance(annotation, typing.NewType):
+        return annotation.__supertype__
+    return annotation.__value__ if type(annotation).__name__ == "TypeAliasType" else None
+
+
+def _needs_mark(annotation: Any, visiting: frozenset[Any]) -> bool:
     cls = class_of(annotation)
     if hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_fields__"):
         return False

@@ -4,6 +4,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from enum import Enum
 from typing import Any
 
 from dtpg.model import encoding, records
@@ -162,8 +163,10 @@ def _are_equal(sent: Any, got: Any) -> bool:
     if isinstance(sent, datetime) and sent.utcoffset() is not None:
         # Times of two zones are never equal in the hour that a zone repeats or skips.
         return isinstance(got, datetime) and sent.isoformat() == got.isoformat()
-    has_no_value = type(sent) is type(got) and type(sent).__eq__ is object.__eq__
-    return (has_no_value and not hasattr(type(sent), "__members__")) or (sent == got) is not False
+    compare: object = type(sent).__eq__
+    # An object that has only its identity, such as a lock, is made anew wherever it is needed.
+    has_no_value = compare is object.__eq__ and not isinstance(sent, Enum)
+    return (has_no_value and type(sent) is type(got)) or (sent == got) is not False
 
 
 def _lost_setting(sent: Any, got: Any) -> str | None:

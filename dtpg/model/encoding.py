@@ -32,8 +32,8 @@ def write(value: object, unset: Unset = Unset.NONE_LEFT_OUT) -> bytes:
     return _ENCODERS[unset](value)
 
 
-def _encode_other(unset: Unset, value: object) -> object:
-    if (to_json := _model_writer(type(value), unset)) is not None:
+def _encode_other(unset: Unset, value: Any) -> object:
+    if (to_json := _model_writer(value.__class__, unset)) is not None:
         return msgspec.Raw(to_json(value))
     if hasattr(value, "get_secret_value") or isinstance(value, Iterator):
         raise TypeError(f"a {type(value).__name__} cannot be stored")
@@ -43,7 +43,20 @@ def _encode_other(unset: Unset, value: object) -> object:
         return list(value)
     if isinstance(value, PurePath):
         return str(value)
-    return pydantic_core.to_jsonable_python(value)  # URLs, addresses and their like
+    return pydantic_core.to_jsonable_python(value, fallback=_by_own_schema)  # URLs and their like
+
+
+def _by_own_schema(value: Any) -> object:
+    if isinstance(value, type) or not hasattr(value, "__get_pydantic_core_schema__"):
+        raise TypeError(f"a {type(value).__name__} cannot be stored")
+    return _adapter(value.__class__).dump_python(value, mode="json")
+
+
+@lru_cache(maxsize=4096)
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 _ENCODERS = [msgspec.json.Encoder(enc_hook=partial(_encode_other, unset)).encode for unset in Unset]
@@ -111,7 +124,7 @@ def _model_writer(model: Any, unset: Unset) -> Callable[[Any], bytes] | None:
             _leave_out_unset(copy, schema["cls"], unset)
         return copy
 
-    serializer: Any = SchemaSerializer(configured(original), CONFIG)  # type: ignore[arg-type]
+    serializer: Any = SchemaSerializer(configured(original), CONFIG)
     to_json = serializer.to_json
     if find_unset is None:
         return partial(to_json, round_trip=True, warnings=False)
@@ -137,7 +150,7 @@ def _leave_out_unset(schema: Schema, model: Any, unset: Unset) -> None:
 
 def _unset_finder(model: Any, unset: Unset) -> Callable[[Any], set[str]] | None:
     """Return what names the fields to leave out of an instance, if the model has any."""
-    defaults = {}
+    defaults: dict[str, object] = {}
     for name, field in model.model_fields.items():
         if field.default is None and unset is not Unset.KEPT:
             defaults[name] = None
@@ -152,7 +165,8 @@ def _unset_finder(model: Any, unset: Unset) -> Callable[[Any], set[str]] | None:
     names = set(defaults)
 
     def find_unset(value: Any) -> set[str]:
-        found, held = names - value.__pydantic_fields_set__, value.__dict__
+        found: set[str] = names - value.__pydantic_fields_set__
+        held = value.__dict__
         for name in found:
             if held.get(name) is not defaults[name]:  # it may have been changed in place
                 return {name for name in found if _is_same(held.get(name), defaults[name])}

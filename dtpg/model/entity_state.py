@@ -1,6 +1,7 @@
 """An entity's state during one operation. It is written back by the type that it was read by."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from dtpg.model import checks, encoding, limits, payloads, records
 from dtpg.model.errors import PayloadError
@@ -9,7 +10,8 @@ from dtpg.model.unknown_fields import UnknownFields
 _WHAT = "entity's state"
 
 
-class _Reading(NamedTuple):
+@dataclass(slots=True)
+class _Reading:
     annotation: Any
     unknown: UnknownFields | None
 
@@ -44,7 +46,7 @@ class EntityState:
 
     def _reading_of(self, value: object) -> _Reading | None:
         """Return the last reading that such a value can have come from."""
-        untyped = None
+        untyped: _Reading | None = None
         for reading in reversed(self._readings):
             if reading.annotation is Any:
                 untyped = reading

@@ -27,7 +27,7 @@ def field_names(kind: Any) -> tuple[str, ...] | None:
     return getattr(kind, "__struct_fields__", None)
 
 
-def is_record(value: object) -> bool:
+def is_record(value: Any) -> bool:
     return field_names(value.__class__) is not None
 
 

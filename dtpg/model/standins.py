@@ -28,7 +28,7 @@ def with_parts(schema: Schema, convert: Callable[[Schema], Schema]) -> Schema:
     return copy
 
 
-def stand_in(real: type) -> type:
+def stand_in(real: Any) -> type:
     """Return a class that makes and recognizes instances of a pydantic class.
 
     Given the class itself, pydantic-core ignores the schema and uses what the class has built.
@@ -36,7 +36,7 @@ def stand_in(real: type) -> type:
     # With no Python code in between where it can be: object.__new__ ignores the extra argument.
     make: Any = partial(object.__new__, real)
     if real.__new__ is not object.__new__:
-        make = lambda _: real.__new__(real)  # type: ignore[call-overload]  # noqa: E731
+        make = lambda _: real.__new__(real)  # noqa: E731
 
     class StandIn(type):
         def __instancecheck__(cls, instance: object) -> bool:

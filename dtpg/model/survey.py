@@ -185,7 +185,7 @@ def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Findings]
 
     def at_once(value: Any, found: Findings) -> Iterable[Any]:
         try:
-            return get_all(value)  # type: ignore[no-any-return]
+            return get_all(value)
         except AttributeError:  # a field that was never set
             return one_by_one(value, found)
 

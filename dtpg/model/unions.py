@@ -162,5 +162,5 @@ def _is_same(one: Any, other: Any) -> bool:
     ours, theirs = records.parts(one), records.parts(other)
     if ours is None or theirs is None or isinstance(one, set | frozenset):
         return bool(one == other)
-    ours, theirs = dict(ours), dict(theirs)
-    return ours.keys() == theirs.keys() and all(_is_same(ours[at], theirs[at]) for at in ours)
+    left, right = dict(ours), dict(theirs)
+    return left.keys() == right.keys() and all(_is_same(left[at], right[at]) for at in left)

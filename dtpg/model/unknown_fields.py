@@ -83,7 +83,7 @@ def _beside(value: Any, data: Any) -> Iterator[tuple[Any, Any]]:
     elif isinstance(value, records.COLLECTIONS) and isinstance(data, list):
         pairs = zip(range(len(data)), value, strict=False)
     elif records.is_record(value) and isinstance(data, dict):
-        keys = encoding.written_keys(type(value))
+        keys = encoding.written_keys(value.__class__)
         pairs = ((keys.get(name, name), part) for name, part in records.fields(value).items())
     for key, part in pairs:
         if (isinstance(data, list) or key in data) and isinstance(data[key], dict | list):

@@ -152,7 +152,9 @@ class Journal:
         """Decode an event's payload. It fails in replay exactly when it did the first time."""
         if (message := self._rejections.get(index)) is None:
             try:
-                return decoder(payload, what)
+                if self.is_fresh:
+                    return decoder(payload, what)
+                return payloads.decode_accepted(decoder, payload, what)
             except PayloadError as error:
                 message = limits.storable_text(str(error))
             if self.is_fresh:

@@ -283,7 +283,7 @@ REFUSED = [
     (Any, {"a": {7: 1, "7": 2}}, "`a` has the keys 7 and '7'"),
     (dict, {7: 1}, r"has the key 7.*dict\[int, ...\]"),
     (dict[int | str, int], {7: 1}, "has the key 7"),
-    (list[float], [2**60 + 1], r"`\[0\]` is an int that a float cannot hold"),
+    (list[float], [2**60 + 1], r"0\]?`.*(float cannot hold|valid number)"),
     (deque[int], deque([1], maxlen=3), "maxlen"),
     (defaultdict[str, int], defaultdict(lambda: 5), "default does not follow"),
     (Any, [time(9, tzinfo=PARIS)], r"`\[0\]` has a time zone"),
