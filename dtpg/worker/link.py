@@ -53,7 +53,7 @@ class Link:
     ) -> None:
         self.name = name
         self.outage = Outage(f'Worker "{name}"')
-        self._settings = settings
+        self.settings = settings
         self._registration = Registration(
             str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
         )
@@ -78,7 +78,7 @@ class Link:
     def session(self) -> Session:
         if self._session is None:
             self._session = Session(
-                self._settings.conninfo, "dtpg worker", self._settings.call_timeout
+                self.settings.conninfo, "dtpg worker", self.settings.call_timeout
             )
             self._session.ignore_notifications()
             self.answered_at = time.monotonic()

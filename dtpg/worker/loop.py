@@ -74,7 +74,7 @@ class Loop:
         self._admission = Admission(
             declared, self._hints, sorted({h.name for h in registry if h.is_transactional})
         )
-        self._budget = Budget(link._settings.payload_budget_mib * 1024 * 1024)
+        self._budget = Budget(link.settings.payload_budget_mib * 1024 * 1024)
         self._throttle = Throttle()
         self._refusals = Refusals(self._outbox, self._chores, self._throttle, self._stall)
         self._courier = Courier(link, self._outbox, self._refusals, self._settle)
