@@ -41,8 +41,9 @@ class _Pools:
             "open": False,
         }
 
-    def _probe(self) -> None:
-        with Session(self._conninfo, _APPLICATION, self._timeout) as session:
+    def _probe(self, seconds: float) -> None:
+        """It gets only the time of one try, so that a half-open connection leaves time for more."""
+        with Session(self._conninfo, _APPLICATION, min(seconds, self._timeout)) as session:
             self._needs_isolation, self._is_direct = session.needs_isolation, session.is_direct
 
     def _adapt(self, connection: psycopg.BaseConnection[Any]) -> None:
@@ -79,7 +80,7 @@ class Pool(_Pools):
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float
     ) -> list[Row]:
         """Try once."""
-        pool = self._pool or self._open()
+        pool = self._pool or self._open(seconds)
         try:
             connection = pool.getconn(_CHECKOUT_SECONDS)
         except (PoolTimeout, PoolClosed):
@@ -98,12 +99,12 @@ class Pool(_Pools):
             self._discard(pool)  # the others have most likely gone too
         raise translated
 
-    def _open(self) -> ConnectionPool:
+    def _open(self, seconds: float) -> ConnectionPool:
         if not self._opening.acquire(timeout=_CHECKOUT_SECONDS):
             raise _busy()
         try:
             if (pool := self._pool) is None:  # read once: any thread may discard it
-                self._probe()
+                self._probe(seconds)
                 pool = ConnectionPool(self._conninfo, configure=self._configure, **self._options)
                 pool.open()
                 self._pool = pool
@@ -150,7 +151,7 @@ class AsyncPool(_Pools):
         """Try once."""
         if self._loop is not (loop := asyncio.get_running_loop()):  # a pool serves one loop
             self._pool, self._opening, self._loop = None, None, loop
-        pool = self._pool or await self._opened()
+        pool = self._pool or await self._opened(seconds)
         try:
             connection = await pool.getconn(_CHECKOUT_SECONDS)
         except (PoolTimeout, PoolClosed):
@@ -170,14 +171,14 @@ class AsyncPool(_Pools):
             await self._discard(pool)
         raise translated
 
-    async def _opened(self) -> AsyncConnectionPool:
+    async def _opened(self, seconds: float) -> AsyncConnectionPool:
         """Callers that arrive together share one attempt."""
         if self._opening is None or self._opening.done():
-            self._opening = asyncio.ensure_future(self._open())
+            self._opening = asyncio.ensure_future(self._open(seconds))
         return await asyncio.shield(self._opening)
 
-    async def _open(self) -> AsyncConnectionPool:
-        await asyncio.to_thread(self._probe)
+    async def _open(self, seconds: float) -> AsyncConnectionPool:
+        await asyncio.to_thread(self._probe, seconds)
         pool: AsyncConnectionPool = AsyncConnectionPool(
             self._conninfo, configure=self._configure, **self._options
         )

@@ -19,6 +19,8 @@ from dtpg.store.session import Session
 
 logger = logging.getLogger("dtpg.worker")
 
+_OPENING_SECONDS = 5.0
+
 
 class Outage:
     """Paces attempts to reconnect, and logs why they fail without repeating itself."""
@@ -59,6 +61,7 @@ class Link:
         )
         self._registration.operations = operations or {}
         self._session: Session | None = None
+        self._has_opening_failed = False
         self._lease: Lease | None = None
         self.answered_at = 0.0
         self.on_upkeep: Callable[[Lease], object] = lambda _: None
@@ -77,9 +80,12 @@ class Link:
     @property
     def session(self) -> Session:
         if self._session is None:
-            self._session = Session(
-                self.settings.conninfo, "dtpg worker", self.settings.call_timeout
-            )
+            timeout = self.settings.call_timeout
+            # Nothing can interrupt the opening, so it gets the whole time only at a second try.
+            opening = timeout if self._has_opening_failed else min(timeout, _OPENING_SECONDS)
+            self._has_opening_failed = True
+            self._session = Session(self.settings.conninfo, "dtpg worker", opening)
+            self._session.timeout, self._has_opening_failed = timeout, False
             self._session.ignore_notifications()
             self.answered_at = time.monotonic()
         return self._session
