@@ -3,7 +3,6 @@
 Fields may have been added or removed, and sets and mappings may be in any order.
 """
 
-import dataclasses
 import re
 import sys
 from collections import defaultdict, deque
@@ -112,10 +111,9 @@ def _sources(data: dict[str, Any] | list[Any], value: Any) -> Iterable[object]:
         if len(value) == len(data) and not all(type(key) is str for key in value):
             return value.values()  # its keys have been turned into text
         return map(value.get, data)
-    has_fields = dataclasses.is_dataclass(value) or any(
-        hasattr(type(value), mark) for mark in ("__pydantic_fields__", "__attrs_attrs__")
-    )
-    return [getattr(value, key, None) if has_fields else None for key in data]
+    declared = getattr(type(value), "__pydantic_fields__", {})
+    aliases = {field.serialization_alias: name for name, field in declared.items()}
+    return [getattr(value, key if key in declared else aliases.get(key, key), None) for key in data]
 
 
 def _has_same_members(old: list[Any], new: list[Any], value: Any) -> bool:

@@ -112,6 +112,10 @@ class Model(pydantic.BaseModel):
     tags: frozenset[int] = pydantic.Field(alias="Tags")
 
 
+class ByAlias(Model):
+    model_config = pydantic.ConfigDict(serialize_by_alias=True)
+
+
 class Renamed(msgspec.Struct, rename="upper"):
     tags: set[int]
 
@@ -143,6 +147,7 @@ UP, DOWN = [0, 8], [8, 0]
         (Tagged(set(UP)), Tagged(set(DOWN))),
         (Model(Tags=frozenset(UP)), Model(Tags=frozenset(DOWN))),
         (pydantic.RootModel[set[int]](set(UP)), pydantic.RootModel[set[int]](set(DOWN))),
+        (ByAlias(Tags=frozenset(UP)), ByAlias(Tags=frozenset(DOWN))),
         (Renamed(set(UP)), Renamed(set(DOWN))),
         ([UP], {frozenset(DOWN)}),
         ([{"sku": 0}, {"sku": 8}], {Line(8), Line(0)}),
@@ -266,6 +271,34 @@ def test_failure_text_and_stack_traces_may_change_with_a_deploy():
             await report(ctx, error)
 
     replay(before, after, (1, "failed"))
+
+
+@dataclass
+class Deposit:
+    amount: int
+
+
+@dataclass
+class Withdrawal:
+    amount: int
+
+
+def test_replay_refuses_an_input_only_if_it_was_refused_at_first():
+    def booking(activity):
+        async def code(ctx):
+            try:
+                ctx.call_activity(activity, input=Withdrawal(5))
+            except dtpg.PayloadError:
+                ctx.call_activity("complain")
+            await ctx.wait_for_external_event("go")
+
+        return code
+
+    typed = booking(dtpg.ActivityRef[Deposit | Withdrawal, None]("book"))
+    replay(booking("book"), typed)
+    replay(typed, typed)
+    with pytest.raises(dtpg.NonDeterminismError, match=r'Expected .*"complain"'):
+        replay(typed, booking("book"))
 
 
 def test_a_set_of_tasks_has_the_same_order_in_every_replay():
