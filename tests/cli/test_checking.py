@@ -68,6 +68,17 @@ def test_replay_names_the_instances_that_new_code_would_stall(cli):
     assert "No orchestration" in cli.error("replay", same, "absent", code=3)
 
 
+def test_replay_names_the_field_of_an_input_that_has_changed(cli, hub):
+    def billing(count):
+        step = f"ctx.call_activity('bill', input=dict(count={count}))"
+        return cli.target(ORDER.format(version="1", step=step))
+
+    hub.host(load_worker(str(billing(1))))
+    hub.waiting_for(hub.start("order", version="1"), "activity")
+    [problem] = cli.json("replay", billing(22), code=1)["problems"]
+    assert "`input.count` differs. Expected (history): 1. Actual (code): 22." in problem["message"]
+
+
 def test_health_follows_the_heartbeat(cli, hub, direct):
     worker = direct.worker("shop", activity=["a"])
     worker.beat()
