@@ -60,3 +60,4 @@ def replay(
         return Replayed(execution.ending, comparison.changes)
     finally:
         execution.close()
+        execution.release()
