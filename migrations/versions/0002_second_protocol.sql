@@ -2489,6 +2489,10 @@ create or replace function dtpg.terminate_instance(p_key bigint, p_output text, 
 returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key;
+    if found then  -- a rewind would wait for these activities for ever
+        update dtpg.orchestrations set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
+        where key = p_key and status = 'failed';
+    end if;
     if not dtpg.has_ended((select status from dtpg.orchestrations where key = p_key)) then
         perform dtpg.force_end(p_key, 'terminated', p_output, null);
         perform dtpg.record_event(p_key, 'ExecutionTerminated', null);
@@ -2921,6 +2925,7 @@ begin
         raise exception 'The orchestration "%" cannot be rewound: %. Restart it instead.',
             p_instance.instance_id,
             case v_obstacle when 'cancelled' then 'it was cancelled'
+                            when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
                             else 'its history is full' end
             using errcode = 'DT412';

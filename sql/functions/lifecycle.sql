@@ -150,6 +150,10 @@ create function dtpg.terminate_instance(p_key bigint, p_output text, p_recursive
 returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key;
+    if found then  -- a rewind would wait for these activities for ever
+        update dtpg.orchestrations set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
+        where key = p_key and status = 'failed';
+    end if;
     if not dtpg.has_ended((select status from dtpg.orchestrations where key = p_key)) then
         perform dtpg.force_end(p_key, 'terminated', p_output, null);
         perform dtpg.record_event(p_key, 'ExecutionTerminated', null);

@@ -89,6 +89,7 @@ begin
         raise exception 'The orchestration "%" cannot be rewound: %. Restart it instead.',
             p_instance.instance_id,
             case v_obstacle when 'cancelled' then 'it was cancelled'
+                            when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
                             else 'its history is full' end
             using errcode = 'DT412';

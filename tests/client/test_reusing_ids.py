@@ -68,6 +68,18 @@ def test_terminating_an_ended_id_drops_an_activity_that_nobody_will_host(hub, is
     assert (hub.count("work_items"), hub.count("orchestrations")) == (0, int(not is_purged))
 
 
+def test_a_failed_instance_whose_activities_were_terminated_is_not_rewound_into_a_hang(hub):
+    async def failing(ctx, _):
+        ctx.call_activity("unhosted")
+        raise ValueError
+
+    hub.serve(failing)
+    hub.wait(hub.start(failing, instance_id="a"))
+    hub.client.terminate_orchestration("a")
+    with pytest.raises(dtpg.OrchestrationStateError, match="activities were terminated"):
+        hub.client.rewind_orchestration("a", force=True)
+
+
 @pytest.mark.parametrize("how", FREEING)
 def test_terminate_and_purge_reach_the_children_of_earlier_runs(hub, how):
     hub.serve(abandoning, child)
