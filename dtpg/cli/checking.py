@@ -38,7 +38,8 @@ def doctor(
     """
     from dtpg.cli import output
     from dtpg.cli.target import blueprint_of, load_worker
-    from dtpg.client.diagnosis import GRACE, Finding, diagnose_deploy
+    from dtpg.client.diagnosis import GRACE, diagnose_deploy
+    from dtpg.client.findings import Finding
 
     planned = None if target is None else blueprint_of(load_worker(target))
     verdict = "No problems found."

@@ -177,6 +177,12 @@ class Events:
                 if armed.wait._expired_at is not None and armed.is_awaited():
                     armed.wait._try()
 
+    def poll_armed(self, awaited: Task[Any], during: int) -> None:
+        """Offer the awaited waits the events that come later in the turn too."""
+        for key in self._armed:
+            self.look_ahead(key, during)
+        self.arm(awaited)
+
     def disarm(self, *, by_timer: bool = False) -> None:
         for waits in self._armed.values() if by_timer else ():
             for armed in waits:

@@ -60,6 +60,8 @@ class Execution:
     def __init__(self, program: Program, identity: Identity, input_payload: str | None) -> None:
         self.identity = identity
         self.input = input_payload
+        self.input_annotation: Any = Any
+        self.result_annotation: Any = Any
         self.journal = Journal()
         self.events = Events()
         self.cancellation = Cancellation()
@@ -195,6 +197,8 @@ class Execution:
 
     def _handle(self, event: history.HistoryEvent, index: int) -> None:
         self.journal.index = index
+        if type(event) is history.TimerFiredEvent:
+            self._poll_before_instant_timer(event.timer_id, index)
         if isinstance(event, history.Outcome):
             task_id = event.task_scheduled_id
             if self._cancels and self._was_dropped_in_vain(event):
@@ -216,6 +220,13 @@ class Execution:
             if awaited._has_event_waits:
                 self.events.disarm(by_timer=type(event) is history.TimerFiredEvent)
             self._run(awaited._value, None if awaited._error is None else awaited._raised())
+
+    def _poll_before_instant_timer(self, timer_id: int, index: int) -> None:
+        """A race against a timer of no length is a way to poll for events, and no deadline."""
+        awaited, timer = self._awaited, self.open_tasks.get(timer_id)
+        is_instant = isinstance(timer, TimerTask) and timer._is_instant
+        if is_instant and awaited is not None and awaited._has_event_waits:
+            self.events.poll_armed(awaited, index)
 
     def _was_dropped_in_vain(self, outcome: history.Outcome) -> bool:
         """Whether it answers a cancellation that a rewind has undone since."""
@@ -287,7 +298,8 @@ class Execution:
                 raise TypeError(
                     "The orchestrator returned a task. Await it, and return its result."
                 )
-            self.ending = Returned(payloads.encode(value, "output"), value)
+            annotation = self.result_annotation if self.journal.is_fresh else payloads.UNCHECKED
+            self.ending = Returned(payloads.encode(value, "output", annotation), value)
         except Exception as error:
             self.ending = Raised(error)
 

@@ -155,9 +155,13 @@ class EntityCallTask(ScheduledTask[T_co]):
 class TimerTask(ScheduledTask[None]):
     """A durable timer. Cancelling it removes it, and awaiting it then raises TaskCancelledError."""
 
-    __slots__ = ()
+    __slots__ = ("_is_instant",)
     _success = history.TimerFiredEvent
     _noun = "Timer"
+
+    def __init__(self, execution: Execution, action: history.TimerCreatedEvent) -> None:
+        self._is_instant = action.fire_at == execution.now
+        super().__init__(execution, action)
 
     def cancel(self) -> bool:
         if not super().cancel():

@@ -63,6 +63,36 @@ def test_a_drain_reads_the_events_that_came_after_the_result_which_woke_it(hub, 
     worker.check_replay([hub.events(instance_id)])
 
 
+@pytest.mark.parametrize("style", ["timeout", "race"])
+def test_a_drain_by_timers_of_no_length_reads_an_event_that_came_after_one_was_due(hub, style):
+    has_set_timer, is_raised = threading.Event(), threading.Event()
+
+    async def next_hook(ctx):
+        if style == "timeout":
+            wait = ctx.wait_for_external_event("hook", timeout=timedelta(0))
+            return None if (await dtpg.when_any([wait])).is_failed else wait
+        wait = ctx.wait_for_external_event("hook")
+        return wait if await dtpg.when_any([wait, ctx.create_timer(timedelta(0))]) is wait else None
+
+    async def draining(ctx, _):
+        has_set_timer.set()
+        is_raised.wait(20)
+        found = []
+        while wait := await next_hook(ctx):
+            found.append(wait.result)
+        return found
+
+    worker = hub.serve(draining)
+    instance_id = hub.start(draining)
+    assert has_set_timer.wait(20)
+    with connect(hub.url) as caller, caller.transaction():
+        hub.client.raise_orchestration_event(instance_id, "hook", data=1, connection=caller)
+        is_raised.set()
+        eventually(lambda: hub.rows("select from dtpg.inbox where type = 'timer'"))
+    assert hub.output(instance_id) == [1]
+    worker.check_replay([hub.events(instance_id)])
+
+
 def test_a_drain_in_the_first_turn_reads_what_was_raised_to_the_pending_instance(hub):
     def at_once(ctx, _):
         return drain(ctx)
