@@ -64,8 +64,9 @@ def thaw(url, folder):
     saved = read(folder)
     migrate(url, until=saved["revision"])
     with connect(url) as connection, connection.transaction():
+        connection.execute("set local session_replication_role = replica")  # any order of tables
         for table, rows in saved["tables"].items():
-            connection.execute(f"truncate dtpg.{table}")
+            connection.execute(f"delete from dtpg.{table}")
             with connection.cursor().copy(f"copy dtpg.{table} from stdin") as copy:
                 copy.write("".join(rows))
         for sequence, value in saved["sequences"].items():
