@@ -135,8 +135,8 @@ class Comparison:
 
 
 _CHANGED = (
-    "would arrive changed, because a validator, a converter or __post_init__ runs again there. "
-    "Make that leave a finished value as it is, or move it to a classmethod"
+    "would arrive changed by its class's own code, such as a validator or __post_init__, which "
+    "runs again there. Make that leave a finished value as it is, or move it to a classmethod"
 )
 _UNWRITTEN = (
     "is excluded or private, so it is not stored and would arrive with another value. Make it an "

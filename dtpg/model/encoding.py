@@ -3,7 +3,9 @@
 import enum
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from functools import lru_cache, partial
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any, Literal, get_origin
 
@@ -17,6 +19,7 @@ from dtpg.model.standins import Schema, is_pydantic_class, stand_in, with_parts
 CONFIG = CoreConfig(val_json_bytes="base64", ser_json_bytes="base64", ser_json_inf_nan="constants")
 FAILURES = (TypeError, ValueError, OverflowError, RecursionError)
 """What `write` raises for a value that JSON cannot hold."""
+_AS_TEXT = (PurePath, Fraction, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
 class Unset(enum.IntEnum):
@@ -41,7 +44,7 @@ def _encode_other(unset: Unset, value: Any) -> object:
         return dict(value)
     if isinstance(value, deque):
         return list(value)
-    if isinstance(value, PurePath):
+    if isinstance(value, _AS_TEXT):
         return str(value)
     return pydantic_core.to_jsonable_python(value, fallback=_by_own_schema)  # URLs and their like
 

@@ -167,6 +167,8 @@ class Reader:
     def _collection(self, schema: Schema, config: CoreConfig) -> Schema:
         """Build a defaultdict or its like last: as Python objects, its items would be refused."""
         self.has_special_collection = True
+        if schema["type"] == "union":  # of the finished collection, and what builds one
+            schema = _members(schema)[-1]
         if schema["type"] != "function-wrap":
             return self._convert(schema, config)
         make = schema["function"]["function"]
