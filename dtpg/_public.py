@@ -79,6 +79,7 @@ from dtpg.model.history import (
     TimerFiredEvent,
 )
 from dtpg.model.names import ActivityRef, get_name
+from dtpg.model.payloads import NO_INPUT
 from dtpg.model.retry import RetryPolicy
 from dtpg.model.schedules import Limit, Schedule
 from dtpg.model.states import (
@@ -111,6 +112,7 @@ from dtpg.worker.attempts import ActivityContext
 from dtpg.worker.worker import Worker
 
 __all__ = [
+    "NO_INPUT",
     "ActivityContext",
     "ActivityRef",
     "ActivityWorkItemFilter",

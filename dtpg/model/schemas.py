@@ -158,7 +158,7 @@ class Reader:
                 return _one_of(members)
             case {"type": "literal", "expected": expected} if not _are_plain(expected):
                 return _one_of(expected)
-            case {"type": "lax-or-strict", "strict_schema": {"type": "chain"}}:
+            case {"type": "lax-or-strict", "lax_schema": {"schema": {"type": "dict" | "list"}}}:
                 return self._collection(schema["lax_schema"], config)
             case {"type": "lax-or-strict"} if schema["lax_schema"]["type"] == "union":
                 return {key: part for key, part in schema.items() if key != "ref"}  # a path
@@ -167,8 +167,6 @@ class Reader:
     def _collection(self, schema: Schema, config: CoreConfig) -> Schema:
         """Build a defaultdict or its like last: as Python objects, its items would be refused."""
         self.has_special_collection = True
-        if schema["type"] == "union":  # of the finished collection, and what builds one
-            schema = _members(schema)[-1]
         if schema["type"] != "function-wrap":
             return self._convert(schema, config)
         make = schema["function"]["function"]

@@ -441,8 +441,11 @@ class OrchestrationContext:
         new_version: str | None = None,
     ) -> None:
         """Start over with an empty history once the code returns or next awaits."""
-        self._execution.continuation = Continued(
-            self._execution.journal.encode_state(new_input, "new input"),
+        execution = self._execution
+        # Another version may have another annotation.
+        annotation = execution.input_annotation if new_version is None else Any
+        execution.continuation = Continued(
+            execution.journal.encode_state(new_input, "new input", annotation),
             None if new_version is None else limits.checked_version(new_version),
             save_events,
         )

@@ -62,6 +62,8 @@ class Hosted:
 
     def orchestrate(self, execution: Execution) -> object:
         registrations.own_worker.set(self.code_named)
+        execution.input_annotation = self.input_annotation
+        execution.result_annotation = self.result_annotation
         journal = execution.journal
         what = f'input of "{self.name}"'
         value = journal.decode(self.decode_input, execution.input, what, journal.index)

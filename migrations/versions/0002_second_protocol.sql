@@ -826,7 +826,7 @@ begin
     return octet_length(v_brackets) / 2;
 end $$;
 
--- Returns the payload as it is stored: JSON's null is no payload.
+-- Returns the payload as it is stored. JSON's null is None, and SQL's null is no payload.
 create or replace function dtpg.checked_payload(p_what text, p_value json) returns text language plpgsql as $$
 declare
     v_text text := p_value::text;
@@ -839,7 +839,7 @@ begin
         raise exception 'The % is nested more than 200 levels deep, which is the limit.', p_what
             using errcode = 'DT413';
     end if;
-    return case when json_typeof(p_value) <> 'null' then v_text end;
+    return case when json_typeof(p_value) = 'null' then 'null' else v_text end;
 end $$;
 
 create or replace function dtpg.entity_id(p_name text, p_key text) returns text language plpgsql as $$
