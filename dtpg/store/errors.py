@@ -1,5 +1,7 @@
 """Turns the server's errors into dtpg's, by code and never by message."""
 
+import re
+
 import psycopg
 
 from dtpg.model import errors
@@ -31,6 +33,8 @@ _UNAVAILABLE = ("08", "57P", "53", "25006")
 # A prepared statement is gone, or a migration has outdated it. A new connection prepares anew.
 _STALE_STATEMENT = ("26000", "42P05", "0A000", "XX000")
 _MISSING = ("3F000", "42883", "42P01")
+WORK_OF_PROCEDURES = {"exchange": "apply_batch", "submit": "request"}
+"""Each procedure that commits midway, and the function that does its work before that."""
 _DO_LESS = "do less in one step, with ctx.map or smaller payloads."
 
 
@@ -57,12 +61,12 @@ def translate(error: psycopg.Error) -> errors.DtpgError:
 
 
 def _may_follow_the_commit(code: str, call_stack: str) -> bool:
-    """`exchange` and `submit` commit midway. Only an error within the work itself has undone it."""
-    if "apply_batch(" in call_stack or "request(" in call_stack:
+    """Only an error within the work of a procedure that commits midway has undone that work."""
+    # The words around a signature are translated, and the signature is not.
+    frames = set(re.findall(r"(\w+)\(", call_stack))
+    if frames.intersection(WORK_OF_PROCEDURES.values()):
         return False
-    return (
-        "exchange(" in call_stack or "submit(" in call_stack or (code == "57014" and not call_stack)
-    )
+    return not frames.isdisjoint(WORK_OF_PROCEDURES) or (code == "57014" and not call_stack)
 
 
 def is_contention(error: errors.DtpgError) -> bool:

@@ -1,6 +1,7 @@
 """What the log says when an instance fails or stalls. It says each thing once."""
 
 import logging
+from collections.abc import Iterable
 
 from dtpg.model.errors import OrchestrationCancelledError
 from dtpg.model.failures import decode_failure
@@ -52,6 +53,10 @@ class StallLog:
     def __init__(self) -> None:
         self.reasons: dict[int, int] = {}
         """By key, the hash of the reason. A turn that commits removes it."""
+
+    def forget(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self.reasons.pop(key, None)
 
     def log(self, key: int, subject: str, reason: str, error: Exception | None = None) -> None:
         is_new = self.reasons.pop(key, None) != hash(reason)

@@ -373,8 +373,6 @@ class Instances(Generic[P]):
     def committed(self, instance: Instance[P], turn: Turn, now: float) -> None:
         if turn.failure is not None:
             log_failure(instance.execution.identity, turn.failure, instance.execution.ending)
-        if self.stalls.reasons:
-            self.stalls.reasons.pop(turn.key, None)
         if instance.is_dropped:
             self.unload(instance)
             return

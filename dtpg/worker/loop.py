@@ -336,6 +336,8 @@ class Loop:
             for attempt in entry.attempts:
                 del held[attempt]
 
+        if self._instances.stalls.reasons:
+            self._instances.stalls.forget(turn.key for turn in batch.turns)
         if self._budget.attempts:
             self._budget.keep_only(held)
 

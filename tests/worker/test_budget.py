@@ -137,3 +137,14 @@ def test_large_results_of_one_instance_are_spread_over_turns(hub, monkeypatch):
     hub.serve(gather, activities=[make])
     assert hub.output(hub.start(gather)) == 4 * len(LARGE)
     assert hub.value("select max(length(events)) from dtpg.history") < 2 * len(LARGE)
+
+
+def test_more_large_results_than_the_budget_holds_all_arrive(hub):
+    def make(ctx, _):
+        return LARGE
+
+    async def gather(ctx, count):
+        return sum(map(len, await dtpg.when_all(ctx.call_activity("make") for _ in range(count))))
+
+    hub.serve(gather, activities=[make], max_activities=8)
+    assert hub.output(hub.start(gather, 30)) == 30 * len(LARGE)
