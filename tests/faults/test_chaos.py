@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.faults.chaos import ledger, losses
 from tests.faults.chaos.run import run
 
 
@@ -11,11 +12,59 @@ def bin_dir(own_server):
     return own_server._programs.bin_dir
 
 
+def forgeries(runs, expected):
+    """For each loss, ways to make a sound run look as if it had happened.
+
+    Each is a ledger, and a statement for the database.
+    """
+
+    def without(name):
+        return [run for run in runs if run.name != name]
+
+    def repeated(name, **changes):
+        return [*runs, next(run for run in runs if run.name == name)._replace(**changes)]
+
+    def changed(assignment, condition):
+        return runs, f"update dtpg.orchestrations set {assignment} where {condition}"
+
+    terminated = next(found for found, due in expected.receipts.items() if not due)
+    successor = "instance_id like 'lose\\_%'"
+    return {
+        losses.RAN_AGAIN: [(repeated("crunch"), ""), (repeated("hold_gil"), "")],
+        losses.FORK_HUNG: [
+            (repeated("reserve", details="hung"), ""),
+            changed("status = 'running'", "instance_id like 'fork-%'"),
+        ],
+        losses.EVENT_UNREAD: [(without("handle"), "")],
+        losses.NEVER_RAN: [(without("receipt"), "")],
+        losses.ACTIVITY_OUTLIVED: [(repeated("receipt", instance_id=terminated), "")],
+        losses.CHILD_OUTLIVED: [
+            changed("status = 'running'", "name = 'approval' and parent_id is not null")
+        ],
+        losses.APPLIED_TWICE: [
+            (repeated("handle", key="another task's"), ""),
+            (repeated("receipt", key="another task's"), ""),
+            (runs, f"select dtpg.start_orchestration('call', null, '{min(expected.starts)}')"),
+        ],
+        losses.HIT_SUCCESSOR: [
+            changed("output = '\"predecessor\"'", successor),
+            changed("status = 'terminated'", successor),
+        ],
+    }
+
+
 @pytest.mark.timeout(400)
-def test_every_promise_is_kept_under_random_faults(tmp_path, bin_dir):
+def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(tmp_path, bin_dir):
+    def examine(db, report):
+        assert report.problems == []
+        for loss, forged in forgeries(ledger.read(tmp_path), report.expected).items():
+            for runs, statement in forged:
+                with db.transaction(force_rollback=True):
+                    db.execute(statement)
+                    assert losses.losses(db, report.expected, runs).keys() == {loss}
+
     seconds = 60 if os.environ.get("CI") else 10
-    report = run(tmp_path, seed=1, seconds=seconds, faults=6, bin_dir=bin_dir)
-    assert report.problems == []
+    run(tmp_path, seed=1, seconds=seconds, faults=6, bin_dir=bin_dir, examine=examine)
 
 
 def take_out_fencing(db):
@@ -43,6 +92,7 @@ def test_the_checker_fails_when_fencing_is_taken_out(tmp_path, bin_dir):
             "sabotage": take_out_fencing,
             "only": "freeze",
             "patience": 5,
+            "has_scenarios": False,
             "bin_dir": bin_dir,
         }
         problems = run(tmp_path, seed=seed, seconds=6, **options).problems

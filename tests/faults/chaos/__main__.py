@@ -23,6 +23,7 @@ folder = Path(tempfile.mkdtemp(prefix="dtpg-chaos-"))
 print(f"Seed {options.seed}. Logs are in {folder}.", flush=True)
 report = run(folder, **vars(options))
 print(f"{report.workflows} workflows and {sum(report.faults.values())} faults: {report.faults}")
+print("Beside them:", {kind: len(found) for kind, found in vars(report.expected).items()})
 for role in report.memory[0] if report.memory else ():
     tenths = [report.memory[(len(report.memory) - 1) * i // 10][role] for i in range(1, 11)]
     print(f"Megabytes of the {role} at each tenth of the run:", *tenths)

@@ -4,18 +4,25 @@ from collections import defaultdict
 
 import dtpg
 from tests.faults.chaos import policies
-from tests.faults.chaos.workflows import ACCOUNTS, HOSTED, account_id, worker_for
+from tests.faults.chaos.losses import losses
+from tests.faults.chaos.workflows import ACCOUNTS, HOSTED, OUTSIDE_THE_LOAD, account_id, worker_for
 
 _NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0}
+
+_NEEDLESS_FORMER_RUNS = """orchestrations o where former_id is not null
+    and not exists (select from dtpg.work_items where key = o.key)
+    and not exists (select from dtpg.orchestrations where parent_key = o.key)"""
 
 # Each query finds rows that must not exist.
 _MUST_BE_EMPTY = {
     "a history with a gap": """
         select instance_id from dtpg.orchestrations o
-        where turns <> (select count(*) from dtpg.history h where h.key = o.key)""",
+        where former_id is null
+          and turns <> (select count(*) from dtpg.history h where h.key = o.key)""",
     "something recorded twice": """
         select instance_id, type, task_id from dtpg.history_events
         where type <> 'OrchestratorStarted'
+          and (type, name) is distinct from ('EventRaised', 'number')
         group by instance_id, type, task_id having count(*) > 1""",
     "a step on a worker that did not declare it": """
         select instance_id, worker from dtpg.history_events
@@ -31,46 +38,59 @@ _MUST_BE_EMPTY = {
         for table in ("work_items", "inbox", "timers", "critical_sections")
     },
     "a row left in sends": "select target_id from dtpg.sends",
+    "an earlier run that is kept for nothing": f"select key from dtpg.{_NEEDLESS_FORMER_RUNS}",
+    "a payload of an earlier run": """
+        select former_id from dtpg.orchestrations o
+        where former_id is not null and (num_nonnulls(input, output, failure, custom_status) > 0
+                                         or exists (select from dtpg.history where key = o.key))""",
+    "a dead letter": "select * from dtpg.dead_letters",
     **policies.MUST_BE_EMPTY,
 }
 
 
 def is_quiet(db):
-    tables = ("work_items", "inbox", "sends", "timetable where next_at is not null")
+    tables = (
+        "work_items",
+        "inbox",
+        "sends",
+        "timetable where next_at is not null",
+        _NEEDLESS_FORMER_RUNS,
+    )
     return not any(db.execute(f"select from dtpg.{table} limit 1").rowcount for table in tables)
 
 
-def broken_promises(db, client, load, ledger_path, server_log):
+def broken_promises(db, client, load, expected, ledger, server_log):
     problems = defaultdict(list)
     for promise, query in _MUST_BE_EMPTY.items():
         problems[promise] += db.execute(f"{query} limit 5").fetchall()
-    ledger = _read_ledger(ledger_path, problems)
+    problems |= losses(db, expected, ledger)
+    _check_ledger(ledger, problems)
     _check_instances(db, load, ledger, problems)
     _check_bookings(db, load, problems)
     _check_accounts(client, load, problems)
-    _check_replay(client, load, problems)
+    _check_replay(client, load, expected, problems)
     problems["a deadlock"] += [
         line for line in server_log.splitlines() if "deadlock detected" in line
     ]
-    return [f"{promise}: {found[:5]}" for promise, found in problems.items() if found]
+    return [
+        f"{promise} ({len(found)}): {found[:5]}" for promise, found in problems.items() if found
+    ]
 
 
-def _read_ledger(path, problems):
-    runs = {}
-    for line in path.read_text().splitlines():
-        nonce, role, name, instance_id, key, attempt = line.split()
-        runs[nonce] = (instance_id, key)
-        if name not in HOSTED[role]:
-            problems["an activity on a worker that did not declare it"].append(line)
-        if int(attempt) > (2 if name == "flaky" else 1):
-            problems["an attempt spent on a fault"].append(line)
-    return runs
+def _check_ledger(ledger, problems):
+    for run in ledger:
+        if run.name not in HOSTED[run.role]:
+            problems["an activity on a worker that did not declare it"].append(run)
+        if run.attempt > (2 if run.name == "flaky" else 1):
+            problems["an attempt spent on a fault"].append(run)
 
 
 def _check_instances(db, load, ledger, problems):
+    by_nonce = {run.nonce: (run.instance_id, run.key) for run in ledger}
     rows = db.execute(
         "select instance_id, status, output from dtpg.instances "
-        "where parent_instance_id is null and name <> 'tick'"
+        "where parent_instance_id is null and name <> all (%s)",
+        [[orchestrator.__name__ for orchestrator in OUTSIDE_THE_LOAD]],
     )
     stored = {instance_id: (status, output) for instance_id, status, output in rows}
     problems["an instance that nobody started"] += stored.keys() - load.started.keys()
@@ -84,7 +104,7 @@ def _check_instances(db, load, ledger, problems):
                 (instance_id, status)
             )
         elif status == "completed":
-            runs = [ledger.get(nonce, ("", "")) for nonce in output["nonces"]]
+            runs = [by_nonce.get(nonce, ("", "")) for nonce in output["nonces"]]
             is_right = (
                 len(runs) == _NONCES[name]
                 and all(ran_for.partition(":")[0] == instance_id for ran_for, _ in runs)
@@ -116,9 +136,9 @@ def _check_accounts(client, load, problems):
             problems["an entity operation lost or repeated"].append((number, state, expected))
 
 
-def _check_replay(client, load, problems):
+def _check_replay(client, load, expected, problems):
     ids = sorted(load.started.keys() - load.purged)
-    sample = ids[:: max(len(ids) // 500, 1)]
+    sample = [*ids[:: max(len(ids) // 500, 1)], *{found for found, _ in expected.events}]
     try:
         worker_for("orchestrator").check_replay(map(client.get_orchestration_history, sample))
     except dtpg.DtpgError as error:

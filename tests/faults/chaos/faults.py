@@ -10,20 +10,29 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import psycopg
 
+import dtpg
 from dtpg.store.connect import connect
-from tests.faults.chaos.workflows import HOSTED
+from dtpg.store.sandbox import changed_url
+from tests.faults.chaos.workflows import BUSY, HOSTED
+from tests.support.programs import eventually
 
 _PROGRAM = Path(__file__).with_name("workflows.py")
 
 
 class Faults:
-    """Each role has a worker that is killed now and then, and a veteran that never is."""
+    """Each role has a worker that is killed now and then, and a veteran that never is.
+
+    The busy worker connects past the proxy, so only the server's outages reach it.
+    """
 
     def __init__(self, server, proxy, folder, random):
         self._server, self._proxy, self._folder, self._random = server, proxy, folder, random
-        self.veterans = {role: self._spawn(role) for role in HOSTED}
-        self._recruits = {role: self._spawn(role) for role in HOSTED}
+        roles = sorted(HOSTED.keys() - {BUSY})
+        self.veterans = {role: self._spawn(role, proxy.url) for role in roles}
+        self._recruits = {role: self._spawn(role, proxy.url) for role in roles}
+        self._busy = self._spawn(BUSY, changed_url(server.url, application_name=BUSY))
         self.struck = Counter()
         self.exited = []
         """Workers that ended by themselves."""
@@ -45,7 +54,7 @@ class Faults:
             if only
             else self._random.choices(list(weights), list(weights.values()))
         )
-        self.exited += [found.args[-1] for found in self._workers() if found.poll() is not None]
+        self.exited += [p.args[-1] for p in (*self._workers(), self._busy) if p.poll() is not None]
         fault()
         self.struck[fault.__name__] += 1
 
@@ -60,13 +69,16 @@ class Faults:
         process = self._random.choice(self._workers())
         process.send_signal(signal.SIGSTOP)
         try:
-            with connect(self._server.url) as db:
+            with connect(self._server.url) as db, connect(self._server.url) as guard:
                 db.execute(
                     "update dtpg.leases set seen_at = seen_at - interval '2 minutes' "
                     "where pid = %s",
                     [process.pid],
                 )
-                db.execute("select dtpg.reap()")
+                # Unlike a worker, this reaps just after an outage too. It spares a locked lease.
+                with guard.transaction():
+                    guard.execute("select from dtpg.leases where name = %s for update", [BUSY])
+                    db.execute("select dtpg.reap()")
             time.sleep(self._random.uniform(0.2, 0.8))
         finally:
             process.send_signal(signal.SIGCONT)
@@ -101,6 +113,26 @@ class Faults:
         time.sleep(self._random.uniform(0, 1))
         self._proxy.recover()
 
+    def outlast_the_busy_lease(self):
+        """Bring the busy worker's lease near its end, and wait until it is renewed or reaped."""
+        age = "update dtpg.leases set seen_at = now() - interval '45 s' where name = %s"
+        stale = "select from dtpg.leases where name = %s and seen_at < now() - interval '45 s'"
+        for _ in range(2):  # since a heartbeat may have been under way
+            self._count_busy(age)
+            while self._count_busy(stale):
+                time.sleep(0.25)
+
+    def _count_busy(self, query):
+        def count():
+            with (
+                suppress(dtpg.DtpgError, psycopg.OperationalError),
+                connect(self._server.url) as db,
+            ):
+                return [db.execute(query, [BUSY]).rowcount]
+            return None  # the server is down
+
+        return eventually(count)[0]
+
     def memory(self):
         """Each veteran's resident megabytes."""
         return {
@@ -109,7 +141,7 @@ class Faults:
         }
 
     def close(self):
-        for process in self._workers():
+        for process in (*self._workers(), self._busy):
             process.kill()
             process.wait()
 
@@ -118,7 +150,7 @@ class Faults:
 
     def _replace(self, number):
         role = self._random.choice(sorted(self._recruits))
-        old, self._recruits[role] = self._recruits[role], self._spawn(role)
+        old, self._recruits[role] = self._recruits[role], self._spawn(role, self._proxy.url)
         old.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             old.wait(20)
@@ -127,11 +159,11 @@ class Faults:
             old.kill()
             old.wait()
 
-    def _spawn(self, role):
+    def _spawn(self, role, url):
         with (self._folder / f"{role}.log").open("a") as log:
             return subprocess.Popen(
                 [sys.executable, _PROGRAM, role],
-                env=os.environ | {"DTPG_DATABASE_URL": self._proxy.url, "DTPG_LISTEN_URL": ""},
+                env=os.environ | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": ""},
                 cwd=self._folder,
                 stdout=log,
                 stderr=log,

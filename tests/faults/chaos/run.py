@@ -3,15 +3,17 @@
 import random
 import threading
 import time
+import traceback
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
 import dtpg
 from dtpg.local import LocalServer
 from dtpg.store.connect import connect
-from tests.faults.chaos import checker, policies
+from tests.faults.chaos import checker, ledger, policies
 from tests.faults.chaos.faults import Faults
 from tests.faults.chaos.load import Load
+from tests.faults.chaos.scenarios import Expected, Scenarios
 from tests.support.postgres import SERVER_SETTINGS, apply_source
 from tests.support.proxy import Proxy
 
@@ -22,6 +24,7 @@ class Report:
     faults: dict = field(default_factory=dict)
     memory: list = field(default_factory=list)
     """After each fault, the megabytes of the workers that are never killed."""
+    expected: Expected = field(default_factory=Expected)
     problems: list = field(default_factory=list)
 
 
@@ -36,9 +39,14 @@ def run(
     sabotage=None,
     only=None,
     patience=90,
+    has_scenarios=True,
+    examine=lambda db, report: None,
 ):
-    """Go on until that long, that many workflows and that many faults have all been reached."""
-    (folder / "ledger").write_text("")
+    """Go on until that long, that many workflows and that many faults have all been reached.
+
+    `examine` is called after the checker, while the server is still there.
+    """
+    (folder / ledger.FILE).write_text("")
     report, is_over = Report(), threading.Event()
     with ExitStack() as cleanup:
         # A crash here kills the server and not the machine, so it loses the same without fsync.
@@ -51,6 +59,9 @@ def run(
         proxy = cleanup.enter_context(closing(Proxy(server.url)))
         fleet = cleanup.enter_context(closing(Faults(server, proxy, folder, random.Random(seed))))
         load = Load(cleanup.enter_context(dtpg.Client(proxy.url)), random.Random(seed), patience)
+        client = cleanup.enter_context(dtpg.Client(server.url))
+        proxied = cleanup.enter_context(dtpg.Client(proxy.url))
+        scenarios = Scenarios(proxied, client, proxy, fleet, folder, seed, patience)
 
         def strike():
             pauses = random.Random(seed)
@@ -64,6 +75,8 @@ def run(
         striking = threading.Thread(target=strike)
         ends = time.monotonic() + seconds
         try:
+            if has_scenarios:
+                scenarios.start()
             load.step()
             striking.start()
             while striking.is_alive() and (
@@ -73,24 +86,30 @@ def run(
             ):
                 load.step()
             is_over.set()
+            scenarios.stop()
             striking.join()
             policies.end_schedule(server.url)
             load.finish()
         except (TimeoutError, dtpg.DtpgError) as error:
             report.problems.append(f"a client's call failed: {error!r}")
+            traceback.print_exc()
         finally:
             is_over.set()
             if striking.is_alive():
                 striking.join()
+            scenarios.join()
 
         db = cleanup.enter_context(connect(server.url))
         settled_by = time.monotonic() + patience
         while not (report.problems or checker.is_quiet(db)) and time.monotonic() < settled_by:
             time.sleep(0.1)
-        client = cleanup.enter_context(dtpg.Client(server.url))
         server_log = (server.folder / "server.log").read_text()
         (folder / "server.log").write_text(server_log)
-        report.problems += checker.broken_promises(db, client, load, folder / "ledger", server_log)
+        report.expected = scenarios.expected
+        report.problems += scenarios.problems + checker.broken_promises(
+            db, client, load, report.expected, ledger.read(folder), server_log
+        )
         report.problems += [f"a worker ended: {role}" for role in fleet.exited]
         report.workflows, report.faults = len(load.started), dict(fleet.struck)
+        examine(db, report)
     return report

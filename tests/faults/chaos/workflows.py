@@ -1,20 +1,24 @@
-"""The chaos run's workers: `python workflows.py ROLE`. Activities keep a ledger in a file."""
+"""The chaos run's workers: `python workflows.py ROLE`."""
 
 import logging
-import os
 import secrets
 import sys
 import time
 from datetime import timedelta
 
 import dtpg
+from tests.faults.chaos import demanding, ledger
 
 ACCOUNTS = 12
+BUSY = "cruncher"
+"""The role that no fault is aimed at."""
 HOSTED = {
-    "orchestrator": {"order", "pack", "transfer", "fan", "victim", "pay", "tick", "check"},
-    "warehouse": {"reserve", "ship", "flaky"},
-    "bank": {"account", "check", "book", "book_async"},
+    "orchestrator": {"check"},
+    "warehouse": {"reserve", "ship", "flaky", "handle", "receipt", "charge", "pool", "terminate"},
+    "bank": {"check"},
+    BUSY: {"crunch", "hold_gil"},
 }
+"""Each role's activities that write in the ledger."""
 RETRY = dtpg.RetryPolicy(first_retry_interval=timedelta(milliseconds=20), max_number_of_attempts=3)
 
 
@@ -22,14 +26,13 @@ def account_id(number):
     return dtpg.EntityInstanceId("account", str(number))
 
 
-def activity(role, name, ledger):
-    def run(ctx, _):
-        """Each run has a result of its own, so that the checker can tell which was recorded."""
-        nonce = secrets.token_hex(6)
-        words = (nonce, role, name, ctx.orchestration_id, ctx.idempotency_key, str(ctx.attempt))
-        os.write(ledger, f"{' '.join(words)}\n".encode())
+def activity(role, name):
+    def run(ctx, value):
+        nonce = ledger.note(ctx, role, name, value)
         if name == "flaky" and ctx.attempt == 1:
             raise ConnectionError("on purpose")
+        if name in demanding.ACTIVITIES and demanding.ACTIVITIES[name]() == "hung":
+            ledger.note(ctx, role, name, "hung")
         return nonce
 
     async def run_async(ctx, value):
@@ -119,14 +122,54 @@ async def victim(ctx, spec):
     await dtpg.when_all([*children, ctx.create_timer(timedelta(days=1))])
 
 
-def worker_for(role, ledger=None):
+async def call(ctx, name):
+    await ctx.call_activity(name)
+
+
+async def compute(ctx, _):
+    await ctx.call_activity("hold_gil")
+    await dtpg.when_all([ctx.call_activity("crunch") for _ in range(100)])
+
+
+async def drain(ctx, _):
+    numbers = [await ctx.wait_for_external_event("number")]
+    while numbers:
+        await ctx.call_activity("handle", input=numbers)
+        numbers = []
+        while (wait := ctx.wait_for_external_event("number")).is_complete:
+            numbers.append(wait.result)
+        wait.cancel()
+    if not ctx.is_replaying:
+        time.sleep(0.01)  # noqa: ASYNC251  so that an event often comes during the last turn
+
+
+def mail(ctx, _):
+    ctx.call_activity("receipt")
+
+
+async def family(ctx, mode):
+    ctx.call_sub_orchestrator("approval")
+    if mode == "stay":
+        await ctx.wait_for_external_event("never")
+    await ctx.call_sub_orchestrator("pack", instance_id=f"{ctx.instance_id}/pack")
+
+
+async def approval(ctx, _):
+    return await ctx.wait_for_external_event("approve")
+
+
+OF_THE_LOAD = (order, pack, fan, transfer, victim, pay)
+OUTSIDE_THE_LOAD = (tick, call, compute, drain, mail, family, approval)
+
+
+def worker_for(role):
     worker = dtpg.Worker(name=role, drain_timeout=2)
-    for orchestrator in (order, pack, fan, transfer, victim, pay, tick):
-        if orchestrator.__name__ in HOSTED[role]:
+    for name in HOSTED[role]:
+        worker.add_activity(activity(role, name), name=name)
+    if role == "orchestrator":
+        for orchestrator in (*OF_THE_LOAD, *OUTSIDE_THE_LOAD):
             worker.add_orchestrator(orchestrator)
-    for name in HOSTED[role] & {"reserve", "ship", "flaky", "check"}:
-        worker.add_activity(activity(role, name, ledger), name=name)
-    if "account" in HOSTED[role]:
+    if role == "bank":
         worker.add_entity(Account)
         worker.add_activity(book, transactional=True)
         worker.add_activity(book_async, transactional=True)
@@ -136,4 +179,4 @@ def worker_for(role, ledger=None):
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("dtpg.activity").setLevel(logging.ERROR)
-    worker_for(sys.argv[1], os.open("ledger", os.O_WRONLY | os.O_APPEND)).run()
+    worker_for(sys.argv[1]).run()
