@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 import dtpg
+from tests.client.conftest import OnALoop
 from tests.client.flows import echo
 from tests.support.programs import eventually
 from tests.support.proxy import Proxy
@@ -48,6 +49,18 @@ def test_a_worker_replaces_its_listener_and_finds_the_work_of_the_gap(hub, proxy
         assert hub.output(hub.start(echo, "in the gap")) == "in the gap"
         assert hub.output(hub.start(echo, "woken")) == "woken"
         assert proxy.listeners() == 1
+
+
+@pytest.mark.parametrize("client_type", [dtpg.Client, OnALoop], ids=["sync", "async"])
+def test_a_call_goes_through_although_the_clients_first_connection_is_half_open(
+    hub, proxy, monkeypatch, client_type
+):
+    monkeypatch.setenv("DTPG_CALL_TIMEOUT", "6")
+    swallowed = proxy.swallow_from("dtpg.schema_version")
+    with client_type(proxy.url) as client:
+        client.schedule_new_orchestration(echo)
+    assert swallowed.is_set()
+    assert hub.count("instances") == 1
 
 
 def test_a_wait_replaces_its_connections_and_sees_the_ending_of_the_gap(

@@ -52,6 +52,10 @@ class Proxy:
         for link in list(self._links):
             link.is_dead = True
 
+    def swallow_from(self, *words):
+        """The same for the connection of the next request with these words, from that on."""
+        return self._trap(words, is_forwarded=False, is_silent=True)
+
     def swallow_listeners(self):
         """The same for the connections that listen for notifications, and for no other."""
         for link in list(self._links):
@@ -74,10 +78,12 @@ class Proxy:
         self._listener.close()
         self.cut()
 
-    def _trap(self, words, is_forwarded, until=None):
+    def _trap(self, words, is_forwarded, until=None, is_silent=False):
         """Returns an event that is set once it has sprung."""
         sprung = threading.Event()
-        self._traps.append(([word.encode() for word in words], is_forwarded, sprung, until))
+        self._traps.append(
+            ([word.encode() for word in words], is_forwarded, sprung, until, is_silent)
+        )
         return sprung
 
     def _spring(self, data):
@@ -128,7 +134,7 @@ class Proxy:
                 continue
             request = link.spelled_out(data)
             if self._traps and (trap := self._spring(request)):
-                is_forwarded, link.loses_reply, link.stays_until = trap
+                is_forwarded, link.loses_reply, link.stays_until, link.is_dead = trap
                 if not is_forwarded:
                     link.loses_reply.set()
                     return
