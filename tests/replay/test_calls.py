@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import threading
 from datetime import timedelta
 
@@ -149,7 +150,8 @@ def test_an_orchestrator_that_never_awaits_is_named_and_holds_up_no_other(
         assert has_begun.wait(30)
         others = hub.client.wait_for_many(hub.client.schedule_many(awaiting, range(50)), timeout=30)
         assert [state.get_output() for state in others] == list(range(0, 100, 2))
-        eventually(lambda: f'"stuck" of {instance_id!r} has run for over 0.1 s' in caplog.text)
+        warning = f'"stuck" of {instance_id!r} has run for ([0-9.]+) s'
+        assert float(eventually(lambda: re.search(warning, caplog.text))[1]) < 5  # the default
     finally:
         release.set()
     assert hub.output(instance_id) is None

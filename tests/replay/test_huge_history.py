@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 import dtpg
+from dtpg.store.errors import SCHEMA_VERSION
 
 MEGABYTES = 12
 # The pieces of large values that this transaction has read from the history.
@@ -48,7 +49,12 @@ def test_terminate_and_purge_send_none_of_it_to_a_client_or_a_worker(hub, proxy,
 
 def test_the_server_reads_none_of_it_to_terminate_and_no_more_than_it_deletes_to_purge(hub, huge):
     def chunks_read_by(operation):
-        request = {"request_id": str(uuid.uuid4()), "instance_id": huge, "recursive": True}
+        request = {
+            "request_id": str(uuid.uuid4()),
+            "schema": SCHEMA_VERSION,
+            "instance_id": huge,
+            "recursive": True,
+        }
         with hub.db.transaction():
             before = hub.value(CHUNKS_READ)
             hub.rows("select dtpg.request(%s, %s)", operation, json.dumps(request))
