@@ -9,10 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from dtpg.model.errors import DatabaseUnavailableError, SchemaMismatchError
+from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
 from dtpg.model.leases import Declared
 from dtpg.settings import Settings
 from dtpg.store import forks
+from dtpg.store.errors import LeaseLostError
 from dtpg.store.transactions import Transactions
 from dtpg.worker.admission import Capacity
 from dtpg.worker.executors import EventLoop, Threads
@@ -145,20 +146,36 @@ class Service:
         pulse.thread.start()
         cleanup.callback(pulse.stop)
         # Work taken with no heartbeat would be taken back while it runs.
-        while not pulse.is_beating.wait(0.05):
-            if self.is_stopping or time.monotonic() > self._claim_until:
-                return
-            if pulse.error is not None and (
-                time.monotonic() > self._connect_by
-                or not isinstance(pulse.error, DatabaseUnavailableError)
-            ):
-                raise pulse.error
+        if not self._await_heartbeat(pulse):
+            return
         logger.info('Worker "%s" is serving: %s', blueprint.name, _summary(blueprint.declared))
         loop.busy_at = time.monotonic()
         self._lead(loop)
         self.is_settled.set()
         cleanup.callback(self._abandon, loop)
         self._supervise(loop, pulse, renewer, transactions)
+
+    def _await_heartbeat(self, pulse: Pulse) -> bool:
+        """Returns False if the worker was stopped first."""
+        refused_lease = None
+        while not pulse.is_beating.wait(0.05):
+            if self.is_stopping or time.monotonic() > self._claim_until:
+                return False
+            error, lease = pulse.error, self._link.lease
+            if isinstance(error, LeaseLostError | ConfigurationError):
+                # Either may mean that the worker was frozen or cut off just after it registered.
+                if not self._keep_trying(lambda: self._link.reconcile([])):
+                    return False
+                # Only a lease's second refusal counts, since the first may be its predecessor's.
+                if isinstance(error, ConfigurationError) and self._link.lease is refused_lease:
+                    raise error
+                refused_lease, pulse.error = lease, None
+            elif error is not None and (
+                time.monotonic() > self._connect_by
+                or not isinstance(error, DatabaseUnavailableError)
+            ):
+                raise error
+        return True
 
     def _keep_trying(self, call: Callable[[], object]) -> bool:
         """Returns False if the worker was stopped first."""

@@ -1,6 +1,8 @@
 import threading
 import time
 
+import pytest
+
 import dtpg
 from dtpg.store import scheduler
 from dtpg.store.connect import connect
@@ -34,6 +36,29 @@ def test_work_of_another_version_makes_a_worker_look_for_nothing(hub, direct_url
             hub.start("flow", version="2")
             time.sleep(0.005)
     assert len(polls) < 10
+
+
+@pytest.mark.parametrize("has_listen_url", [False, True])
+def test_a_worker_that_loses_its_lease_before_its_first_heartbeat_registers_anew(
+    hub, direct_url, monkeypatch, has_listen_url
+):
+    hub.rows(
+        """create function public.reap_at_once() returns trigger language plpgsql as $$
+           begin
+               delete from dtpg.leases;
+               return null;
+           end $$;
+           create constraint trigger reaped after insert on dtpg.leases initially deferred
+           for each row when (new.worker_id = 1) execute function public.reap_at_once()"""
+    )
+    monkeypatch.setenv("DATABASE_URL", hub.url)
+    monkeypatch.setenv("DTPG_LISTEN_URL", direct_url if has_listen_url else "")
+    with dtpg.Worker() as worker:
+        worker.add_orchestrator(flow)
+        worker.add_activity(lambda ctx, value: value, name="work")
+        worker.start()
+        assert hub.output(hub.start(flow, 7)) == 7
+        assert [found.worker_id for found in hub.client.workers()] == [2]
 
 
 def test_a_locked_instance_neither_holds_up_nor_repeats_another_after_a_reconnection(hub):
