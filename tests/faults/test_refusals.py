@@ -7,12 +7,12 @@ import pytest
 import dtpg
 from tests.support.programs import eventually
 
-TIME_OUT = "raise 'canceling statement due to statement timeout' using errcode = '57014'"
+TIME_OUT = "perform pg_cancel_backend(pg_backend_pid()); perform pg_sleep(5)"
 HANG_UP = "perform pg_terminate_backend(pg_backend_pid()); perform pg_sleep(5)"
 
 
 def refuse(hub, event, condition, how=TIME_OUT):
-    """A trigger stands for the timeout, so that a slow machine has nothing else refused."""
+    """A trigger cancels the call as a timeout does, so a slow machine has no other refused."""
     hub.rows(
         f"create function refuse() returns trigger language plpgsql as $$ begin {how}; end $$;"
         f"create trigger refuse before {event} for each row when ({condition}) "
@@ -38,13 +38,11 @@ async def relay(ctx, value):
 
 
 def test_a_turn_past_the_statement_timeout_stalls_and_goes_on_once_it_can(hub):
-    refuse(hub, "insert on dtpg.work_items", "new.input = '13'", "perform pg_sleep(60)")
-    hub.rows(f"alter database {hub.db.info.dbname} set statement_timeout = '700ms'")
+    refuse(hub, "insert on dtpg.work_items", "new.input = '13'")
     hub.serve(relay, activities=[echo])
     slow = hub.start(relay, 13)
     assert "Raise statement_timeout" in stall_of(hub, slow)
     assert hub.output(hub.start(relay, 1)) == 1
-    hub.rows("set statement_timeout = 0")
     relent(hub)
     assert hub.output(slow) == 13
 

@@ -23,7 +23,7 @@ async def idle(ctx, _):
 
 def evict(hub, orchestrator):
     instance_id = hub.start(orchestrator)
-    eventually(lambda: hub.state(instance_id).waiting_on)
+    hub.waiting_for(instance_id, "event")
     hub.waiting_for(hub.start(idle), "event")
     return instance_id
 
