@@ -45,23 +45,21 @@ def check_arrival(
 ) -> None:
     """Raise unless the value arrives as it is. A state must also be readable at all."""
     reader = typed.reader
-    must_compare = _has_hidden_risk(reader, found) or (
-        is_state and (found.has_other_keys or (reader.has_any and bool(found.kinds)))
-    )
+    must_compare = _has_hidden_risk(reader, found) or (is_state and found.has_other_keys)
     if must_compare or _may_change(reader, found):
         got, choices = typed.decode_noting_choices(payload, what)
         if choices.tie is not None and not is_state:
             typed.decode(payload, what)
         if must_compare or choices.others or not _are_equal(value, got):
-            _compare(value, got, what, Comparison(choices.others, is_state))
+            _compare(value, got, what, Comparison(choices.others))
     elif is_state:
         typed.decode(payload, what)
 
 
 def check_plain_state(value: object, payload: str, what: str, found: Findings) -> None:
-    """Raise unless a state that is read without a type comes back equal."""
-    if found.kinds or found.has_other_keys:
-        _compare(value, decoding.decode(payload, what), what, Comparison({}, is_state=True))
+    """Raise unless a state that is read without a type is found again under its own keys."""
+    if found.has_other_keys:
+        _compare(value, decoding.decode(payload, what), what, Comparison({}))
 
 
 def check_records(value: object, what: str, found: Findings, unset: encoding.Unset) -> None:

@@ -27,8 +27,6 @@ class Comparison:
 
     others: dict[int, list[Any]]
     """What the other members of a union made of the same JSON: see `unions.Choices`."""
-    is_state: bool = False
-    """The same code reads it back, so even a part annotated as Any must be equal."""
 
     def find(
         self, sent: Any, got: Any, path: str = "", *, in_record: bool = False
@@ -70,11 +68,6 @@ class Comparison:
             )
         if isinstance(sent, int) and isinstance(got, float) and sent != got:
             return "is an int that a float cannot hold. Annotate it as `int | float`"
-        if self.is_state and type(got) in records.PLAIN and _becomes_plain(sent, got):
-            return (
-                f"is a {ours}, and would be read back as a {theirs}. Give get_state a type that "
-                "says so, or store plain data"
-            )
         return None
 
     def _in_fields(self, sent: Any, got: Any, path: str) -> Difference | None:
@@ -152,11 +145,6 @@ def _origin(value: Any) -> Any:
 
 def _with_private(record: Any) -> dict[str, Any]:
     return records.fields(record) | (getattr(record, "__pydantic_private__", None) or {})
-
-
-def _becomes_plain(sent: Any, got: Any) -> bool:
-    """A mapping or a list of another class is compared by its parts."""
-    return not isinstance(sent, Mapping | list) and sent != got
 
 
 def _are_equal(sent: Any, got: Any) -> bool:

@@ -113,9 +113,6 @@ def test_a_state_of_another_type_replaces_the_old_one():
     [
         (None, {7: 1}, "has the key 7"),
         (dict[str, int], {7: 1}, "has the key 7"),
-        (None, {"seen": [(1, 2)]}, r"`seen\[0\]` is a tuple, and would be read back as a list"),
-        (None, {"on": date(2030, 1, 1)}, "`on` is a date.*Give get_state a type"),
-        (dict[str, Any], {"item": Item("a")}, "`item` is a Item"),
         (Item, Item("a", 1.5), "`count`"),
     ],
 )
@@ -124,6 +121,12 @@ def test_a_state_that_would_not_be_read_back_equal_is_refused(annotation, value,
     state.get(annotation, None)
     with pytest.raises(dtpg.PayloadError, match=message):
         state.set(value)
+
+
+@pytest.mark.parametrize("annotation", [None, dict[str, Any]])
+def test_values_in_a_state_without_a_type_are_read_back_as_plain_data(annotation):
+    value = {"seen": [(1, 2)], "on": date(2030, 1, 1)}
+    assert written(annotation, {}, lambda _: value) == {"seen": [[1, 2]], "on": "2030-01-01"}
 
 
 def test_a_counter_may_be_stored_and_read_as_plain_data():
