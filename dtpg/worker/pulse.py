@@ -57,6 +57,7 @@ class Pulse:
         self._activities, self._listener = activities, listener
         self._outage = Outage(f'The heartbeat of worker "{link.name}"')
         self._session: Session | None = None
+        self._borrowed: Session | None = None
         self._versions = {"": ""}
         """By the tags that notifications carry. A look teaches them."""
         self._look_at = 0.0
@@ -121,8 +122,13 @@ class Pulse:
         """Beat on the exchange connection, which may work though a new one is refused."""
         self._is_listening = False
         self._listener.heard_of_listening(False)
-        self._link.errand = lambda session: self._beat(session, self._link.lease, is_first=False)
+        self._link.errand = self._beat_on_borrowed
         self._listener.wake()
+
+    def _beat_on_borrowed(self, session: Session) -> None:
+        # A first beat puts reaping off: the server may have restarted, and others be on their way.
+        self._beat(session, self._link.lease, is_first=session is not self._borrowed)
+        self._borrowed = session
 
     def _serve(self, session: Session, lease: Lease, until: float) -> None:
         self._link.errand = None

@@ -152,6 +152,20 @@ def test_a_worker_whose_heartbeat_cannot_reconnect_keeps_its_lease_and_works(hub
         assert hub.output(serve_flow(hub, "work")) == "done"
 
 
+def test_a_worker_whose_heartbeat_cannot_reconnect_waits_before_it_reaps_again(hub, role):
+    with dtpg.Worker(changed_url(hub.url, user=role, password="limited")) as worker:
+        worker.start()
+        hub.rows(f"alter role {role} connection limit 1")
+        before = hub.now
+        hub.rows(
+            "select pg_terminate_backend(pid, 10000) from pg_stat_activity "
+            "where usename = %s and application_name = 'dtpg heartbeat'",
+            role,
+        )
+        eventually(lambda: hub.value("select not listening from dtpg.leases"))
+        assert hub.value("select steady_since from dtpg.leases") > before
+
+
 def test_a_transaction_outlives_the_closing_of_the_heartbeats_connection(hub):
     release, began = threading.Event(), []
 
