@@ -74,7 +74,7 @@ def test_a_start_from_sql_takes_the_clients_options(hub):
     instance_id = sql_call(hub, "start_orchestration", name=HOSTILE, input="null", **options)
     state = hub.state(instance_id)
     assert (state.name, state.version, state.tags) == (HOSTILE, "2", {"a": "b"})
-    assert (state.serialized_input, state.waiting_on[0].until) == (None, due)
+    assert (state.serialized_input, state.waiting_on[0].until) == ("null", due)
     assert hub.value("select priority from dtpg.instances") == 9
 
     again = {"name": "other", "instance_id": instance_id}
