@@ -89,10 +89,10 @@ from dtpg.model.states import (
     OrchestrationStatus,
     PurgeInstancesResult,
     RouteBacklog,
-    StuckWork,
     Wait,
     WorkerInfo,
 )
+from dtpg.model.stuck import StuckWork
 from dtpg.replay.context import OrchestrationContext, ReplaySafeLogger
 from dtpg.replay.entities import DurableEntity, EntityContext
 from dtpg.replay.mapping import MapTask

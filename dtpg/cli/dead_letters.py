@@ -1,17 +1,12 @@
 """`dead-letters`. Without a subcommand, it lists them."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dtpg.cli.options import AsJson, DatabaseUrl, ExitCode, Yes, confirm, connected, is_listing
-from dtpg.model.errors import (
-    InvalidArgumentError,
-    OrchestrationAlreadyExistsError,
-    OrchestrationNotFoundError,
-    OrchestrationStateError,
-)
+from dtpg.cli.changing import change_each
+from dtpg.cli.options import AsJson, DatabaseUrl, Yes, confirm, connected, is_listing
+from dtpg.model.errors import DtpgError
 
 if TYPE_CHECKING:
     from dtpg import Client, DeadLetter
@@ -19,12 +14,6 @@ if TYPE_CHECKING:
 app = typer.Typer(invoke_without_command=True)
 
 LetterIds = Annotated[list[int], typer.Argument(metavar="ID...", help="Dead letters' ids.")]
-_REFUSALS = (
-    InvalidArgumentError,
-    OrchestrationAlreadyExistsError,
-    OrchestrationNotFoundError,
-    OrchestrationStateError,
-)
 
 
 @app.callback()
@@ -80,14 +69,32 @@ def resend(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Send them again. One that is refused again stays."""
-    _each(ids, database_url, "Resent", lambda client, one: client.resend_dead_letter(one, to=to))
+
+    def again(client: "Client", one: int) -> None:
+        _check_found(one, client.resend_dead_letter(one, to=to))
+
+    change_each(ids, database_url, "Resent", again)
 
 
 @app.command()
 def drop(ids: LetterIds, yes: Yes = False, database_url: DatabaseUrl = None) -> None:
     """Delete them for good."""
     confirm(f"Delete {len(ids):,} dead letters for good?", yes or len(ids) == 1)
-    _each(ids, database_url, "Dropped", lambda client, one: client.drop_dead_letter(one))
+    change_each(
+        ids,
+        database_url,
+        "Dropped",
+        lambda client, one: _check_found(one, client.drop_dead_letter(one)),
+    )
+
+
+class _NotFoundError(DtpgError, LookupError):
+    """Gives the exit code of anything else that is missing."""
+
+
+def _check_found(letter_id: int, was_found: bool) -> None:
+    if not was_found:
+        raise _NotFoundError(f"No dead letter has the id {letter_id}.")
 
 
 def _document_of(letter: "DeadLetter") -> dict[str, object]:
@@ -105,25 +112,3 @@ def _document_of(letter: "DeadLetter") -> dict[str, object]:
         "created_at": letter.created_at,
         "awaits_operation": letter.awaits_operation,
     }
-
-
-def _each(
-    ids: list[int], database_url: str | None, done: str, change: Callable[["Client", int], bool]
-) -> None:
-    """A refusal stops no other."""
-    from dtpg.cli import output
-
-    codes = []
-    with connected(database_url) as client:
-        for letter_id in dict.fromkeys(ids):
-            try:
-                if change(client, letter_id):
-                    output.say(f"{done} {letter_id}.")
-                else:
-                    output.note(f"Error: No dead letter has the id {letter_id}.")
-                    codes.append(ExitCode.NOT_FOUND)
-            except _REFUSALS as error:
-                output.note(f"Error: The dead letter {letter_id} stays. {error}")
-                codes.append(ExitCode.of(error))
-    if codes:
-        raise typer.Exit(min(codes))

@@ -99,7 +99,7 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
         if not worker.live:
             return output.cell(f"silent {output.age(worker.last_seen_at)}", "red")
         if worker.unresponsive_since is not None:
-            return output.cell(f"busy {output.age(worker.unresponsive_since)}", "yellow")
+            return output.cell(f"unresponsive {output.age(worker.unresponsive_since)}", "yellow")
         return output.cell(*(("live", "green") if worker.listening else ("polling", "yellow")))
 
     with connected(database_url) as client:

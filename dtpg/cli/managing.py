@@ -1,15 +1,14 @@
 """The commands that change an instance's course, or delete it."""
 
-from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dtpg.cli.changing import change_each
 from dtpg.cli.options import (
     AsJson,
     DatabaseUrl,
-    ExitCode,
     InstanceIds,
     Status,
     Statuses,
@@ -20,7 +19,7 @@ from dtpg.cli.options import (
     duration,
     exactly,
 )
-from dtpg.model.errors import OrchestrationNotFoundError, OrchestrationStateError
+from dtpg.model.errors import OrchestrationStateError
 
 if TYPE_CHECKING:
     from dtpg import Client
@@ -35,7 +34,7 @@ def cancel(
 ) -> None:
     """Ask instances to stop, so that they can compensate."""
     confirm(f"Cancel {len(ids):,} instances?", yes or len(ids) == 1)
-    _each(
+    change_each(
         ids,
         database_url,
         "Asked to cancel",
@@ -65,12 +64,12 @@ def terminate(
             return f"{one} had already {ending}. Whatever it had left running is stopped."
         return None
 
-    _each(ids, database_url, "Terminated", end)
+    change_each(ids, database_url, "Terminated", end)
 
 
 def suspend(ids: InstanceIds, reason: Reason = None, database_url: DatabaseUrl = None) -> None:
     """Give instances no more turns."""
-    _each(
+    change_each(
         ids,
         database_url,
         "Suspended",
@@ -80,7 +79,7 @@ def suspend(ids: InstanceIds, reason: Reason = None, database_url: DatabaseUrl =
 
 def resume(ids: InstanceIds, database_url: DatabaseUrl = None) -> None:
     """Undo suspend."""
-    _each(ids, database_url, "Resumed", lambda client, one: client.resume_orchestration(one))
+    change_each(ids, database_url, "Resumed", lambda client, one: client.resume_orchestration(one))
 
 
 def rewind(
@@ -92,7 +91,7 @@ def rewind(
     database_url: DatabaseUrl = None,
 ) -> None:
     """Reopen failed instances, and rerun what failed."""
-    _each(
+    change_each(
         ids,
         database_url,
         "Rewound",
@@ -115,7 +114,7 @@ def restart(
         started = client.restart_orchestration(one, restart_with_new_instance_id=new_id)
         return f"Restarted {one} as {started}." if new_id else None
 
-    _each(ids, database_url, "Restarted", again)
+    change_each(ids, database_url, "Restarted", again)
 
 
 def purge(
@@ -143,7 +142,9 @@ def purge(
         confirm(f"Delete {len(ids):,} instances for good?", yes or len(ids) == 1)
         counts: list[int] = []
         try:
-            _each(ids, database_url, None, lambda client, one: counts.append(_purge(client, one)))
+            change_each(
+                ids, database_url, None, lambda client, one: counts.append(_purge(client, one))
+            )
         finally:
             _report_purged(sum(counts), as_json)
         return
@@ -201,25 +202,3 @@ def _status(client: "Client", instance_id: str) -> str:
     if (state := client.get_orchestration_state(instance_id, fetch_payloads=False)) is None:
         raise not_found(instance_id)
     return status_of(state)
-
-
-def _each(
-    ids: list[str],
-    database_url: str | None,
-    done: str | None,
-    change: Callable[["Client", str], str | None],
-) -> None:
-    """Make a change, which may have its own words to say, to each. A refusal stops no other."""
-    from dtpg.cli import output
-
-    codes = []
-    with connected(database_url) as client, output.progress("Working") as bar:
-        for instance_id in bar.track(dict.fromkeys(ids)):
-            try:
-                if words := change(client, instance_id) or (done and f"{done} {instance_id}."):
-                    output.say(words)
-            except (OrchestrationNotFoundError, OrchestrationStateError) as error:
-                output.note(f"Error: {error}")
-                codes.append(ExitCode.of(error))
-    if codes:
-        raise typer.Exit(min(codes))

@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 import msgspec
 
-from dtpg.client.findings import Facts, Finding, Route, in_words, quoted
-from dtpg.client.standstills import standstills
+from dtpg.client.findings import Finding, Route, in_words, quoted
+from dtpg.client.standstills import StandstillFacts, standstills
 from dtpg.client.steps import Plan, Query
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
@@ -54,7 +54,7 @@ class _Snapshot(msgspec.Struct):
     seconds: float | None
 
 
-class _Facts(Facts):
+class _Facts(StandstillFacts):
     blocked: list[_Blocked]
     declared: list[_Declared]
     stalled: list[_Stalled]
@@ -76,7 +76,7 @@ def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Pl
     return [
         *filter(None, (_blocked(route, facts, grace) for route in facts.blocked)),
         *(_stalled(stalled, facts) for stalled in facts.stalled),
-        *standstills(row, grace),
+        *standstills(facts, grace),
         *map(_old_snapshot, facts.snapshots),
         *([_polling(facts.polling)] if facts.polling else []),
         *([_hoard(facts.hoard)] if facts.hoard else []),

@@ -2,12 +2,12 @@
 
 import shlex
 from datetime import datetime, timedelta
-from typing import Literal
 
 import msgspec
 
 from dtpg.client.findings import Facts, Finding, Route, in_words
 from dtpg.model.failures import decode_failure
+from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
 
 
 class _DeadLetters(msgspec.Struct):
@@ -35,7 +35,7 @@ class _LockDeadlock(msgspec.Struct):
 
 
 class _Stuck(Route):
-    reason: Literal["not_stopping", "blocking_loop", "slow_operation"]
+    reason: StuckReason
     worker: str
     count: int
     since: datetime
@@ -47,7 +47,7 @@ class _Unended(msgspec.Struct):
     role: str
 
 
-class _Facts(Facts):
+class StandstillFacts(Facts):
     stuck: list[_Stuck]
     unended: list[_Unended]
     unresponsive: dict[str, datetime]
@@ -57,8 +57,7 @@ class _Facts(Facts):
     limit_deadlocks: list[str]
 
 
-def standstills(diagnosis: str, grace: timedelta) -> list[Finding]:
-    facts = msgspec.json.decode(diagnosis, type=_Facts)
+def standstills(facts: StandstillFacts, grace: timedelta) -> list[Finding]:
     return [
         # What holds slots may be starving other work already, so it gets no grace.
         *(_stuck(stuck, facts) for stuck in facts.stuck),
@@ -80,38 +79,17 @@ def standstills(diagnosis: str, grace: timedelta) -> list[Finding]:
 
 
 def _stuck(stuck: _Stuck, facts: Facts) -> Finding:
-    age, worker = in_words(facts.now - stuck.since), f'worker "{stuck.worker}"'
-    match stuck.reason:
-        case "not_stopping":
-            message = (
-                f"Attempts of {stuck} on {worker} were cancelled or timed out, but run on and "
-                f'keep their slots ({stuck.count:,}, oldest {age}, of "{stuck.instance_id}").'
-            )
-            fix = (
-                "Have it check ctx.cancelled or let CancelledError through, and give its calls "
-                "timeouts. Restart the worker to free the slots now."
-            )
-        case "blocking_loop":
-            message = (
-                f"The event loop of {worker} has been blocked for {age} while it runs {stuck}, "
-                "so none of its async activities can go on."
-            )
-            fix = "Move the blocking call into asyncio.to_thread, or make the activity a plain def."
-        case "slow_operation":
-            message = (
-                f"An operation of {stuck.instance_id} has run for {age} on {worker}, and that "
-                "entity's other operations wait."
-            )
-            fix = (
-                "Give its calls timeouts, or move the work into an activity. Restart the worker "
-                "to run it again."
-            )
-    return stuck.finding("stuck", message, fix)
+    return stuck.finding(
+        "stuck",
+        f'On worker "{stuck.worker}", {stuck} of "{stuck.instance_id}" {PROBLEMS[stuck.reason]} '
+        f"({stuck.count:,} like it, oldest {in_words(facts.now - stuck.since)}).",
+        f"{FIXES[stuck.reason]} Restart the worker to free its slots now.",
+    )
 
 
 def _unended(backend: _Unended) -> Finding:
     return Finding(
-        "orphaned_transaction",
+        "stale_transaction",
         f'Session {backend.pid} (role "{backend.role}") holds the transaction of a worker that '
         "is gone, with its locks.",
         f"Run `select pg_terminate_backend({backend.pid})`. So that workers of other roles can do "

@@ -144,10 +144,12 @@ class Continuation(_Sent):
 
 
 class Looked(_Sent):
-    """Which events a turn's code looked for, by their folded names."""
+    """Which events a turn's code looked for, by their casefolded names."""
 
     before: dict[str, int]
-    """The code took it that no event of the name is older than this id and still unread."""
+    """For each name, the id of the latest event that it found, or a huge one if it found none.
+
+    A saved event of that name with a lower id should have come first."""
     seen_to: int
     """The id of the last message that the turn could have read."""
     more: int

@@ -4,12 +4,13 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from dtpg.model import payloads
 from dtpg.model.errors import OrchestrationStateError
 from dtpg.model.failures import FailureDetails, OrchestrationFailedError
 from dtpg.model.filters import Kind
+from dtpg.model.stuck import StuckWork
 
 T = TypeVar("T")
 
@@ -137,18 +138,6 @@ class PurgeInstancesResult:
 
 
 @dataclass(frozen=True, slots=True)
-class StuckWork:
-    """Code that holds a slot of its worker, and that the worker cannot stop."""
-
-    kind: Kind
-    name: str
-    version: str | None
-    instance_id: str
-    reason: Literal["not_stopping", "blocking_loop", "slow_operation"]
-    since: datetime
-
-
-@dataclass(frozen=True, slots=True)
 class RouteBacklog:
     """A row of the view `dtpg.backlog`."""
 
@@ -197,4 +186,4 @@ class WorkerInfo:
     sdk: bool
     stuck: list[StuckWork] = field(default_factory=list)
     unresponsive_since: datetime | None = None
-    """Set while its code holds the GIL, and only its helper process renews its lease."""
+    """Set while its code holds the GIL, and only its renewer renews its lease."""

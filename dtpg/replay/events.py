@@ -40,7 +40,7 @@ class Received(NamedTuple):
 
 
 class EventWait(Leaf[T_co]):
-    __slots__ = ("_deadline", "_decode", "_expired_at", "_is_outrun", "_key", "_name", "_since")
+    __slots__ = ("_deadline", "_decode", "_expired_at", "_key", "_lost_to_timer", "_name", "_since")
     _has_event_waits = True
 
     def __init__(
@@ -51,7 +51,7 @@ class EventWait(Leaf[T_co]):
         self._decode = decode
         self._since = execution.now
         self._expired_at: int | None = None
-        self._is_outrun = False
+        self._lost_to_timer = False
         """It has lost a race against a timer, which a later event must not overturn."""
         self._deadline = None if until is None else _Deadline(execution, self, until)
 
@@ -65,7 +65,7 @@ class EventWait(Leaf[T_co]):
     def _poll(self) -> None:
         execution, deadline = self._execution, self._deadline
         is_overdue = deadline is not None and deadline._action.fire_at <= execution.now
-        if not (self._is_outrun or is_overdue):
+        if not (self._lost_to_timer or is_overdue):
             execution.events.look_ahead(self._key, execution.journal.index)
         self._try()
 
@@ -155,14 +155,15 @@ class Events:
         self.names: dict[str, None] = {}
         """The first hundred that the code has looked for."""
         self.looked_before: dict[str, int] = {}
+        """For each name that this turn looked for, the sequence of the latest event it found."""
         self.polled: dict[str, None] = {}
-        """These two are the turn's: see `Looked` in dtpg/model/exchange.py."""
+        """The names that this turn polled for in vain."""
 
     def arm(self, task: Task[Any]) -> None:
         """The code awaits this task. Buffered events are handed out in the order they came."""
         self._armed = {}
         for armed in _waits_in(task, ()):
-            armed.wait._is_outrun = False
+            armed.wait._lost_to_timer = False
             self._armed.setdefault(armed.wait._key, deque()).append(armed)
         self._note_armed()
         available = [
@@ -186,7 +187,7 @@ class Events:
     def disarm(self, *, by_timer: bool = False) -> None:
         for waits in self._armed.values() if by_timer else ():
             for armed in waits:
-                armed.wait._is_outrun = True
+                armed.wait._lost_to_timer = True
         self._armed = {}
 
     def receive(self, event: history.EventRaisedEvent, index: int) -> None:

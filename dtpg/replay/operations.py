@@ -3,11 +3,10 @@
 import contextvars
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from dtpg.model import limits
 from dtpg.model.entities import EntityInstanceId
-from dtpg.model.errors import UnknownOperationError
 from dtpg.model.exchange import Actions, FailedSignal, Message, Send, Turn
 from dtpg.model.failures import encode_failure
 from dtpg.replay.entities import EntityContext, Operate
@@ -17,12 +16,16 @@ logger = logging.getLogger("dtpg.entity")
 
 def run_operations(
     operate: Operate,
+    known: Container[str] | None,
     entity_id: EntityInstanceId,
     state: str | None,
     messages: Sequence[Message],
     is_time_up: Callable[[], bool],
 ) -> Turn:
-    """Run a prefix of the messages, and return the turn that commits them."""
+    """Run a prefix of the messages, and return the turn that commits them.
+
+    `known` are the operations of an entity that is a class. A signal for another one waits.
+    """
     turn, actions, size = Turn(output=state), Actions(), 0
     for message in messages:
         ctx = EntityContext(entity_id, message.name or "", turn.output)
@@ -43,7 +46,17 @@ def run_operations(
             answer.type, answer.payload = "failed", encode_failure(error)
             size += len(answer.payload)
             if message.task is None:
-                actions.failed_signals.append(_failed_signal(ctx, message, error, answer.payload))
+                is_unknown = known is not None and ctx.operation not in known
+                _log_failed_signal(ctx, error, is_unknown)
+                actions.failed_signals.append(
+                    FailedSignal(
+                        ctx.operation,
+                        answer.payload,
+                        message.payload,
+                        message.sender_key,
+                        is_unknown,
+                    )
+                )
                 size += len(message.payload or "")
         else:
             turn.output = ctx._state
@@ -63,10 +76,7 @@ def run_operations(
     return turn
 
 
-def _failed_signal(
-    ctx: EntityContext, message: Message, error: BaseException, failure: str
-) -> FailedSignal:
-    is_unknown = isinstance(error, UnknownOperationError)
+def _log_failed_signal(ctx: EntityContext, error: BaseException, is_unknown: bool) -> None:
     if is_unknown:
         logger.warning(
             'Signal "%s" to %s waits for a worker. %s', ctx.operation, ctx.entity_id, error
@@ -77,4 +87,3 @@ def _failed_signal(
             *(ctx.operation, ctx.entity_id),
             exc_info=error,
         )
-    return FailedSignal(ctx.operation, failure, message.payload, message.sender_key, is_unknown)

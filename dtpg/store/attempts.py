@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from dtpg.model.exchange import Report
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Lease
+from dtpg.model.stuck import StuckReason
 from dtpg.store.scheduler import as_json
 from dtpg.store.session import Session
-
-Reason = Literal["not_stopping", "blocking_loop", "slow_operation"]
 
 
 class Stuck(NamedTuple):
@@ -20,7 +19,7 @@ class Stuck(NamedTuple):
     name: str
     version: str
     instance_id: str
-    reason: Reason
+    reason: StuckReason
     since: float
     """By the monotonic clock. The scheduler is told `seconds`, since it has its own."""
 

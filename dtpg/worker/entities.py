@@ -61,6 +61,7 @@ class LocalEntities(Entities):
         operate = partial(_traced, hosted) if tracing.tracer() else hosted.operate
         turn = run_operations(
             partial(_contained, operate),
+            hosted.operations,
             entity_id,
             claim.payload,
             mail,

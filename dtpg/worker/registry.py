@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from dtpg.model import limits, names, payloads, registrations
 from dtpg.model.entities import entity_name
@@ -55,6 +55,12 @@ class Hosted:
     @cached_property
     def result_annotation(self) -> Any:
         return names.result_annotation(self.code)
+
+    @cached_property
+    def operations(self) -> list[str] | None:
+        """Those of an entity that is a class. A function's are not known."""
+        is_class = self.kind == "entity" and isinstance(self.code, type)
+        return list(methods_of(cast(type, self.code))) if is_class else None
 
     @cached_property
     def operate(self) -> Operate:
@@ -145,9 +151,8 @@ class Registry:
         return declared
 
     def operations(self) -> dict[str, list[str]]:
-        """Return those of each entity class. A function's are not known."""
-        entities = (hosted for hosted in self if hosted.kind == "entity")
-        return {e.name: list(methods_of(e.code)) for e in entities if isinstance(e.code, type)}
+        """Return those of each entity class."""
+        return {found.name: found.operations for found in self if found.operations is not None}
 
     def _versions(self, kind: Kind, name: str, given: tuple[str, ...]) -> list[str]:
         registered = self._hosted.get((kind, name))

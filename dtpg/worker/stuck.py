@@ -7,7 +7,8 @@ import logging
 import time
 
 from dtpg.model.leases import Lease
-from dtpg.store.attempts import Reason, Stuck, report_stuck
+from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
+from dtpg.store.attempts import Stuck, report_stuck
 from dtpg.store.session import Session
 from dtpg.worker.attempts import Attempt
 from dtpg.worker.executors import EventLoop
@@ -15,14 +16,6 @@ from dtpg.worker.executors import EventLoop
 logger = logging.getLogger("dtpg.worker")
 
 _GRACE_SECONDS = 3.0
-_EXPLANATIONS: dict[Reason, str] = {
-    "not_stopping": "was cancelled or has timed out, but runs on and keeps its slot. Have it check "
-    "ctx.cancelled or let CancelledError through, and give its calls timeouts.",
-    "blocking_loop": "is on a blocked event loop, where no async activity can go on. Move the "
-    "blocking call into asyncio.to_thread, or make the activity a plain `def`.",
-    "slow_operation": "is in a long operation, and all its other operations wait. Give its calls "
-    "timeouts, or move the work into an activity.",
-}
 
 
 def stuck_activities(running: list[Attempt], event_loop: EventLoop) -> list[Stuck]:
@@ -42,7 +35,7 @@ def stuck_activities(running: list[Attempt], event_loop: EventLoop) -> list[Stuc
     ]
 
 
-def _stuck(attempt: Attempt, reason: Reason, since: float) -> Stuck:
+def _stuck(attempt: Attempt, reason: StuckReason, since: float) -> Stuck:
     hosted, instance_id = attempt.hosted, attempt.item.instance_id
     return Stuck("activity", hosted.name, hosted.version or "", instance_id, reason, since)
 
@@ -58,8 +51,9 @@ class StuckReporter:
     def report(self, session: Session, lease: Lease, stuck: list[Stuck]) -> None:
         for found in set(stuck) - self._logged:
             logger.warning(
-                'The %s "%s" of %r %s',
-                *(found.kind, found.name, found.instance_id, _EXPLANATIONS[found.reason]),
+                'The %s "%s" of %r %s. %s',
+                *(found.kind, found.name, found.instance_id),
+                *(PROBLEMS[found.reason], FIXES[found.reason]),
             )
         self._logged = set(stuck)
         if (rows := [(lease.worker_id, found) for found in sorted(stuck)]) != self._stored:

@@ -92,7 +92,7 @@ create table dtpg.undelivered (
     failure text not null
 );
 
-create index undelivered_by_target on dtpg.undelivered (target_id, id);
+create index undelivered_waiting_by_target on dtpg.undelivered (target_id, id) where awaits_operation;
 create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
     where awaits_operation;
 
@@ -108,10 +108,10 @@ alter table dtpg.orchestrations
 create table dtpg.saved_events (
     key bigint,
     id bigint,
-    folded_name text collate "C",
+    casefolded_name text collate "C",
     name text not null,
     payload text,
-    primary key (key, folded_name, id)
+    primary key (key, casefolded_name, id)
 );
 
 update dtpg.orchestrations set cancelled_at = updated_at
@@ -287,7 +287,7 @@ declare
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
-    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way(p_turns) then
+    if cardinality(v_keys) < cardinality(v_starts) and dtpg.free_child_ids(p_turns) then
         v_keys := v_keys || dtpg.create_instances(v_starts);
     end if;
     if cardinality(v_keys) < cardinality(v_starts) then
@@ -300,7 +300,7 @@ end $$;
 
 -- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
 -- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
-create or replace function dtpg.make_way(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+create or replace function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key
@@ -1229,8 +1229,9 @@ end $$;
 -- The signals to this entity that wait for one of these operations, oldest first.
 create or replace function dtpg.waiting_signals(p_operations jsonb, p_entity_id text) returns setof dtpg.undelivered
 language sql stable as $$
-    select * from (select * from dtpg.undelivered where target_id = p_entity_id order by id offset 0) u
-    where awaits_operation and p_operations -> split_part(p_entity_id, '@', 2) ? name
+    select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
+                   order by id offset 0) u
+    where p_operations -> split_part(p_entity_id, '@', 2) ? name
 $$;
 
 create or replace function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text) returns boolean
@@ -1306,12 +1307,13 @@ end $$;
 
 -- Deletes some of those that are older than p_age, and says whether there may be more. A signal
 -- that waits for its operation has not failed, and stays.
-create or replace function dtpg.expire_dead_letters(p_age interval) returns boolean language plpgsql as $$
+create or replace function dtpg.expire_dead_letters(p_age interval) returns boolean language plpgsql strict as $$
 declare
     v_ids bigint[] := array(
-        select id from (select id, created_at from dtpg.undelivered where not awaits_operation
-                        order by id limit 1000 for update skip locked) u
-        where created_at < dtpg.now() - p_age);
+        select u.id
+        from (select id, created_at from dtpg.undelivered where not awaits_operation order by id limit 1000) u,
+        lateral (select from dtpg.undelivered where id = u.id and u.created_at < dtpg.now() - p_age
+                 for update skip locked) locked);
 begin
     delete from dtpg.undelivered where id = any (v_ids);
     return cardinality(v_ids) = 1000;
@@ -1715,7 +1717,7 @@ end $$;
 
 -- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
 -- here, which may match any: at worst a turn is taken again for nothing.
-create or replace function dtpg.folded(p_name text) returns text language sql immutable as $$
+create or replace function dtpg.casefolded(p_name text) returns text language sql immutable as $$
     select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
 $$;
 
@@ -1724,14 +1726,24 @@ $$;
 create or replace function dtpg.event_lock(p_instance_id text) returns integer
 language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
 
+-- Code that ends because it found no event waits for the senders that have seen it live, and makes
+-- later ones see it ended. The wait is only as long as a commit, since the whole batch shares it.
+-- After that the worker reports this turn by itself, until the sender's transaction has ended.
+create or replace function dtpg.shut_out_senders(p_turns jsonb) returns void
+language plpgsql set lock_timeout = '50ms' as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
+        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
+        where t ? 'status' and t -> 'looked' ? 'polled'
+        order by 1) l;  -- so that two workers cannot deadlock
+end $$;
+
 -- The keys of those turns that must be taken again.
 create or replace function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
 begin
-    -- Code that ends because it found no event waits for the senders that have seen it live, and
-    -- makes later ones see it ended. In order, so that two workers cannot deadlock.
-    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
-        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
-        where t ? 'status' and t -> 'looked' ? 'polled' order by 1) l;
+    if p_turns @? '$[*].looked.polled' then
+        perform dtpg.shut_out_senders(p_turns);
+    end if;
     return array(
         select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
         where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
@@ -1753,7 +1765,7 @@ begin
         v_names := array(
             select n.key from jsonb_each(p_looked -> 'before') n
             where exists (select from dtpg.saved_events
-                          where key = p_key and folded_name in (dtpg.folded(n.key), '') and id < n.value::bigint));
+                          where key = p_key and casefolded_name in (dtpg.casefolded(n.key), '') and id < n.value::bigint));
         if v_names <> '{}' then
             perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
             return true;
@@ -1763,13 +1775,13 @@ begin
         return false;
     end if;
 
-    v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
+    v_names := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
     select max(id) into v_last_missed from dtpg.inbox
-    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.casefolded(name) = any (v_names);
     if v_last_missed is not null then
         update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
     elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
-                                           and dtpg.folded(name) = any (v_names)) then
+                                           and dtpg.casefolded(name) = any (v_names)) then
         perform dtpg.relay_now(v_instance.instance_id);
     else
         return false;
@@ -1783,9 +1795,9 @@ language plpgsql as $$
 begin
     with taken as (
         delete from dtpg.saved_events where ctid = any (array(
-            select e.ctid from (select dtpg.folded(unnest(p_names)) union select '') n (name), lateral (
+            select e.ctid from (select dtpg.casefolded(unnest(p_names)) union select '') n (name), lateral (
                 select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
-                from dtpg.saved_events where key = p_key and folded_name = n.name order by id limit p_count) e
+                from dtpg.saved_events where key = p_key and casefolded_name = n.name order by id limit p_count) e
             where e.before < dtpg.batch_bytes()))
         returning id, name, payload),
     restored as (
@@ -1816,8 +1828,8 @@ begin
     update dtpg.orchestrations set all_at_once_to = null where key = p_key;
 
     with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
-    insert into dtpg.saved_events (key, id, folded_name, name, payload)
-    select p_key, id, dtpg.folded(name), name, payload from (
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    select p_key, id, dtpg.casefolded(name), name, payload from (
         select * from jsonb_to_recordset(p_unread -> 'events') e (id bigint, name text, payload text)
         union all
         select * from waiting) e;
@@ -1830,8 +1842,8 @@ declare
     v_ids bigint[] := array(
         select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
 begin
-    insert into dtpg.saved_events (key, id, folded_name, name, payload)
-    select p_key, e.sequence, dtpg.folded(e.name), e.name, e.input
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    select p_key, e.sequence, dtpg.casefolded(e.name), e.name, e.input
     from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
     where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
 end $$;
@@ -2716,8 +2728,10 @@ end $$;
 
 create or replace function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
 declare
-    -- Keys commit out of order, so the search for live instances is repeated for the latest.
-    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - 100000;
+    -- A start that has its key may commit only after the first search, so a second one covers the
+    -- latest keys. An older straggler is counted from its next turn.
+    v_recent_keys constant integer := 100000;
+    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
@@ -2780,12 +2794,12 @@ $$;
 create or replace function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
 declare
     v_mail json[];
-    v_owed bigint[];
+    v_with_mail_ahead bigint[];
 begin
     select array_agg(dtpg.as_mail(m.message)) filter (where m.id is not null),
-           array_agg(m.key) filter (where m.is_owed)
-    into v_mail, v_owed
-    from (select k.key, o.is_owed, i.id, i.message,
+           array_agg(m.key) filter (where m.has_mail_ahead)
+    into v_mail, v_with_mail_ahead
+    from (select k.key, o.has_mail_ahead, i.id, i.message,
                  coalesce(sum(i.bytes) over (rows unbounded preceding) - i.bytes, 0) as before
           from unnest(p_keys) k (key)
           cross join lateral (
@@ -2793,11 +2807,11 @@ begin
                      case when kind = 'orchestration' then all_at_once_to > read_to
                           when locked_by is null and p_lease.operations ? name
                               then dtpg.has_waiting_signals(p_lease.operations, instance_id)
-                     end as is_owed
+                     end as has_mail_ahead
               from dtpg.orchestrations where key = k.key offset 0) o
           left join lateral (
               select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
-              where o.is_owed is not true and i.key = k.key and i.id > o.read_to
+              where o.has_mail_ahead is not true and i.key = k.key and i.id > o.read_to
                 and i.id < case when o.kind = 'entity'
                                 then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
                                 else 9223372036854775807 end
@@ -2806,15 +2820,15 @@ begin
               limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
           limit 20000) m
     where m.before < dtpg.batch_bytes();
-    if v_owed is not null then
-        v_mail := v_mail || dtpg.read_owed_mail(p_lease, v_owed);
+    if v_with_mail_ahead is not null then
+        v_mail := v_mail || dtpg.read_mail_ahead(p_lease, v_with_mail_ahead);
     end if;
     return to_json(v_mail);
 end $$;
 
 -- What must come before any other mail: an entity's signals that have waited for this worker's
 -- operations, and the messages that an orchestration's turn must see together.
-create or replace function dtpg.read_owed_mail(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+create or replace function dtpg.read_mail_ahead(p_lease dtpg.leases, p_keys bigint[]) returns json[]
 language plpgsql as $$
 begin
     return array(
@@ -2984,7 +2998,7 @@ begin
         return '{}';
     end if;
     with accepted as materialized (
-        select m.*, case when o.former_id is null then o.kind end as kind from unnest(p_messages) m, lateral (
+        select m.*, o.kind, o.former_id is not null as is_retired from unnest(p_messages) m, lateral (
             select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
         where o.kind = 'entity' or o.former_id is not null
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
@@ -2992,10 +3006,10 @@ begin
         insert into dtpg.inbox
             (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
         select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
-        from accepted where kind is not null)
-    select array_agg(distinct key) filter (where kind = 'orchestration'),
+        from accepted where not is_retired)
+    select array_agg(distinct key) filter (where kind = 'orchestration' and not is_retired),
            array_agg(distinct key) filter (where kind = 'entity'),
-           array_agg(key) filter (where kind is null)
+           array_agg(key) filter (where is_retired)
     into v_orchestrations, v_entities, v_retired from accepted;
 
     if v_retired is not null then  -- this may be the outcome of its last activity

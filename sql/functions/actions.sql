@@ -83,7 +83,7 @@ declare
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
-    if cardinality(v_keys) < cardinality(v_starts) and dtpg.make_way(p_turns) then
+    if cardinality(v_keys) < cardinality(v_starts) and dtpg.free_child_ids(p_turns) then
         v_keys := v_keys || dtpg.create_instances(v_starts);
     end if;
     if cardinality(v_keys) < cardinality(v_starts) then
@@ -96,7 +96,7 @@ end $$;
 
 -- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
 -- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
-create function dtpg.make_way(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+create function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key

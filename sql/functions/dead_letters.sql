@@ -21,8 +21,9 @@ end $$;
 -- The signals to this entity that wait for one of these operations, oldest first.
 create function dtpg.waiting_signals(p_operations jsonb, p_entity_id text) returns setof dtpg.undelivered
 language sql stable as $$
-    select * from (select * from dtpg.undelivered where target_id = p_entity_id order by id offset 0) u
-    where awaits_operation and p_operations -> split_part(p_entity_id, '@', 2) ? name
+    select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
+                   order by id offset 0) u
+    where p_operations -> split_part(p_entity_id, '@', 2) ? name
 $$;
 
 create function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text) returns boolean
@@ -98,12 +99,13 @@ end $$;
 
 -- Deletes some of those that are older than p_age, and says whether there may be more. A signal
 -- that waits for its operation has not failed, and stays.
-create function dtpg.expire_dead_letters(p_age interval) returns boolean language plpgsql as $$
+create function dtpg.expire_dead_letters(p_age interval) returns boolean language plpgsql strict as $$
 declare
     v_ids bigint[] := array(
-        select id from (select id, created_at from dtpg.undelivered where not awaits_operation
-                        order by id limit 1000 for update skip locked) u
-        where created_at < dtpg.now() - p_age);
+        select u.id
+        from (select id, created_at from dtpg.undelivered where not awaits_operation order by id limit 1000) u,
+        lateral (select from dtpg.undelivered where id = u.id and u.created_at < dtpg.now() - p_age
+                 for update skip locked) locked);
 begin
     delete from dtpg.undelivered where id = any (v_ids);
     return cardinality(v_ids) = 1000;

@@ -8,7 +8,7 @@
 
 -- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
 -- here, which may match any: at worst a turn is taken again for nothing.
-create function dtpg.folded(p_name text) returns text language sql immutable as $$
+create function dtpg.casefolded(p_name text) returns text language sql immutable as $$
     select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
 $$;
 
@@ -17,14 +17,24 @@ $$;
 create function dtpg.event_lock(p_instance_id text) returns integer
 language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
 
+-- Code that ends because it found no event waits for the senders that have seen it live, and makes
+-- later ones see it ended. The wait is only as long as a commit, since the whole batch shares it.
+-- After that the worker reports this turn by itself, until the sender's transaction has ended.
+create function dtpg.shut_out_senders(p_turns jsonb) returns void
+language plpgsql set lock_timeout = '50ms' as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
+        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
+        where t ? 'status' and t -> 'looked' ? 'polled'
+        order by 1) l;  -- so that two workers cannot deadlock
+end $$;
+
 -- The keys of those turns that must be taken again.
 create function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
 begin
-    -- Code that ends because it found no event waits for the senders that have seen it live, and
-    -- makes later ones see it ended. In order, so that two workers cannot deadlock.
-    perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
-        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
-        where t ? 'status' and t -> 'looked' ? 'polled' order by 1) l;
+    if p_turns @? '$[*].looked.polled' then
+        perform dtpg.shut_out_senders(p_turns);
+    end if;
     return array(
         select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
         where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
@@ -46,7 +56,7 @@ begin
         v_names := array(
             select n.key from jsonb_each(p_looked -> 'before') n
             where exists (select from dtpg.saved_events
-                          where key = p_key and folded_name in (dtpg.folded(n.key), '') and id < n.value::bigint));
+                          where key = p_key and casefolded_name in (dtpg.casefolded(n.key), '') and id < n.value::bigint));
         if v_names <> '{}' then
             perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
             return true;
@@ -56,13 +66,13 @@ begin
         return false;
     end if;
 
-    v_names := array(select dtpg.folded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
+    v_names := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
     select max(id) into v_last_missed from dtpg.inbox
-    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.folded(name) = any (v_names);
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.casefolded(name) = any (v_names);
     if v_last_missed is not null then
         update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
     elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
-                                           and dtpg.folded(name) = any (v_names)) then
+                                           and dtpg.casefolded(name) = any (v_names)) then
         perform dtpg.relay_now(v_instance.instance_id);
     else
         return false;
@@ -76,9 +86,9 @@ language plpgsql as $$
 begin
     with taken as (
         delete from dtpg.saved_events where ctid = any (array(
-            select e.ctid from (select dtpg.folded(unnest(p_names)) union select '') n (name), lateral (
+            select e.ctid from (select dtpg.casefolded(unnest(p_names)) union select '') n (name), lateral (
                 select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
-                from dtpg.saved_events where key = p_key and folded_name = n.name order by id limit p_count) e
+                from dtpg.saved_events where key = p_key and casefolded_name = n.name order by id limit p_count) e
             where e.before < dtpg.batch_bytes()))
         returning id, name, payload),
     restored as (
@@ -109,8 +119,8 @@ begin
     update dtpg.orchestrations set all_at_once_to = null where key = p_key;
 
     with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
-    insert into dtpg.saved_events (key, id, folded_name, name, payload)
-    select p_key, id, dtpg.folded(name), name, payload from (
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    select p_key, id, dtpg.casefolded(name), name, payload from (
         select * from jsonb_to_recordset(p_unread -> 'events') e (id bigint, name text, payload text)
         union all
         select * from waiting) e;
@@ -123,8 +133,8 @@ declare
     v_ids bigint[] := array(
         select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
 begin
-    insert into dtpg.saved_events (key, id, folded_name, name, payload)
-    select p_key, e.sequence, dtpg.folded(e.name), e.name, e.input
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    select p_key, e.sequence, dtpg.casefolded(e.name), e.name, e.input
     from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
     where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
 end $$;

@@ -155,8 +155,10 @@ end $$;
 
 create function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
 declare
-    -- Keys commit out of order, so the search for live instances is repeated for the latest.
-    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - 100000;
+    -- A start that has its key may commit only after the first search, so a second one covers the
+    -- latest keys. An older straggler is counted from its next turn.
+    v_recent_keys constant integer := 100000;
+    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);

@@ -12,12 +12,12 @@ $$;
 create function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
 declare
     v_mail json[];
-    v_owed bigint[];
+    v_with_mail_ahead bigint[];
 begin
     select array_agg(dtpg.as_mail(m.message)) filter (where m.id is not null),
-           array_agg(m.key) filter (where m.is_owed)
-    into v_mail, v_owed
-    from (select k.key, o.is_owed, i.id, i.message,
+           array_agg(m.key) filter (where m.has_mail_ahead)
+    into v_mail, v_with_mail_ahead
+    from (select k.key, o.has_mail_ahead, i.id, i.message,
                  coalesce(sum(i.bytes) over (rows unbounded preceding) - i.bytes, 0) as before
           from unnest(p_keys) k (key)
           cross join lateral (
@@ -25,11 +25,11 @@ begin
                      case when kind = 'orchestration' then all_at_once_to > read_to
                           when locked_by is null and p_lease.operations ? name
                               then dtpg.has_waiting_signals(p_lease.operations, instance_id)
-                     end as is_owed
+                     end as has_mail_ahead
               from dtpg.orchestrations where key = k.key offset 0) o
           left join lateral (
               select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
-              where o.is_owed is not true and i.key = k.key and i.id > o.read_to
+              where o.has_mail_ahead is not true and i.key = k.key and i.id > o.read_to
                 and i.id < case when o.kind = 'entity'
                                 then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
                                 else 9223372036854775807 end
@@ -38,15 +38,15 @@ begin
               limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
           limit 20000) m
     where m.before < dtpg.batch_bytes();
-    if v_owed is not null then
-        v_mail := v_mail || dtpg.read_owed_mail(p_lease, v_owed);
+    if v_with_mail_ahead is not null then
+        v_mail := v_mail || dtpg.read_mail_ahead(p_lease, v_with_mail_ahead);
     end if;
     return to_json(v_mail);
 end $$;
 
 -- What must come before any other mail: an entity's signals that have waited for this worker's
 -- operations, and the messages that an orchestration's turn must see together.
-create function dtpg.read_owed_mail(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+create function dtpg.read_mail_ahead(p_lease dtpg.leases, p_keys bigint[]) returns json[]
 language plpgsql as $$
 begin
     return array(

@@ -10,7 +10,7 @@ begin
         return '{}';
     end if;
     with accepted as materialized (
-        select m.*, case when o.former_id is null then o.kind end as kind from unnest(p_messages) m, lateral (
+        select m.*, o.kind, o.former_id is not null as is_retired from unnest(p_messages) m, lateral (
             select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
         where o.kind = 'entity' or o.former_id is not null
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
@@ -18,10 +18,10 @@ begin
         insert into dtpg.inbox
             (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
         select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
-        from accepted where kind is not null)
-    select array_agg(distinct key) filter (where kind = 'orchestration'),
+        from accepted where not is_retired)
+    select array_agg(distinct key) filter (where kind = 'orchestration' and not is_retired),
            array_agg(distinct key) filter (where kind = 'entity'),
-           array_agg(key) filter (where kind is null)
+           array_agg(key) filter (where is_retired)
     into v_orchestrations, v_entities, v_retired from accepted;
 
     if v_retired is not null then  -- this may be the outcome of its last activity

@@ -61,10 +61,10 @@ create index receipts_expiry on dtpg.receipts (expires_at);
 create table dtpg.saved_events (
     key bigint,
     id bigint,
-    folded_name text collate "C",
+    casefolded_name text collate "C",
     name text not null,
     payload text,
-    primary key (key, folded_name, id)
+    primary key (key, casefolded_name, id)
 );
 
 -- What was accepted and could not be carried out. It stays until someone resends or drops it.
@@ -81,6 +81,6 @@ create table dtpg.undelivered (
     failure text not null
 );
 
-create index undelivered_by_target on dtpg.undelivered (target_id, id);
+create index undelivered_waiting_by_target on dtpg.undelivered (target_id, id) where awaits_operation;
 create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
     where awaits_operation;

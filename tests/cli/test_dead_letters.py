@@ -18,7 +18,7 @@ def test_dead_letters_are_listed_resent_and_dropped(hub, cli):
     assert (first["payload"], first["sender_id"]) == ({"number": 0}, sender_id)
     assert 'dead_letters: The event "paid" (3 kept' in cli("doctor", code=1).stdout
 
-    assert "stays" in cli.error("dead-letters", "resend", ids[0], code=3)
+    assert "No orchestration has the id" in cli.error("dead-letters", "resend", ids[0], code=3)
     hub.start("receiver", instance_id="there")
     resent = cli("dead-letters", "resend", ids[0], 999, "--to", "there", code=3)
     assert (resent.stdout, "999" in resent.stderr) == (f"Resent {ids[0]}.\n", True)

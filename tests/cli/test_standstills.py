@@ -90,8 +90,8 @@ def test_a_thread_that_runs_on_after_its_timeout(hub, cli):
     eventually(lambda: not hub.client.diagnose())
 
 
-def test_a_worker_whose_lease_only_its_helper_renews(hub, direct, cli):
+def test_a_worker_whose_lease_only_its_renewer_renews(hub, direct, cli):
     direct.worker("cruncher")
     hub.rows("update dtpg.leases set busy_since = dtpg.now(), seen_at = dtpg.now() + '1 hour'")
     assert 'worker "cruncher"' in finding(hub, "unresponsive").message
-    assert "busy" in cli("workers").stdout
+    assert "unresponsive" in cli("workers").stdout

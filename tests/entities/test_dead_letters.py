@@ -71,6 +71,19 @@ def test_a_waiting_signal_holds_up_no_other_and_is_no_demand(hub):
     assert hub.value("select dtpg.demand('entity', 'log')") == 0
 
 
+@pytest.mark.parametrize("is_class", [True, False])
+def test_code_that_itself_raises_an_unknown_operation_has_failed_and_does_not_wait(hub, is_class):
+    def log(ctx, _):
+        raise dtpg.UnknownOperationError("no such kind of entry")
+
+    class Raising(Old):
+        refuse = log
+
+    hub.serve(entities=[Raising if is_class else log])
+    hub.client.signal_entity(LOG, "refuse", 1)
+    assert [found.awaits_operation for found in letters(hub, 1)] == [False]
+
+
 def test_dropping_the_last_waiting_signal_leaves_nothing_of_a_stateless_entity(hub):
     hub.serve(entities=[Old])
     hub.client.signal_entity(LOG, "tpyo")

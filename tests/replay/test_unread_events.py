@@ -45,7 +45,7 @@ def raised(hub, instance_id):
 def with_its_result_waiting(hub, orchestrator, input=None):
     """Start it, and leave its activity's result in the inbox with no worker to take the turn."""
     with hub.serve(orchestrator):
-        instance_id = hub.start(orchestrator, input)
+        instance_id = hub.start(orchestrator, input, instance_id="drain")
         hub.waiting_for(instance_id, "activity")
     with hub.serve(activities=[step]):
         eventually(lambda: hub.count("inbox"))
@@ -125,7 +125,7 @@ def test_a_drain_waits_for_an_event_in_a_callers_open_transaction_and_holds_up_n
     with connect(hub.url) as caller, caller.transaction():
         hub.client.raise_orchestration_event(instance_id, "hook", data=1, connection=caller)
         hub.serve(step_then_drain, activities=[step])
-        assert hub.output(hub.start(step_then_drain)) == []
+        assert hub.output(hub.start(step_then_drain, instance_id="other")) == []
         assert hub.state(instance_id).runtime_status.name == "RUNNING"
     assert hub.output(instance_id) == [1]
 

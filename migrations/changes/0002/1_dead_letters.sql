@@ -13,6 +13,6 @@ create table dtpg.undelivered (
     failure text not null
 );
 
-create index undelivered_by_target on dtpg.undelivered (target_id, id);
+create index undelivered_waiting_by_target on dtpg.undelivered (target_id, id) where awaits_operation;
 create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
     where awaits_operation;

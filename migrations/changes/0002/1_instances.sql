@@ -8,10 +8,10 @@ alter table dtpg.orchestrations
 create table dtpg.saved_events (
     key bigint,
     id bigint,
-    folded_name text collate "C",
+    casefolded_name text collate "C",
     name text not null,
     payload text,
-    primary key (key, folded_name, id)
+    primary key (key, casefolded_name, id)
 );
 
 update dtpg.orchestrations set cancelled_at = updated_at
