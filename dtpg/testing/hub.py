@@ -140,6 +140,10 @@ class TaskHub:
         """Replay what has run since it was last replayed, or raise NonDeterminismError."""
         self._replayer.check(self._registries, None)
 
+    def _check_after_test(self) -> None:
+        if self.replays:
+            self._replayer.check(self._registries, None, after_test=True)
+
     def _names_of(self, activities: Iterable[Activity]) -> set[str]:
         given = [activities] if isinstance(activities, str) else activities
         return {name for activity in given for name in self._mocks.names_of(activity)}

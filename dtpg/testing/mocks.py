@@ -61,9 +61,8 @@ class Mocks:
 
         worker = Worker(name=_WORKER_NAME)
         for (name, version), (mock, input_type) in wanted.items():
-            # A partial, or calls by the test's own function would go to this name.
             worker.add_activity(
-                functools.partial(mock.code),
+                _wrapped(mock.code),
                 name=ActivityRef[input_type, Any](name),  # type: ignore[valid-type]
                 version=version,
                 transactional=mock.is_transactional,
@@ -81,6 +80,21 @@ class Mocks:
             return {target_of("activity", activity).name}
         registered = {target.name for target in targets_of("activity", activity)}
         return registered or {own_name("activity", activity)}
+
+
+def _wrapped(code: Callable[..., Any]) -> Callable[..., object]:
+    """Return a new callable, or calls by the test's own function would go to the mocked name."""
+    if not hasattr(code, "assert_called"):
+        return functools.partial(code)
+
+    # A unittest mock with a spec has a signature that cannot be read or resolved.
+    def call(ctx: object, input: Any) -> Any:
+        return code(ctx, input)
+
+    async def call_async(ctx: object, input: Any) -> Any:
+        return await code(ctx, input)
+
+    return call_async if hasattr(code, "assert_awaited") else call
 
 
 def _input_type(hosted: Hosted) -> Any:

@@ -56,6 +56,6 @@ def task_hub(
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     """Replay after a test has passed, and before the fixtures undo what they patched."""
     result = yield
-    if (hub := item.stash.get(_HUB, None)) is not None and hub.replays:
-        hub.check_replay()
+    if (hub := item.stash.get(_HUB, None)) is not None:
+        hub._check_after_test()
     return result

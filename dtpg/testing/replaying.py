@@ -31,10 +31,13 @@ class Replayer:
             keep_past_executions(self._session)
             self._is_prepared = True
 
-    def check(self, registries: Sequence[Registry], root_id: str | None) -> None:
+    def check(
+        self, registries: Sequence[Registry], root_id: str | None, *, after_test: bool = False
+    ) -> None:
         """Replay an instance and its descendants, or all, unless they are unchanged since.
 
         `registries` are those of the workers that the test has hosted, oldest first.
+        `after_test` passes what differs alike in each replay: a patch may have ended by then.
         """
         self.prepare()
         found = {
@@ -44,16 +47,16 @@ class Replayer:
         unchecked = [stored for progress, stored in found.items() if progress not in self._checked]
         self._checked.update(found)
         for stored in unchecked:
-            _check(stored, registries)
+            _check(stored, registries, after_test)
 
 
-def _check(stored: StoredExecution, registries: Sequence[Registry]) -> None:
+def _check(stored: StoredExecution, registries: Sequence[Registry], after_test: bool) -> None:
     route = (stored.name, stored.version)
     releases = [registry.lookup("orchestration", *route) for registry in reversed(registries)]
     problems = []
     # A test of a deploy hosts several releases, and only one of them need have run this.
     for hosted in {id(found.code): found for found in releases if found}.values():
-        if (problem := _problem_with(hosted, stored)) is None:
+        if (problem := _problem_with(hosted, stored, after_test)) is None:
             return
         problems.append(problem)
     if problems:
@@ -64,16 +67,14 @@ def _check(stored: StoredExecution, registries: Sequence[Registry]) -> None:
         )
 
 
-def _problem_with(hosted: Hosted, stored: StoredExecution) -> str | None:
+def _problem_with(hosted: Hosted, stored: StoredExecution, after_test: bool) -> str | None:
     reordered = copy.copy(hosted)
     reordered.code = with_sets_reversed(hosted.code)
     try:
         changes = _replay(reordered, stored)
     except NonDeterminismError as error:
-        try:
-            _replay(hosted, stored)
-        except NonDeterminismError as plain_error:
-            return str(plain_error)
+        if problem := _mismatch(hosted, stored):
+            return None if after_test and problem == _mismatch(hosted, stored) else problem
         return f"Its sets were iterated in another order, as they are after a restart. {error}"
     if not changes:
         return None
@@ -92,6 +93,14 @@ def _problem_with(hosted: Hosted, stored: StoredExecution) -> str | None:
                 f"{change.recorded:.200}. Actual (code): {change.asked:.200}. Use sorted() on a "
                 "set, ctx.new_uuid() and ctx.current_utc_datetime."
             )
+    return None
+
+
+def _mismatch(hosted: Hosted, stored: StoredExecution) -> str | None:
+    try:
+        _replay(hosted, stored)
+    except NonDeterminismError as error:
+        return str(error)
     return None
 
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from dataclasses import dataclass
 from datetime import timedelta
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, Mock, create_autospec
 
 import pytest
 
@@ -20,7 +20,7 @@ class Order:
 CHARGE = dtpg.ActivityRef[Order, str]("Charge")
 
 
-def charge(ctx, order: Order) -> str:
+def charge(ctx, order: "Order") -> str:
     return "real"
 
 
@@ -56,6 +56,9 @@ def fake(ctx, order):
         (charge, async_fake, True),
         (charge, Mock(side_effect=fake), False),
         (CHARGE, async_fake, False),
+        (charge, Mock(spec=charge, side_effect=fake), False),
+        (charge, create_autospec(charge, side_effect=fake), False),
+        (charge, create_autospec(async_fake, side_effect=fake), False),
     ],
 )
 def test_the_mock_gets_every_call_with_the_real_input_type(hub, activity, code, is_first):

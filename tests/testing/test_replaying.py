@@ -124,6 +124,7 @@ def test_sound_code_is_replayed_once_and_its_activities_are_not(hub):
 
 USERS_TESTS = """
 import uuid
+from unittest import mock
 import dtpg
 
 worker = dtpg.Worker()
@@ -148,6 +149,10 @@ def test_on_purpose(task_hub):
 def test_patched(task_hub, monkeypatch):
     monkeypatch.setitem(globals(), "PREFIX", "patched")
     start(task_hub, False)
+
+@mock.patch(f"{__name__}.PREFIX", "patched")
+def test_patch_that_ends_with_the_test(task_hub):
+    start(task_hub, False)
 """
 
 
@@ -161,4 +166,4 @@ def test_a_test_fails_for_an_instance_that_it_never_finished(server_url, tmp_pat
         check=False,
     )
     assert "FAILED test_user.py::test_unsound" in result.stdout, result.stdout
-    assert "1 failed, 2 passed" in result.stdout
+    assert "1 failed, 3 passed" in result.stdout
