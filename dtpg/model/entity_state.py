@@ -38,10 +38,8 @@ class EntityState:
             return
         payload = payloads.encode_state(value, _WHAT, reading.annotation)
         if reading.unknown:
-            whole = reading.unknown.added_to(value, payload)
-            if _read_alike(payloads.decoder(reading.annotation), payload, whole):
-                limits.check_size(_WHAT, limits.byte_size(whole), limits.PAYLOAD_BYTES)
-                payload = whole
+            payload = _completed(value, payload, reading.unknown, reading.annotation)
+            limits.check_size(_WHAT, limits.byte_size(payload), limits.PAYLOAD_BYTES)
         self.payload = payload
 
     def _reading_of(self, value: object) -> _Reading | None:
@@ -52,6 +50,8 @@ class EntityState:
                 untyped = reading
             elif checks.receiver(reading.annotation, value) is not None:
                 return reading
+        if untyped is None and isinstance(value, dict) and self._readings:
+            return self._readings[-1]  # as `asdict` or `model_dump` makes of what was read
         return None if records.is_record(value) else untyped
 
 
@@ -62,8 +62,22 @@ def _unknown_fields(value: object, stored: str) -> UnknownFields | None:
         return None
 
 
-def _read_alike(decode: payloads.Decoder, payload: str, whole: str) -> bool:
+def _completed(value: object, payload: str, unknown: UnknownFields, annotation: Any) -> str:
     """A key that a validator renames is not unknown: if kept, it would undo every later change."""
+    decode = payloads.decoder(annotation)
+
+    def with_fields(names: set[str]) -> str | None:
+        whole = unknown.added_to(value, payload, names)
+        return whole if _read_alike(decode, payload, whole) else None
+
+    return (
+        with_fields(unknown.names)
+        or with_fields({name for name in unknown.names if with_fields({name})})
+        or payload
+    )
+
+
+def _read_alike(decode: payloads.Decoder, payload: str, whole: str) -> bool:
     try:
         values = [payloads.decode_accepted(decode, text, _WHAT) for text in (payload, whole)]
     except PayloadError:

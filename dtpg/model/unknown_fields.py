@@ -29,20 +29,23 @@ class UnknownFields:
 
     def __init__(self, value: object, stored: str) -> None:
         self._by_id: dict[int, _Read] = {}
-        self._has_any = False
+        self.names: set[str] = set()
         known = encoding.write(value)
         if known != stored.encode():
             known = encoding.write(encoding.rewritten(value), encoding.Unset.KEPT)
             self._root = self._note(value, msgspec.json.decode(known), msgspec.json.decode(stored))
 
     def __bool__(self) -> bool:
-        return self._has_any
+        return bool(self.names)
 
     def _note(self, value: Any, known: Any, stored: Any) -> _Read:
         read = self._by_id[id(value)] = _Read(value, known)
         if isinstance(known, dict) and isinstance(stored, dict):
-            read.unknown = {key: part for key, part in stored.items() if key not in known}
-            self._has_any |= bool(read.unknown)
+            if _has_other_keys(value) and len(known) == len(stored):
+                stored = dict(zip(known, stored.values(), strict=True))
+            names = {*known, *getattr(type(value), "model_computed_fields", ())}
+            read.unknown = {key: part for key, part in stored.items() if key not in names}
+            self.names.update(read.unknown)
         elif isinstance(known, list) and isinstance(stored, list):
             stored = _in_order(known, stored) if _is_set(value) else dict(enumerate(stored))
         else:
@@ -51,13 +54,15 @@ class UnknownFields:
             read.parts[key] = self._note(part, known[key], stored.get(key))
         return read
 
-    def added_to(self, value: object, payload: str) -> str:
-        """Return the payload of a value with the unknown fields of its parts."""
+    def added_to(self, value: object, payload: str, names: set[str]) -> str:
+        """Return the payload of a value with those unknown fields of its parts."""
         data = msgspec.json.decode(payload)
-        self._add(value, data, self._root, set(_ids(value, data)))
+        self._add(value, data, self._root, set(_ids(value, data)), names)
         return encoding.write(data).decode()
 
-    def _add(self, value: Any, data: Any, replaced: _Read | None, present: set[int]) -> None:
+    def _add(
+        self, value: Any, data: Any, replaced: _Read | None, present: set[int], names: set[str]
+    ) -> None:
         read = self._by_id.get(id(value))
         if read is None and replaced is not None and _succeeds(value, data, replaced, present):
             read = replaced
@@ -67,10 +72,17 @@ class UnknownFields:
             new = [at for at, part in parts if id(part) not in self._by_id]
             before = _predecessors(data, new, read, present)
         for key, part in parts:
-            self._add(part, data[key], before.get(key), present)
+            self._add(part, data[key], before.get(key), present, names)
         if read is not None and isinstance(data, dict):
             for key, part in read.unknown.items():
-                data.setdefault(key, part)
+                if key in names:
+                    data.setdefault(key, part)
+
+
+def _has_other_keys(value: Any) -> bool:
+    """Keys that are not text may be stored in another form, such as "1" for "1.0"."""
+    value = _unwrapped(value)
+    return isinstance(value, Mapping) and not all(isinstance(key, str) for key in value)
 
 
 def _beside(value: Any, data: Any) -> Iterator[tuple[Any, Any]]:

@@ -3,7 +3,7 @@
 import json
 import typing
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 from typing import Any
 
@@ -142,3 +142,35 @@ def test_an_operation_of_old_code_keeps_what_new_code_stored(hub):
     call(hub, entity, "new", STORED)
     call(hub, entity, "old")
     assert hub.client.get_entity(entity).get_typed_state() == {**STORED, "last": None}
+
+
+class Score(pydantic.BaseModel):
+    points: int = 0
+    by_price: dict[float, Item] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def renamed(cls, data):
+        return {"points" if key == "score" else key: part for key, part in data.items()}
+
+    @pydantic.computed_field
+    def double(self) -> int:
+        return 2 * self.points
+
+
+def written_back(stored, annotation, change):
+    state = EntityState(json.dumps(stored))
+    state.set(change(state.get(annotation, None)))
+    return json.loads(state.payload)
+
+
+def test_unknown_fields_survive_a_state_that_is_written_as_a_dict():
+    stored = {"points": 1, "by_price": {}, "tier": "gold"}
+    assert written_back(stored, Score, Score.model_dump) == {**stored, "double": 2}
+    assert written_back(item("a"), Item, asdict) == item("a")
+
+
+def test_renamed_respelled_and_computed_keys_go_and_unknown_ones_stay():
+    stored = {"score": 1, "double": 2, "by_price": {"1": item("a")}, "tier": "gold"}
+    written = written_back(stored, Score, lambda read: read.model_copy(update={"points": 7}))
+    assert written == {"points": 7, "by_price": {"1.0": item("a")}, "tier": "gold"}
