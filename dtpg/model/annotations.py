@@ -186,13 +186,13 @@ def outer_classes(annotation: Any) -> tuple[type, ...]:
         return outer_classes(arguments[0])
     if cls is Union or cls is types.UnionType:
         return tuple(found for member in arguments for found in outer_classes(member))
-    if not isinstance(cls, type) or cls is Any:
+    if not isinstance(cls, type) or cls is Any or typing.Protocol in cls.__bases__:
         return (object,)
     if _is_typed_dict(cls):
         return (dict,)
-    if records.is_model(cls):
-        return (cls.__pydantic_generic_metadata__["origin"] or cls,)  # type: ignore[attr-defined]
-    return (float, int) if cls is float else (cls,)
+    if cls in records.COLLECTIONS:  # one is converted to another, and its items must still arrive
+        return records.COLLECTIONS
+    return (float, int) if cls is float else (records.origin(cls),)
 
 
 def type_name(annotation: Any) -> str:

@@ -50,7 +50,7 @@ def check_arrival(
         got, choices = typed.decode_noting_choices(payload, what)
         if choices.tie is not None and not is_state:
             typed.decode(payload, what)
-        if must_compare or choices.others or not _are_equal(value, got):
+        if must_compare or choices.others or not _are_equal(value, got, found):
             _compare(value, got, what, Comparison(choices.others))
     elif is_state:
         typed.decode(payload, what)
@@ -80,7 +80,11 @@ def check_records(value: object, what: str, found: Findings, unset: encoding.Uns
             got, choices = typed.decode_noting_choices(text.decode(), what)
         except PayloadError:  # a receiver of that type says so, and one of plain data is content
             continue
-        if choices.others or _has_hidden_risk(typed.reader, found) or not _are_equal(sent, got):
+        if (
+            choices.others
+            or _has_hidden_risk(typed.reader, found)
+            or not _are_equal(sent, got, found)
+        ):
             comparison = Comparison(choices.others)
             for one, arrived in zip(sent, got, strict=True):
                 if difference := comparison.find(one, arrived):
@@ -126,7 +130,9 @@ def _has_hidden_risk(reader: Reader, found: Findings) -> bool:
     )
 
 
-def _are_equal(sent: object, got: object) -> bool:
+def _are_equal(sent: object, got: object, found: Findings) -> bool:
+    if any(map(records.has_own_equality, found.kinds)):
+        return False
     try:
         return (sent == got) is True
     except Exception:  # from the type's own code

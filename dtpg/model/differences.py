@@ -137,10 +137,8 @@ _UNWRITTEN = (
 )
 
 
-def _origin(value: Any) -> Any:
-    """Return the class, without a generic model's arguments."""
-    generic = getattr(type(value), "__pydantic_generic_metadata__", None)
-    return (generic and generic["origin"]) or type(value)
+def _origin(value: object) -> type:
+    return records.origin(type(value))
 
 
 def _with_private(record: Any) -> dict[str, Any]:

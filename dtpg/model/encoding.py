@@ -14,7 +14,7 @@ import pydantic_core
 from pydantic_core import CoreConfig, SchemaSerializer, core_schema
 
 from dtpg.model import records
-from dtpg.model.standins import Schema, is_pydantic_class, stand_in, with_parts
+from dtpg.model.standins import Schema, is_base_model, is_pydantic_class, stand_in, with_parts
 
 CONFIG = CoreConfig(val_json_bytes="base64", ser_json_bytes="base64", ser_json_inf_nan="constants")
 FAILURES = (TypeError, ValueError, OverflowError, RecursionError)
@@ -113,6 +113,8 @@ def _model_writer(model: Any, unset: Unset) -> Callable[[Any], bytes] | None:
     find_unset = _unset_finder(model, unset) if is_outermost else None
 
     def configured(schema: Schema, by_alias: bool = False) -> Schema:
+        if is_base_model(schema):  # pydantic would write an empty object
+            return dict(core_schema.any_schema(ref=schema.get("ref")))
         kind = schema.get("type")
         if kind in ("model", "dataclass", "typed-dict"):
             by_alias = schema.get("config", {}).get("serialize_by_alias", False)

@@ -187,6 +187,7 @@ def _resolved(fn: Any, annotation: Any) -> Any:
         return Any
     while isinstance(fn, functools.partial):
         fn = fn.func
+    fn = inspect.unwrap(fn)  # a decorator may be an object, of a class from another module
     fn = inspect.unwrap(fn if inspect.isroutine(fn) else type(fn).__call__)
 
     def holder() -> None: ...

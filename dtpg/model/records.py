@@ -27,6 +27,26 @@ def field_names(kind: Any) -> tuple[str, ...] | None:
     return getattr(kind, "__struct_fields__", None)
 
 
+def origin(kind: type) -> type:
+    """Return the class, without a generic model's arguments."""
+    generic = getattr(kind, "__pydantic_generic_metadata__", None)
+    return (generic and generic["origin"]) or kind
+
+
+@lru_cache(maxsize=4096)
+def has_own_equality(kind: Any) -> bool:
+    """Whether two such records may be equal though a field or their class differs."""
+    if field_names(kind) is None:
+        return False
+    if dataclasses.is_dataclass(kind) and not all(one.compare for one in dataclasses.fields(kind)):
+        return True
+    if not all(one.eq and not one.eq_key for one in getattr(kind, "__attrs_attrs__", ())):
+        return True
+    compare: Any = kind.__eq__
+    is_handwritten = hasattr(compare, "__code__") and compare.__code__.co_filename[0] != "<"
+    return is_handwritten and compare.__module__ != "pydantic.main"
+
+
 def is_record(value: Any) -> bool:
     return field_names(value.__class__) is not None
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
+from enum import Enum
 from typing import Any
 
 import msgspec
@@ -11,13 +12,14 @@ from pydantic_core import CoreConfig, SchemaValidator, ValidationError, core_sch
 
 from dtpg.model import annotations, encoding, records, unions
 from dtpg.model.errors import PayloadError
-from dtpg.model.standins import Schema, is_pydantic_class, stand_in, with_parts
+from dtpg.model.standins import Schema, is_base_model, is_pydantic_class, stand_in, with_parts
 
 _STRICT = CoreConfig(**encoding.CONFIG, strict=True)
 _CLASSES = ("model", "dataclass", "typed-dict")
 _MAPPINGS = ("dict", "ordered-dict", "counter")
 _PLAIN_KEYS = ("any", "str", "int", "float", "uuid", "date", "datetime", "bytes", "decimal")
 _OWN_CODE = ("post_init", "custom_init", "serialization_exclude", "serialization_exclude_if")
+_TEXT_CHANGES = ("strip_whitespace", "to_lower", "to_upper")
 
 _cs: Any = core_schema  # its typed dictionaries cannot be edited as `Schema` is
 
@@ -113,6 +115,8 @@ class Reader:
             copy["keys_schema"] = _key_schema(self._part(copy["keys_schema"], config))
         elif kind == "union":
             return self._union(schema, copy, config)
+        elif kind == "tagged-union":
+            return self._tagged_union(copy, config)
         return copy
 
     def _define(self, ref: str, config: CoreConfig) -> None:
@@ -132,6 +136,10 @@ class Reader:
         functions = schema.get("function"), serialization.get("function")
         self.runs_own_code |= serialization.get("type") == "any"
         self.runs_own_code |= any(map(schema.get, _OWN_CODE)) or any(map(_is_users, functions))
+        self.runs_own_code |= any(
+            schema.get(name) or schema.get("config", {}).get(f"str_{name}")
+            for name in _TEXT_CHANGES
+        )
         self.has_any |= kind == "any" or (kind in _MAPPINGS and "keys_schema" not in schema)
         self.has_any |= kind in ("list", "set", "frozenset") and "items_schema" not in schema
         self.has_any |= schema.get("config", {}).get("extra_fields_behavior") == "allow"
@@ -154,6 +162,8 @@ class Reader:
             ):
                 self.runs_own_code = True  # inside a model it is also written by pydantic
                 return self._class(cls, config)
+            case _ if is_base_model(schema):
+                return dict(_cs.no_info_plain_validator_function(_refuse_base_model))
             case {"type": "enum", "members": members} if not _are_plain(m.value for m in members):
                 return _one_of(members)
             case {"type": "literal", "expected": expected} if not _are_plain(expected):
@@ -184,6 +194,19 @@ class Reader:
             self._part(union, config),
             in_order=union.get("mode") == "left_to_right",
         )
+        return dict(_cs.no_info_plain_validator_function(choose))
+
+    def _tagged_union(self, union: Schema, config: CoreConfig) -> Schema:
+        members = union["choices"]
+        if not callable(union["discriminator"]):
+            by_value = {tag.value: one for tag, one in members.items() if isinstance(tag, Enum)}
+            self._changes += not by_value.keys() <= members.keys()
+            return {**union, "choices": members | by_value}
+        # The function sees JSON, where it may lack what it tells the objects apart by.
+        self.has_alike_members = True
+        self._changes += 1
+        others = [self._part(member, config) for member in members.values()]
+        choose = unions.noting_others(self._part(union, config), others)
         return dict(_cs.no_info_plain_validator_function(choose))
 
     def _class(self, annotation: Any, config: CoreConfig) -> Schema:
@@ -227,6 +250,10 @@ class Reader:
 
 def _after(function: Callable[[Any], Any], schema: Schema) -> Schema:
     return dict(_cs.no_info_after_validator_function(function, schema))
+
+
+def _refuse_base_model(_data: object) -> None:
+    raise ValueError("BaseModel has no fields. Annotate it with the models that it can be")
 
 
 def _members(union: Schema) -> list[Schema]:

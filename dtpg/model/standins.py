@@ -48,6 +48,11 @@ def stand_in(real: Any) -> type:
     return StandIn(real.__name__, (), {"__new__": staticmethod(make)})
 
 
+def is_base_model(schema: Schema) -> bool:
+    """Whether the annotation is `BaseModel` itself, which says nothing of the fields."""
+    return schema.get("type") == "model" and schema["cls"].__base__ is object
+
+
 def is_pydantic_class(schema: Schema) -> bool:
     kind = schema.get("type")
     return kind == "model" or (

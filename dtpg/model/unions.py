@@ -126,6 +126,18 @@ def chooser(members: Sequence[Validate], union: Validate, *, in_order: bool) -> 
     return choose
 
 
+def noting_others(union: Validate, members: Sequence[Validate]) -> Callable[..., Any]:
+    """Return what leaves the choice to the union's own discriminator, and notes what else fits."""
+
+    def choose(data: Any) -> Any:
+        text, choices = encoding.write(data), _choices.get()
+        value = union(text)
+        choices.others[id(value)] = [value, *(one for one, _ in _fits(members, text))]
+        return value
+
+    return choose
+
+
 def _fits(members: Sequence[Validate], text: bytes) -> Iterator[tuple[Any, Choices]]:
     for validate in members:
         token = _choices.set(inner := Choices())

@@ -1,6 +1,7 @@
 """Under its annotation a value arrives equal and of the same types, or is refused."""
 
 import enum
+import functools
 import json
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -19,7 +20,7 @@ import pydantic
 import pytest
 
 import dtpg
-from dtpg.model import payloads
+from dtpg.model import names, payloads
 from tests.model.values import typed_form
 
 T = TypeVar("T")
@@ -211,6 +212,58 @@ class Home(pydantic.BaseModel):
     purse: Purse
 
 
+class Small(pydantic.BaseModel):
+    size: Literal[Size.SMALL] = Size.SMALL
+
+
+class Large(pydantic.BaseModel):
+    size: Literal[Size.LARGE] = Size.LARGE
+
+
+class Email(pydantic.BaseModel):
+    channel: str = "email"
+
+
+class Sms(pydantic.BaseModel):
+    channel: str = "sms"
+
+
+Message = Annotated[
+    Annotated[Email, pydantic.Tag("email")] | Annotated[Sms, pydantic.Tag("sms")],
+    pydantic.Discriminator(lambda data: data.get("channel", "email")),
+]
+
+
+class Trimmed(pydantic.BaseModel, str_strip_whitespace=True):
+    text: str
+
+
+@dataclass
+class Hop:
+    count: int = field(compare=False)
+
+    def __post_init__(self):
+        self.count += 1
+
+
+class Entity(pydantic.BaseModel):
+    id: int
+
+    def __eq__(self, other):
+        return self.id == other.id
+
+    def __hash__(self):
+        return self.id
+
+
+class Customer(Entity):
+    name: str
+
+
+class HasCents(typing.Protocol):
+    cents: int
+
+
 def reordered():
     ordered = OrderedDict(a=1, b=2)
     ordered.move_to_end("a")
@@ -267,6 +320,10 @@ ARRIVING = [
     (Patch, Patch(name=None)),
     (Settings, Settings(patches=[Patch(name="x")], id=UUID(int=1))),
     (Area, Area(side=2)),
+    (Annotated[Small | Large, pydantic.Field(discriminator="size")], Large()),
+    (Message, Sms()),
+    (Trimmed, Trimmed(text=" a ")),
+    (Annotated[HasCents, pydantic.PlainValidator(lambda data: Deposit(**data))], Deposit(1)),
 ]
 REFUSED = [
     (Deposit | Withdrawal, Withdrawal(5), "both Deposit and Withdrawal. Give each class a field"),
@@ -274,6 +331,11 @@ REFUSED = [
     (Any, {"a": Ledger([Transfer(1)])}, r"`a.entries\[0\]` is a Transfer"),
     (Box[str | Path], Box(Path("a")), "`content` is a .*Path that would arrive as another member"),
     (list[int] | tuple[int, ...], (1,), "is a tuple that would arrive as another member"),
+    (list[Deposit], (Transfer(1),), "would arrive as its base class"),
+    (Entity, Customer(id=1, name="ann"), "would arrive as its base class"),
+    (Message, Sms(channel="email"), "is a Sms that would arrive as another member"),
+    (Hop, Hop(0), "`count` would arrive changed"),
+    (Trimmed, Trimmed(text="a").model_copy(update={"text": "a "}), "`text` would arrive changed"),
     (Price, Price(5), "`amount` would arrive changed.*classmethod"),
     (Any, [Price(5)], r"`\[0\].amount` would arrive changed"),
     (Scaled, Scaled(cents=5), "`cents` would arrive changed"),
@@ -368,3 +430,21 @@ def test_other_senders_may_use_a_fields_alias_or_its_name():
 
     for text in ('{"invoiceNumber":1}', '{"number":1}'):
         assert payloads.decoder(Invoice)(text, "input").number == 1
+
+
+def test_any_model_is_written_whole_under_base_model_and_only_read_as_plain_data():
+    class Envelope(pydantic.BaseModel):
+        body: pydantic.BaseModel | None = None
+
+    assert payloads.encode(Sms(), "result", pydantic.BaseModel) == '{"channel":"sms"}'
+    assert payloads.encode(Envelope(body=Sms()), "result") == '{"body":{"channel":"sms"}}'
+    assert arrived(Envelope(), Envelope) == Envelope()
+    with pytest.raises(dtpg.PayloadError, match="BaseModel has no fields"):
+        arrived(Sms(), pydantic.BaseModel)
+
+
+def test_a_postponed_annotation_is_resolved_through_a_decorator_that_is_an_object():
+    @functools.cache
+    def book(ctx, entry: "Deposit"): ...
+
+    assert names.input_decoder(book)('{"cents":5}', "input") == Deposit(5)
