@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from pydantic_core import ValidationError
@@ -25,14 +25,29 @@ _JSON_KINDS = {
 }
 
 
+class _Decision(NamedTuple):
+    validate: Validate
+    values: list[Any]
+    """What each member that fits made of the JSON."""
+    tie: tuple[Any, Any] | None
+
+
 class Choices:
     """What one decoding passed over."""
 
-    def __init__(self) -> None:
+    def __init__(self, decisions: dict[tuple[object, bytes], _Decision | ValidationError]) -> None:
+        self.decisions = decisions
+        """By union and JSON, for the whole decoding."""
         self.others: dict[int, list[Any]] = {}
         """By the id of a decoded part: that part, and what other members made of the same JSON."""
         self.tie: tuple[Any, Any] | None = None
         """Two values that are written as the same JSON, and of which neither is plain data."""
+
+
+class _Fit(NamedTuple):
+    value: Any
+    inner: Choices
+    validate: Validate
 
 
 _choices: ContextVar[Choices] = ContextVar("choices")
@@ -40,7 +55,7 @@ _choices: ContextVar[Choices] = ContextVar("choices")
 
 @contextmanager
 def noting_choices() -> Iterator[Choices]:
-    token = _choices.set(choices := Choices())
+    token = _choices.set(choices := Choices({}))
     try:
         yield choices
     finally:
@@ -102,55 +117,76 @@ def _tags(field: Schema) -> set[bytes]:
 def chooser(members: Sequence[Validate], union: Validate, *, in_order: bool) -> Callable[..., Any]:
     """Return what picks the member whose value would have been written as the given data."""
 
-    def choose(data: Any) -> Any:
-        text, choices = encoding.write(data), _choices.get()
+    def decide(text: bytes, data: Any) -> tuple[_Fit, _Decision]:
         fits = list(_fits(members, text))
         if not fits:
-            return union(text)  # for its error
+            fits = [_fit(union, text)]  # for its error
         best = fits[:1] if in_order or len(fits) == 1 else _best(fits, data)
-        value, inner = best[0]
+        chosen, tie = best[0], None
         if len(best) > 1:
-            with noting_choices():
-                usual = union(text)
-            value, inner = next((fit for fit in best if _is_same(fit[0], usual)), best[0])
-            rivals = [one for one, _ in best if not _is_same(one, value)]
-            if not _is_same(value, data):
-                tie = next((one for one in rivals if not _is_same(one, data)), data)
-                choices.tie = choices.tie or (None if tie is data else (value, tie))
-        choices.tie = choices.tie or inner.tie
-        choices.others |= inner.others
-        if len(fits) > 1:
-            choices.others[id(value)] = [value, *(one for one, _ in fits)]
-        return value
+            usual = _fit(union, text).value
+            chosen = next((fit for fit in best if _is_same(fit.value, usual)), chosen)
+            rivals = [fit.value for fit in best if not _is_same(fit.value, chosen.value)]
+            if not _is_same(chosen.value, data):
+                tie = next(((chosen.value, one) for one in rivals if not _is_same(one, data)), None)
+        return chosen, _Decision(chosen.validate, [fit.value for fit in fits], tie)
 
-    return choose
+    return _deciding_once(decide)
 
 
 def noting_others(union: Validate, members: Sequence[Validate]) -> Callable[..., Any]:
     """Return what leaves the choice to the union's own discriminator, and notes what else fits."""
 
+    def decide(text: bytes, _data: Any) -> tuple[_Fit, _Decision]:
+        chosen = _fit(union, text)
+        return chosen, _Decision(union, [fit.value for fit in _fits(members, text)], None)
+
+    return _deciding_once(decide)
+
+
+def _deciding_once(decide: Callable[[bytes, Any], tuple[_Fit, _Decision]]) -> Callable[..., Any]:
+    """Each member reads the unions inside it, so a tree's cost would double with each level."""
+
     def choose(data: Any) -> Any:
         text, choices = encoding.write(data), _choices.get()
-        value = union(text)
-        choices.others[id(value)] = [value, *(one for one, _ in _fits(members, text))]
-        return value
+        decision = choices.decisions.get((decide, text))
+        if isinstance(decision, ValidationError):
+            raise decision
+        if decision is not None:
+            chosen = _fit(decision.validate, text)  # anew, since equal parts must not be one object
+        else:
+            try:
+                chosen, decision = decide(text, data)
+            except ValidationError as error:
+                choices.decisions[decide, text] = error
+                raise
+            choices.decisions[decide, text] = decision
+        choices.tie = choices.tie or decision.tie or chosen.inner.tie
+        choices.others |= chosen.inner.others
+        if len(decision.values) > 1:
+            choices.others[id(chosen.value)] = [chosen.value, *decision.values]
+        return chosen.value
 
     return choose
 
 
-def _fits(members: Sequence[Validate], text: bytes) -> Iterator[tuple[Any, Choices]]:
+def _fit(validate: Validate, text: bytes) -> _Fit:
+    token = _choices.set(inner := Choices(_choices.get().decisions))
+    try:
+        return _Fit(validate(text), inner, validate)
+    finally:
+        _choices.reset(token)
+
+
+def _fits(members: Sequence[Validate], text: bytes) -> Iterator[_Fit]:
     for validate in members:
-        token = _choices.set(inner := Choices())
         try:
-            value = validate(text)
+            yield _fit(validate, text)
         except ValidationError:
             continue
-        finally:
-            _choices.reset(token)
-        yield value, inner
 
 
-def _best(fits: list[tuple[Any, Choices]], data: Any) -> list[tuple[Any, Choices]]:
+def _best(fits: list[_Fit], data: Any) -> list[_Fit]:
     """Prefer what is written as this very data, and then what uses the most of its keys."""
 
     def rank(value: Any) -> tuple[bool, int]:
@@ -163,7 +199,7 @@ def _best(fits: list[tuple[Any, Choices]], data: Any) -> list[tuple[Any, Choices
         are_objects = isinstance(again, dict) and isinstance(data, dict)
         return _is_same(again, data), len(again.keys() & data.keys()) if are_objects else 0
 
-    ranks = [rank(value) for value, _ in fits]
+    ranks = [rank(fit.value) for fit in fits]
     return [fit for fit, its in zip(fits, ranks, strict=True) if its == max(ranks)]
 
 

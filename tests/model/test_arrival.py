@@ -448,3 +448,25 @@ def test_a_postponed_annotation_is_resolved_through_a_decorator_that_is_an_objec
     def book(ctx, entry: "Deposit"): ...
 
     assert names.input_decoder(book)('{"cents":5}', "input") == Deposit(5)
+
+
+@dataclass
+class Not:
+    term: "Not | Times | list[int]"
+
+
+@dataclass
+class Times:
+    term: "Not | Times | list[int]"
+    factor: int = 1
+
+
+def test_a_deep_tree_of_alike_members_is_decoded_without_trying_every_path():
+    tree = [1]
+    for level in range(40):
+        tree = Not(tree) if level % 2 else Times(tree)
+    one, other = arrived([tree, tree], list[Not | Times])
+    assert one == other == tree
+    assert one.term is not other.term
+    with pytest.raises(dtpg.PayloadError, match="does not fit"):
+        payloads.decoder(Not | Times)('{"term":' * 8 + "true" + "}" * 8, "input")
