@@ -96,7 +96,7 @@ class Refusals:
             return
         reason = explain_refusal(f'hand out {head.kind} "{head.name}"', error)
         self._log(reason)
-        pause = self._throttle.next_pause(rest)
+        pause = self._throttle.next_pause(rest, time.monotonic())
         self._outbox.add(RefusalNote(Refusal(reason, queue=head, pause=pause)))
 
     def count_loss(self, subject: Subject, error: DtpgError, took: float) -> None:

@@ -8,6 +8,7 @@ _USUAL_ITEMS = 512
 _SHRINKING = 8
 _GROWING_SECONDS = 5.0
 _LONGEST_PAUSE = 300.0
+_CALM_SECONDS = 60.0
 
 
 class Throttle:
@@ -17,7 +18,7 @@ class Throttle:
         self.wants_lone_claim = False
         """The next claim should go in a call of its own, so that a refusal can only be its own."""
         self._paused: dict[tuple[Kind, str, str], float] = {}
-        self._pause = 0.0
+        self._pause = self._pause_ends = 0.0
 
     def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Head | None:
         """Returns the queue whose first item is at fault. It is left alone for `rest` seconds."""
@@ -31,9 +32,12 @@ class Throttle:
         self.wants_lone_claim = self._most == 1
         return None
 
-    def next_pause(self, rest: float) -> float:
-        """How long to set an item at fault aside."""
+    def next_pause(self, rest: float, now: float) -> float:
+        """How long to set an item at fault aside. It doubles only while refusals keep coming."""
+        if now > self._pause_ends + _CALM_SECONDS:
+            self._pause = 0.0
         self._pause = min(max(2 * self._pause, 2 * rest, 2.0), _LONGEST_PAUSE)
+        self._pause_ends = now + self._pause
         return self._pause
 
     def apply(self, batch: Batch, now: float) -> None:
