@@ -148,3 +148,43 @@ def test_more_large_results_than_the_budget_holds_all_arrive(hub):
 
     hub.serve(gather, activities=[make], max_activities=8)
     assert hub.output(hub.start(gather, 30)) == 30 * len(LARGE)
+
+
+@pytest.mark.parametrize("is_one_worker", [True, False], ids=["kept calls", "claims"])
+def test_unrecorded_results_do_not_pile_up_beyond_the_budget(hub, is_one_worker):
+    made = []
+
+    def make(ctx, _):
+        made.append(len(LARGE))
+        return LARGE
+
+    def measure(ctx, text):
+        return len(text)
+
+    async def fetch(ctx, _):
+        return len(await ctx.call_activity("make"))
+
+    hub.rows("""
+        create function public.refuse() returns trigger language plpgsql as
+            $$ begin raise exception 'no space left' using errcode = 'disk_full'; end $$;
+        create trigger refuse before insert on dtpg.inbox for each row
+            when (length(new.payload) > 100000) execute function public.refuse();
+        create trigger refuse before insert on dtpg.history for each row
+            when (length(new.events) > 100000) execute function public.refuse()""")
+    orchestrating = hub.serve(fetch, spread)
+    ids = hub.client.schedule_many(fetch, range(3))
+    eventually(lambda: hub.count("work_items where name = 'make'") == 3)
+    if is_one_worker:
+        orchestrating.stop()
+    hub.serve(*[fetch, spread] * is_one_worker, activities=[make, measure])
+    eventually(lambda: hub.count("orchestrations where stalled_reason is not null") == 3)
+
+    ids += hub.client.schedule_many(fetch, range(7))
+    eventually(lambda: hub.count("work_items where name = 'make'") == 10)
+    assert hub.output(hub.start(spread, [5])) == [5]
+    assert len(made) == 3  # none of them is recorded yet
+    hub.rows(
+        "create or replace function public.refuse() returns trigger language plpgsql as "
+        "$$ begin return new; end $$"
+    )
+    assert [hub.output(instance_id) for instance_id in ids] == [len(LARGE)] * 10
