@@ -2,11 +2,11 @@
 
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Sized
 from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from dtpg.model import history, limits, tracing
-from dtpg.model.errors import DatabaseError, NonDeterminismError
+from dtpg.model.errors import NonDeterminismError
 from dtpg.model.exchange import (
     ClaimedTurn,
     Message,
@@ -19,7 +19,6 @@ from dtpg.model.exchange import (
 from dtpg.model.failures import decode_failure
 from dtpg.replay.execution import Execution, Identity
 from dtpg.replay.turns import take_turn
-from dtpg.store.errors import explain_refusal
 from dtpg.worker.attempts import Attempt
 from dtpg.worker.budget import SMALL_BYTES, Budget
 from dtpg.worker.cache import Cache
@@ -35,9 +34,6 @@ logger = logging.getLogger("dtpg.orchestration")
 
 _MOST_FOLDED_BYTES = limits.PAYLOAD_BYTES
 """A turn takes in all the results that were folded into it, and must fit one call."""
-
-
-ReadHistories = Callable[[Sequence[tuple[int, int, int]]], list[tuple[int, int, str | None]]]
 
 
 class Progress(Protocol):
@@ -180,9 +176,8 @@ class Instances(Generic[P]):
         self.with_mail: set[int] = set()
         """The keys of those whose mail was announced."""
         self.holds = Holds()
-        self._behind: list[Instance[P]] = []
-        self._lone_reads = 0
-        """After a refused read, this many histories are read one at a time."""
+        self.behind: list[Instance[P]] = []
+        """Those that need more of their history before they can run."""
         self._resting: OrderedDict[Instance[P], float] = OrderedDict()
         """Held with nothing to do, in the order in which their holds end."""
         self.cache: Cache[Instance[P]] = Cache(self.unload)
@@ -193,7 +188,7 @@ class Instances(Generic[P]):
             instance.is_unloaded = True
             self._unload(instance.execution)
 
-    def _weigh(self, instance: Instance[P]) -> None:
+    def weigh(self, instance: Instance[P]) -> None:
         if (size := instance.size + instance.mail_size) > SMALL_BYTES:
             self.large[instance] = size
 
@@ -216,8 +211,8 @@ class Instances(Generic[P]):
         instance.claim, instance.token, instance.is_busy = claim, token, True
         instance.read_to, instance.mail_size, instance.is_known_small = 0, 0, is_small
         self.held[claim.key] = instance
-        self._weigh(instance)
-        (self.runnable if instance.turns == claim.turns else self._behind).append(instance)
+        self.weigh(instance)
+        (self.runnable if instance.turns == claim.turns else self.behind).append(instance)
 
     def receive(self, message: Message) -> None:
         instance = self.held.get(message.key)
@@ -226,7 +221,7 @@ class Instances(Generic[P]):
             instance.read_to = message.id
             instance.mail.append(message)
             instance.mail_size += len(message.payload or "")
-            self._weigh(instance)
+            self.weigh(instance)
             if not instance.is_busy:
                 self._queue(instance)
 
@@ -278,60 +273,7 @@ class Instances(Generic[P]):
         return None
 
     def has_work(self) -> bool:
-        return bool(self.runnable or self._behind)
-
-    def read_on(self, read: ReadHistories) -> None:
-        """Read one reply's worth of the histories that are needed."""
-        if self.large:
-            self._give_back_unread()
-        for instance in self._behind:
-            if instance.is_dropped:
-                self.unload(instance)
-        waiting = self._behind = [found for found in self._behind if not found.is_dropped]
-        if not waiting:
-            return
-        count = 1 if self._lone_reads else len(waiting)
-        behind = {found.claim.key: found for found in waiting[:count]}
-        self._lone_reads = max(self._lone_reads - 1, 0)
-        try:
-            rows = read([(key, one.claim.execution, one.turns) for key, one in behind.items()])
-        except DatabaseError as error:
-            if count > 1:
-                self._lone_reads = count
-            else:
-                self.stall(waiting[0], explain_refusal("read its history", error))
-            return
-        for key, turn, text in rows:
-            instance = behind[key]
-            if turn == instance.turns < instance.claim.turns:
-                instance.turns += 1
-                instance.size += len(text or "")
-                if turn < 0:
-                    instance.execution.input = text
-                elif text is not None:
-                    instance.unreplayed.append(text)
-        self._behind = []
-        for instance in behind.values():
-            self._weigh(instance)
-            if instance.turns == instance.claim.turns:
-                self.runnable.append(instance)
-            elif rows:
-                self._behind.append(instance)
-            else:  # purged or replaced since it was claimed
-                self.give_back(instance)
-        self._behind += waiting[count:]
-
-    def _give_back_unread(self) -> None:
-        """With the budget used up, read on only in a history that is begun or known to be small.
-
-        A claim does not tell a history's size, but one for small items does.
-        """
-        behind = set(self._behind)
-        if self._budget.is_full_of([size for one, size in self.large.items() if one not in behind]):
-            for instance in self._behind:
-                is_begun = instance is self._behind[0] and instance in self.large
-                if not (instance.is_known_small or is_begun):
-                    self.give_back(instance)
+        return bool(self.runnable or self.behind)
 
     def turned(
         self,
@@ -361,7 +303,7 @@ class Instances(Generic[P]):
             sum(len(m.payload or "") for m in instance.mail) if instance.mail else 0
         )
         if instance.size > SMALL_BYTES:
-            self._weigh(instance)
+            self.weigh(instance)
             outcome.keep = outcome.keep and not self._budget.is_full_of(self.large.values())
         if (
             instance.size > limits.HISTORY_BYTES // 4
@@ -415,10 +357,10 @@ class Instances(Generic[P]):
         for instance in list(self.held.values()):
             self._drop(instance)
         self.cache.clear()
-        for instance in (*self.runnable, *self._behind):
+        for instance in (*self.runnable, *self.behind):
             self.unload(instance)
         self.runnable.clear()
-        self._behind = []
+        self.behind = []
 
     def _drop(self, instance: Instance[P]) -> None:
         del self.held[instance.claim.key]

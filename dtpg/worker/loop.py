@@ -39,6 +39,7 @@ from dtpg.worker.courier import Courier, Flight
 from dtpg.worker.entities import Entities
 from dtpg.worker.failure_log import log_unconfirmed_failure
 from dtpg.worker.hints import Hints
+from dtpg.worker.history_loader import HistoryLoader
 from dtpg.worker.instances import Instances
 from dtpg.worker.link import Link
 from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
@@ -78,6 +79,7 @@ class Loop:
         self._throttle = Throttle()
         self._refusals = Refusals(self._outbox, self._chores, self._throttle, self._stall)
         self._courier = Courier(link, self._outbox, self._refusals, self._settle)
+        self._history_loader = HistoryLoader(self._budget, self._courier.read_histories)
         self._has_called_apart = False
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
@@ -191,7 +193,7 @@ class Loop:
 
         hold_ends = instances.end_holds(now if admission.is_open else math.inf)
         if instances.has_work() and self._outbox.has_room_for_turns():
-            instances.read_on(courier.read_histories)
+            self._history_loader.load(instances)
             # Of many, half are left for while the server is busy with the other half.
             waiting, ready = len(instances.runnable), len(self._outbox)
             most = waiting if waiting + ready < _WORTH_SPLITTING else (waiting - ready + 1) // 2
