@@ -249,8 +249,8 @@ ChoreName = Literal["deadlines", "timers", "retention", "schedules", "sends"]
 
 class Chore(_Sent):
     name: ChoreName
-    share: int
-    """The most deadlines or timers to deal with."""
+    refusals: int
+    """How often it was refused of late. Each time makes the scheduler take on less."""
 
 
 class Batch(_Sent):

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from dtpg.model.errors import DatabaseError, DatabaseUnavailableError, DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
 from dtpg.store.errors import OutcomeUnknownError, is_contention
-from dtpg.worker.budget import SMALL_BYTES
 from dtpg.worker.link import Link
 from dtpg.worker.outbox import Entry, Notice, Outbox
-from dtpg.worker.refusals import MOST_LOSSES, Refusals
+from dtpg.worker.refusals import Refusals
 
 _QUIET_SECONDS = 10.0
 _HISTORY = -1
@@ -41,13 +40,12 @@ class Courier:
         """Until its reply has come. It may be a part of the flight."""
         self.rejoin_at: float | None = None
         self._quiet_until = self._sent_at = 0.0
-        self._losses_in_a_row = 0
 
     def batch_of(self, entries: list[Entry]) -> Batch:
         batch = Batch(quiet=time.monotonic() < self._quiet_until)
         for entry in entries:
             entry.add_to(batch)
-        batch.sweep &= not self._refusals.chores.are_apart
+        batch.sweep &= not self._refusals.is_sweep_split
         self._unanswered.update(entries)
         return batch
 
@@ -82,10 +80,9 @@ class Courier:
 
     def _receive(self, call: Flight) -> None:
         reply = self._link.receive()
-        self.last_call, self._losses_in_a_row = None, 0
+        self.last_call = None
         self._unanswered.difference_update(call.entries)
-        if self._refusals.losses:
-            self._refusals.forgive(e.subject() for e in call.entries if type(e) is not Notice)
+        self._refusals.answered(call.entries)
         self._settle(call, reply)
 
     def report_apart(self, entries: list[Entry]) -> bool:
@@ -122,7 +119,7 @@ class Courier:
         except DatabaseUnavailableError as error:
             refusals.count_loss(subject, error, time.monotonic() - began)
             raise
-        refusals.forgive([subject])
+        refusals.clear_losses([subject])
         return rows
 
     def lose_touch(self, error: DtpgError) -> None:
@@ -132,22 +129,8 @@ class Courier:
             # Notifications are only hints, so work goes on without them while they fail.
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
         if self.last_call is not None and isinstance(error, DatabaseUnavailableError):
-            self._blame(self.last_call, error)
+            self._refusals.of_lost_call(*self.last_call, error, time.monotonic() - self._sent_at)
         self.rejoin_at = time.monotonic() + self._link.outage.pause_after(error)
-
-    def _blame(self, call: Flight, error: DatabaseUnavailableError) -> None:
-        """A call can itself end its connection, as by `transaction_timeout` or a pooler's limit."""
-        took, refusals = time.monotonic() - self._sent_at, self._refusals
-        largest = max(call.entries, key=lambda entry: entry.size, default=None)
-        if largest is not None and largest.size > SMALL_BYTES:
-            refusals.count_loss(largest.subject(), error, took)
-            return
-        self._losses_in_a_row += 1
-        if self._losses_in_a_row >= MOST_LOSSES:
-            refusal = DatabaseError(str(error), "08000")
-            if call.batch.sweep:
-                refusals.of_sweep(call.batch.chore, refusal, took)
-            refusals.of_claims(call.batch, not call.entries, refusal, took)
 
     def take_back(self) -> list[Entry]:
         """Leave only activities' outcomes to report. Returns all the entries that there were."""

@@ -43,9 +43,8 @@ from dtpg.worker.history_loader import HistoryLoader
 from dtpg.worker.instances import Instances
 from dtpg.worker.link import Link
 from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
-from dtpg.worker.refusals import Refusals
+from dtpg.worker.refusals import Isolated, Refusals
 from dtpg.worker.registry import Hosted, Registry
-from dtpg.worker.throttle import Throttle
 from dtpg.worker.turns import Turns
 
 _LONGEST_WAIT = 60.0
@@ -76,11 +75,9 @@ class Loop:
             declared, self._hints, sorted({h.name for h in registry if h.is_transactional})
         )
         self._budget = Budget(link.settings.payload_budget_mib * 1024 * 1024)
-        self._throttle = Throttle()
-        self._refusals = Refusals(self._outbox, self._chores, self._throttle, self._stall)
+        self._refusals = Refusals(self._outbox, self._chores, self._stall)
         self._courier = Courier(link, self._outbox, self._refusals, self._settle)
         self._history_loader = HistoryLoader(self._budget, self._courier.read_histories)
-        self._has_called_apart = False
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
         self._is_abandoned = self._is_waiting = False
@@ -203,8 +200,10 @@ class Loop:
         is_sweep_due = now >= self._chores.due_at and admission.is_open
         may_claim = self._hints or admission.passed_over
         may_call = is_sweep_due or self._outbox or may_claim or instances.with_mail
-        if may_call and (self._call_apart(is_sweep_due, now) or self._call(is_sweep_due, now)):
-            return 0.0
+        if may_call:
+            isolated = self._refusals.next_isolated(is_sweep_due, self._hints, now)
+            if (isolated and self._call_isolated(isolated, now)) or self._call(is_sweep_due, now):
+                return 0.0
         if instances.runnable:  # too few for a share, beside entries that are put off
             self.turns.run_slice(self._turn_start(), _SLICE_SECONDS, len(instances.runnable))
             return 0.0
@@ -220,21 +219,15 @@ class Loop:
         )
         return min([_LONGEST_WAIT, *(moment - now for moment in moments if moment is not None)])
 
-    def _call_apart(self, is_sweep_due: bool, now: float) -> bool:
-        """After a refusal, every other call has only a chore or a claim that may be at fault."""
-        if self._has_called_apart and (self._outbox or self._hints):
-            self._has_called_apart = False
-        elif is_sweep_due and self._chores.are_apart and (chore := self._chores.next_apart(now)):
-            batch = self._courier.batch_of([])
-            batch.sweep, batch.chore = True, chore
+    def _call_isolated(self, isolated: Isolated, now: float) -> bool:
+        batch = self._courier.batch_of([])
+        if isolated != "claim":
+            batch.sweep, batch.chore = True, isolated
             self._courier.send([], batch)
-            self._has_called_apart = True
-        elif self._throttle.wants_lone_claim:
-            self._has_called_apart = self._send([], self._courier.batch_of([]), now)
-            self._throttle.wants_lone_claim = not self._has_called_apart
-        else:
-            self._has_called_apart = False
-        return self._has_called_apart
+        elif not self._send([], batch, now):
+            return False
+        self._refusals.sent_isolated(isolated)
+        return True
 
     def _call(self, is_sweep_due: bool, now: float) -> bool:
         entries = self._outbox.take()
@@ -243,7 +236,7 @@ class Loop:
         if self._refusals.losses:
             entries = self._refusals.without_suspects(entries)
         batch = self._courier.batch_of(entries)
-        batch.sweep |= is_sweep_due and not self._chores.are_apart
+        batch.sweep |= is_sweep_due and not self._refusals.is_sweep_split
         if self._instances.with_mail:
             batch.mail = self._instances.take_mail_keys()
         return self._send(entries, batch, now)
@@ -255,7 +248,7 @@ class Loop:
         is_empty_handed = not entries and self.is_empty_handed()
         room = self._budget.room(instances.large.values())
         self._admission.ask(batch, self._free(entries), room, unbegun, is_empty_handed, now)
-        self._throttle.apply(batch, now)
+        self._refusals.throttle.apply(batch, now)
         if not (entries or batch.wanted or batch.mail or batch.sweep):
             return False
         self._hints.asked(batch.wanted)
@@ -319,7 +312,7 @@ class Loop:
         self._hints.answered(batch.wanted, None if reply is None else reply.claims or [])
         if reply is None:
             if batch.sweep:
-                self._chores.swept(0, progressed=False)
+                self._refusals.swept(0, progressed=False)
             return
         now = time.monotonic()
         self._clock = (reply.now, now)
@@ -348,7 +341,7 @@ class Loop:
             self._budget.count_inputs(attempts)
             self.activities.start(attempts)
         if batch.sweep:
-            self._chores.swept(reply.due_in or 0, bool(reply.progressed))
+            self._refusals.swept(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (entries or not batch.sweep):
             self._chores.expect(reply.due_in)
         if reply.limited_for is not None:

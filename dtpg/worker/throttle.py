@@ -15,10 +15,12 @@ class Throttle:
     def __init__(self) -> None:
         self._most = _USUAL_ITEMS
         self._grows_at = 0.0
-        self.wants_lone_claim = False
-        """The next claim should go in a call of its own, so that a refusal can only be its own."""
         self._paused: dict[tuple[Kind, str, str], float] = {}
         self._pause = self._pause_ends = 0.0
+
+    @property
+    def is_down_to_one(self) -> bool:
+        return self._most == 1
 
     def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Head | None:
         """Returns the queue whose first item is at fault. It is left alone for `rest` seconds."""
@@ -29,7 +31,6 @@ class Throttle:
             return head
         self._most = max(self._most // _SHRINKING, 1)
         self._grows_at = now + _GROWING_SECONDS + rest
-        self.wants_lone_claim = self._most == 1
         return None
 
     def next_pause(self, rest: float, now: float) -> float:

@@ -16,9 +16,11 @@ end $$;
 -- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
 -- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
 create function dtpg.sweep(
-    p_only text default null, p_share integer default 1000, out heads dtpg.head[], out progressed boolean
+    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
 ) language plpgsql as $$
 declare
+    -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
+    v_share integer := ceil(1000 / 10 ^ least(p_refusals, 9));
     v_messages dtpg.message[] := '{}';
     v_due tid[] := '{}';
     v_step record;
@@ -39,10 +41,10 @@ begin
                      where key = d.key and execution = d.execution and task = d.task
                      for update skip locked) w
             where w.due_at <= dtpg.now()  -- again, now that nobody can change it
-            limit p_share);
+            limit v_share);
     end if;
     if coalesce(p_only = 'timers', true) then
-        v_messages := dtpg.fire_timers(p_share);
+        v_messages := dtpg.fire_timers(v_share);
     end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);

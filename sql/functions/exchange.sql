@@ -86,7 +86,7 @@ begin
             select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
     end if;
     if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,share}')::integer, 1000));
+        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,refusals}')::integer, 0));
         v_ready := v_ready || v_swept.heads;
         v_progressed := v_swept.progressed;
     end if;
