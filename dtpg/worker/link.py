@@ -16,6 +16,7 @@ from dtpg.settings import Settings
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.session import Session
+from dtpg.worker.log_limit import LogLimit
 
 logger = logging.getLogger("dtpg.worker")
 
@@ -28,20 +29,18 @@ class Outage:
     def __init__(self, subject: str) -> None:
         self._subject = subject
         self._pause = 0.0
-        self._logged_at: float | None = None
+        self._log_limit = LogLimit()
 
     def pause_after(self, error: DtpgError) -> float:
-        now = time.monotonic()
-        if self._logged_at is None or now > self._logged_at + 60:
-            self._logged_at = now
+        if self._log_limit.allows():
             logger.warning("%s will keep trying. %s", self._subject, error)
         pause, self._pause = self._pause, min(2 * self._pause or 0.05, 1.0)
         return pause * random.uniform(0.5, 1)
 
     def end(self) -> None:
-        if self._logged_at is not None:
+        if self._pause:
             logger.info("%s is connected", self._subject)
-        self._pause, self._logged_at = 0.0, None
+        self._pause, self._log_limit = 0.0, LogLimit()
 
 
 class Link:

@@ -20,10 +20,11 @@ from dtpg.model.leases import Beat, BeatReply, Lease, Sighting
 from dtpg.settings import Settings
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
-from dtpg.store.renewing import REPEAT_WARNING_SECONDS, WARN_SECONDS
+from dtpg.store.renewing import WARN_SECONDS
 from dtpg.store.session import Session
 from dtpg.worker.activities import Activities
 from dtpg.worker.link import Link, Outage
+from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.unhosted import UnhostedWork
 
 logger = logging.getLogger("dtpg.worker")
@@ -68,7 +69,7 @@ class Pulse:
         self._timeout = _BEAT_TIMEOUT
         self._failed_at: float | None = None
         self._has_warned = self._is_listening = self._has_timed_out = False
-        self._warn_of_busy_at = 0.0
+        self._busy_log_limit = LogLimit()
         self._unhosted = UnhostedWork()
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
@@ -207,8 +208,7 @@ class Pulse:
         beat.running = [attempt.report() for attempt in running.values()]
         reply = scheduler.heartbeat(session, lease, beat)
         self._link.on_upkeep(self._link.lease)
-        if reply.busy_for >= WARN_SECONDS and began >= self._warn_of_busy_at:
-            self._warn_of_busy_at = began + REPEAT_WARNING_SECONDS
+        if reply.busy_for >= WARN_SECONDS and self._busy_log_limit.allows():
             logger.warning(
                 'Worker "%s" was too busy for its heartbeat for %.0f s, and kept its lease. Code '
                 "that holds the GIL delays all else in its process: run it in a process pool, or "

@@ -1,7 +1,6 @@
 """What becomes of work that the database keeps refusing: it is shown, and the rest goes on."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
@@ -12,6 +11,7 @@ from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
 from dtpg.worker.budget import SMALL_BYTES
 from dtpg.worker.chores import Chores
 from dtpg.worker.hints import Hints
+from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, RefusalNote, Subject, TurnEntry
 from dtpg.worker.throttle import Throttle
 
@@ -24,7 +24,6 @@ _REST_FACTOR = 4
 """A refused call keeps the connection from other work, so it rests this many times as long."""
 _LOCKED_SECONDS = 10.0
 _CALM_SECONDS = 60.0
-_REMINDER_SECONDS = 60.0
 
 
 class Loss(NamedTuple):
@@ -58,7 +57,7 @@ class Refusals:
         self._wants_isolated_claim = self._was_last_call_isolated = False
         self._losses_in_a_row = 0
         self.losses: dict[Subject, Loss] = {}
-        self._logged_at: dict[str, float] = {}
+        self._log_limit = LogLimit()
 
     def next_isolated(self, is_sweep_due: bool, hints: Hints, now: float) -> Isolated | None:
         """None calls for an ordinary batch. While other work waits, the two take turns."""
@@ -217,9 +216,5 @@ class Refusals:
         self.losses[subject] = loss
 
     def _log(self, message: str) -> None:
-        now = time.monotonic()
-        if now > self._logged_at.get(message, -math.inf) + _REMINDER_SECONDS:
-            if len(self._logged_at) >= _MOST_REMEMBERED:
-                self._logged_at.clear()
-            self._logged_at[message] = now
+        if self._log_limit.allows(message):
             logger.error("%s", message)

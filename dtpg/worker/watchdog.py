@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 
 from dtpg.replay.execution import Identity
+from dtpg.worker.log_limit import LogLimit
 
 logger = logging.getLogger("dtpg.orchestration")
 
@@ -14,7 +15,6 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _TAKEOVER_SECONDS = 0.2
-_REMINDER_SECONDS = 60.0
 
 
 class Watchdog:
@@ -29,8 +29,9 @@ class Watchdog:
         self._warning, self._warn_after = warning, warn_after
         self._lock = threading.Lock()
         self._current: tuple[Identity, float] | None = None
-        self.overrunning: dict[tuple[Identity, float], float] = {}
-        """The calls that have kept a thread, and when each is next named in the log."""
+        self.overrunning: set[tuple[Identity, float]] = set()
+        """The calls that have kept a thread."""
+        self._log_limit = LogLimit()
 
     def run(
         self, identity: Identity, now: float, code: Callable[[*Arguments], T], *given: *Arguments
@@ -42,7 +43,7 @@ class Watchdog:
             if self._current is call:
                 self._current = None
                 return result, False
-            self.overrunning.pop(call, None)
+            self.overrunning.discard(call)
             return result, True
 
     def depose_if_stuck(self) -> bool:
@@ -50,10 +51,13 @@ class Watchdog:
         now, is_stuck = time.monotonic(), False
         with self._lock:
             if (call := self._current) is not None and now > call[1] + _TAKEOVER_SECONDS:
-                self.overrunning[call] = call[1] + self._warn_after
+                self.overrunning.add(call)
                 self._current, is_stuck = None, True
-            overdue = [found for found, at in self.overrunning.items() if at < now]
-            self.overrunning |= dict.fromkeys(overdue, now + _REMINDER_SECONDS)
+            overdue = [
+                found
+                for found in self.overrunning
+                if now > found[1] + self._warn_after and self._log_limit.allows(found)
+            ]
         for identity, began in overdue:
             logger.warning(self._warning, identity.name, identity.instance_id, now - began)
         return is_stuck

@@ -130,7 +130,9 @@ begin
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    perform dtpg.wake_for_waiting_signals(v_lease) where v_lease.operations <> '{}';
+    if v_lease.operations <> '{}' and exists (select from dtpg.undelivered where awaits_operation) then
+        perform dtpg.wake_for_waiting_signals(v_lease);
+    end if;
 
     return json_build_object(
         'due_in', dtpg.next_chore_in(),
