@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
-from dtpg.store.deadlines import patient_time
+from dtpg.store.deadlines import responsive_time
 from dtpg.store.errors import SCHEMA_VERSION, is_contention
 from dtpg.store.scheduler import as_json
 from dtpg.store.watcher import Watch
@@ -78,13 +78,13 @@ class Retries:
     def __init__(self, timeout: float, patience: float | None) -> None:
         self._timeout, self._patience = timeout, patience
         self._seconds = timeout if patience is None else patience
-        self._deadline = patient_time() + self._seconds
+        self._deadline = responsive_time() + self._seconds
         self._pause = 0.0
         self._allowance, self._tried_at = timeout / 6, math.inf
 
     def seconds_for_a_try(self) -> float:
         """A sixth of the time at first, so that a half-open connection leaves time for another."""
-        now = patient_time()
+        now = responsive_time()
         if now - self._tried_at >= self._allowance:
             self._allowance = min(2 * self._allowance, self._timeout)
         self._tried_at = now
@@ -95,7 +95,7 @@ class Retries:
         """Return how long to wait before the next try, or raise the error."""
         if not (isinstance(error, DatabaseUnavailableError) or is_contention(error)):
             raise error
-        left = self._deadline - patient_time()
+        left = self._deadline - responsive_time()
         if left <= 0:
             raise DatabaseUnavailableError(
                 f"{error} (Gave up after {round(self._seconds, 1):g} s.)"

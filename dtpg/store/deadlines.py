@@ -39,7 +39,7 @@ def _is_readable(connection: psycopg.BaseConnection[Any]) -> bool:
     return False
 
 
-class _Watchdog:
+class _DeadlineClock:
     """Keeps the clock and enforces the deadlines, on a thread that runs while they are used."""
 
     def __init__(self) -> None:
@@ -93,19 +93,19 @@ class _Watchdog:
                         deadline.expire()
 
 
-_watchdog = _Watchdog()
-forks.reset_in_children(_watchdog, _Watchdog.reset)
+_clock = _DeadlineClock()
+forks.reset_in_children(_clock, _DeadlineClock.reset)
 
 
-def patient_time() -> float:
+def responsive_time() -> float:
     """Like `time.monotonic`, less the time that this process's threads were kept waiting."""
-    with _watchdog.lock:
-        return _watchdog.now()
+    with _clock.lock:
+        return _clock.now()
 
 
 def slowdown() -> float:
-    """How many times longer than usual to wait, for a timeout that cannot go by `patient_time`."""
-    return max(statistics.median_low(_watchdog.delays.copy()) / _PUNCTUAL, 1.0)
+    """How many times longer than usual to wait, for a timeout not set by `responsive_time`."""
+    return max(statistics.median_low(_clock.delays.copy()) / _PUNCTUAL, 1.0)
 
 
 class Deadline:
@@ -118,12 +118,12 @@ class Deadline:
         self.has_expired = False
 
     def __enter__(self) -> None:
-        with _watchdog.lock:
-            _watchdog.watched[self] = _watchdog.now() + self.seconds
+        with _clock.lock:
+            _clock.watched[self] = _clock.now() + self.seconds
 
     def __exit__(self, *_: object) -> None:
-        with _watchdog.lock:
-            _watchdog.watched.pop(self, None)  # a forked child has forgotten it
+        with _clock.lock:
+            _clock.watched.pop(self, None)  # a forked child has forgotten it
 
     def is_held_up(self) -> bool:
         """Whether the server has answered, and a blocked event loop has yet to read it."""

@@ -181,9 +181,8 @@ class Transactions:
     def _committing(
         self, connection: GuardedConnection, worker_id: int, report: Report
     ) -> Iterator[sql.Composed]:
-        if (
-            connection.refusal is not None
-        ):  # the code caught it, but meant to undo or keep something
+        # The code caught the refusal, but meant to undo or keep something.
+        if connection.refusal is not None:
             raise connection.refusal
         if connection.closed and not connection.broken:
             raise misuse("close its connection")

@@ -6,15 +6,20 @@ Nothing here imports Django before the application has.
 
 import asyncio
 import contextlib
+import functools
 import logging
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TypeVar, TypeVarTuple
+from contextvars import ContextVar
+from typing import Any, TypeVar, TypeVarTuple
 
 logger = logging.getLogger("dtpg.worker")
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+
+_opened: ContextVar[set[str]] = ContextVar("opened")
+"""The databases to which the running async work has connected."""
 
 
 def is_in_use() -> bool:
@@ -35,15 +40,30 @@ def call(code: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
 
 async def call_async(work: Awaitable[None]) -> None:
     """Give the work's `sync_to_async` calls a thread of their own, as an async view has."""
-    from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
+    from asgiref.sync import ThreadSensitiveContext, sync_to_async
 
-    async with ThreadSensitiveContext() as context:
+    _watch_for_connections()
+    _opened.set(opened := set[str]())
+    async with ThreadSensitiveContext():
         try:
             await work
         finally:
-            if context in SyncToAsync.context_to_thread_executor:  # else it has made no thread
+            if opened:  # else closing would start a thread for nothing
                 with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
                     await sync_to_async(close_all)()
+
+
+@functools.cache
+def _watch_for_connections() -> None:
+    from django.db.backends.signals import connection_created  # type: ignore[import-untyped]
+
+    connection_created.connect(_note_connection)
+
+
+def _note_connection(connection: Any, **_: object) -> None:
+    """Runs in the thread that connected, to which `sync_to_async` has copied the context."""
+    if (opened := _opened.get(None)) is not None:
+        opened.add(connection.alias)
 
 
 def close_all() -> None:

@@ -63,9 +63,9 @@ class Link:
         self._has_opening_failed = False
         self._lease: Lease | None = None
         self.answered_at = 0.0
-        self.on_upkeep: Callable[[Lease], object] = lambda _: None
+        self.on_renewal_attempt: Callable[[Lease], object] = lambda _: None
         """Called when the worker has made its lease, renewed it, or been unable to."""
-        self.errand: Callable[[Session], object] | None = None
+        self.pending_call: Callable[[Session], object] | None = None
         """A call that another thread wants made on this connection, between two exchanges."""
 
     def takes_any_version(self, kind: Kind, name: str) -> bool:
@@ -109,12 +109,12 @@ class Link:
         self._lease = scheduler.register(self.session, registration)
         # For the lease after this one.
         registration.succeeds, registration.request_id = registration.request_id, str(uuid.uuid4())
-        self.on_upkeep(self._lease)
+        self.on_renewal_attempt(self._lease)
 
-    def run_errand(self) -> None:
-        errand, self.errand = self.errand, None
-        if errand is not None:
-            errand(self.session)
+    def run_pending_call(self) -> None:
+        call, self.pending_call = self.pending_call, None
+        if call is not None:
+            call(self.session)
             self.answered_at = time.monotonic()
 
     def send(self, batch: Batch) -> None:

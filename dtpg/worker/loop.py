@@ -183,8 +183,8 @@ class Loop:
             courier.rejoin([attempt.report() for attempt in self.activities.held])
         elif not self._link.is_connected:
             return 0.0 if self._is_done() else (courier.rejoin_at or 0) - now
-        if self._link.errand is not None:
-            self._link.run_errand()
+        if self._link.pending_call is not None:
+            self._link.run_pending_call()
         if (put_off := self._outbox.next_due()) is not None and put_off <= now:
             courier.report_apart([self._outbox.take_put_off()])
 

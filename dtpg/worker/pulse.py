@@ -110,7 +110,7 @@ class Pulse:
     def _failed(self, error: DtpgError, *, is_by_listen_url: bool) -> None:
         self.error = error
         self._failed_at = self._failed_at or time.monotonic()
-        self._link.on_upkeep(self._link.lease)  # a renewer would fare no better
+        self._link.on_renewal_attempt(self._link.lease)  # a renewer would fare no better
         if isinstance(error, LeaseLostError):
             self._failed_at = None
             self._listener.heard_of_lost_lease()
@@ -123,7 +123,7 @@ class Pulse:
         """Beat on the exchange connection, which may work though a new one is refused."""
         self._is_listening = False
         self._listener.heard_of_listening(False)
-        self._link.errand = self._beat_on_borrowed
+        self._link.pending_call = self._beat_on_borrowed
         self._listener.wake()
 
     def _beat_on_borrowed(self, session: Session) -> None:
@@ -132,7 +132,7 @@ class Pulse:
         self._borrowed = session
 
     def _serve(self, session: Session, lease: Lease, until: float) -> None:
-        self._link.errand = None
+        self._link.pending_call = None
         # Listening begins before the first look, so that nothing falls between the two.
         self._is_listening = self._start_listening(session, lease)
         self._listener.heard_of_listening(self._is_listening)
@@ -207,7 +207,7 @@ class Pulse:
         beat.polling, beat.survey = not self._is_listening, look and self._unhosted.is_due(began)
         beat.running = [attempt.report() for attempt in running.values()]
         reply = scheduler.heartbeat(session, lease, beat)
-        self._link.on_upkeep(self._link.lease)
+        self._link.on_renewal_attempt(self._link.lease)
         if reply.busy_for >= WARN_SECONDS and self._busy_log_limit.allows():
             logger.warning(
                 'Worker "%s" was too busy for its heartbeat for %.0f s, and kept its lease. Code '

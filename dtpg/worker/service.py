@@ -125,7 +125,7 @@ class Service:
         renewer = Renewer(settings.conninfo, blueprint.name)
         cleanup.callback(renewer.close)
         renewer.keep_running()
-        link.on_upkeep = renewer.postpone
+        link.on_renewal_attempt = renewer.postpone
         if not self._keep_trying(link.register):
             return
         cleanup.callback(link.leave)

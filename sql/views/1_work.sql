@@ -11,6 +11,7 @@ union all
 select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), false
 from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
+-- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
 where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
 union all
 select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
