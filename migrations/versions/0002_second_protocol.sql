@@ -873,9 +873,11 @@ end $$;
 -- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
 -- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
 create or replace function dtpg.sweep(
-    p_only text default null, p_share integer default 1000, out heads dtpg.head[], out progressed boolean
+    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
 ) language plpgsql as $$
 declare
+    -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
+    v_share integer := ceil(1000 / 10 ^ least(p_refusals, 9));
     v_messages dtpg.message[] := '{}';
     v_due tid[] := '{}';
     v_step record;
@@ -896,10 +898,10 @@ begin
                      where key = d.key and execution = d.execution and task = d.task
                      for update skip locked) w
             where w.due_at <= dtpg.now()  -- again, now that nobody can change it
-            limit p_share);
+            limit v_share);
     end if;
     if coalesce(p_only = 'timers', true) then
-        v_messages := dtpg.fire_timers(p_share);
+        v_messages := dtpg.fire_timers(v_share);
     end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);
@@ -2018,7 +2020,7 @@ begin
             select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
     end if;
     if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,share}')::integer, 1000));
+        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,refusals}')::integer, 0));
         v_ready := v_ready || v_swept.heads;
         v_progressed := v_swept.progressed;
     end if;
@@ -2241,7 +2243,9 @@ begin
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    perform dtpg.wake_for_waiting_signals(v_lease) where v_lease.operations <> '{}';
+    if v_lease.operations <> '{}' and exists (select from dtpg.undelivered where awaits_operation) then
+        perform dtpg.wake_for_waiting_signals(v_lease);
+    end if;
 
     return json_build_object(
         'due_in', dtpg.next_chore_in(),
@@ -5090,6 +5094,7 @@ union all
 select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), false
 from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
+-- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
 where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
 union all
 select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false

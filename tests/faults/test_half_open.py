@@ -75,6 +75,6 @@ def test_a_wait_replaces_its_connections_and_sees_the_ending_of_the_gap(
 
 
 def test_a_wait_gives_up_on_a_server_that_has_vanished(proxy, wait_for_pending):
-    waiting = wait_for_pending(timeout=1)
+    waiting = wait_for_pending(timeout=3)  # the server must vanish before this runs out
     proxy.swallow()
-    assert isinstance(waiting.exception(30), dtpg.DatabaseUnavailableError | TimeoutError)
+    assert isinstance(waiting.exception(30), dtpg.DatabaseUnavailableError)

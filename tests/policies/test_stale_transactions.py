@@ -150,11 +150,11 @@ def test_only_the_stale_transaction_is_ended(hub, direct, direct_url, empty_url)
     worker.exchange(releases=[claims[0]])
     with connect(direct_url) as bystander, bystander.transaction():
         bystander.execute("select pg_advisory_xact_lock(1, 2), pg_advisory_xact_lock(3)")
-        before = hub.value("select array_agg(pid) from pg_stat_activity where usename is not null")
         [(pid,)] = stale.execute("select pg_backend_pid()")
+        assert pid in marked(hub)
         assert hub.rows("select dtpg.lock_stale_transactions()") == [(pid,)]
         assert end_stale_transactions(worker.session) == set()
-        eventually(lambda: pid in before and pid not in marked(hub))
+        eventually(lambda: pid not in marked(hub))
         for connection in (live, of_another_hub, bystander):
             assert connection.execute("select 1").fetchone() == (1,)
     with pytest.raises(psycopg.OperationalError):

@@ -10,7 +10,7 @@ from packaging.version import Version
 import dtpg
 from dtpg.store.connect import connect
 from dtpg.store.migrate import migrate
-from tests.support import ROOT
+from tests.support import ROOT, unavailable
 from tests.support.fleet import Fleet
 from tests.support.hub import Hub
 from tests.support.programs import eventually, run
@@ -50,7 +50,9 @@ def former(tmp_path):
         pytest.skip("0.1 does not run on this pydantic")
     archive = tmp_path / "former.zip"
     if run("git", "-C", ROOT, "archive", "--output", archive, RELEASE, "dtpg").returncode:
-        pytest.skip("this checkout lacks the history of 0.1")
+        if run("git", "-C", ROOT, "rev-parse", "--is-shallow-repository").stdout.strip() == "true":
+            pytest.skip("a shallow clone lacks the history of 0.1")
+        unavailable(f"this checkout lacks commit {RELEASE}, the release of 0.1")
     shutil.unpack_archive(archive, tmp_path / "former")
     return {"PYTHONPATH": str(tmp_path / "former")}
 
