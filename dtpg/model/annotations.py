@@ -1,7 +1,9 @@
 """Reads annotations, and marks the classes in them that pydantic would refuse or misread."""
 
 import dataclasses
+import functools
 import inspect
+import sys
 import types
 import typing
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
@@ -10,6 +12,16 @@ import msgspec
 from pydantic_core import core_schema
 
 from dtpg.model import records
+
+if sys.version_info >= (3, 14):
+    import annotationlib
+
+    # An annotation may name what is imported only for type checkers.
+    signature = functools.partial(
+        inspect.signature, annotation_format=annotationlib.Format.FORWARDREF
+    )
+else:
+    signature = inspect.signature
 
 MARK = "dtpg_annotation"
 _BUILTINS = (list, dict, set, frozenset, tuple, str, int, float, bytes)

@@ -12,7 +12,7 @@ from dtpg.model import decoding, encoding, records
 from dtpg.model.differences import Comparison
 from dtpg.model.errors import PayloadError
 from dtpg.model.schemas import Reader
-from dtpg.model.survey import Findings
+from dtpg.model.survey import Survey
 
 _SPECIAL = (deque, defaultdict, OrderedDict)
 _undecodable: dict[int, Any] = {}
@@ -39,7 +39,7 @@ def check_arrival(
     payload: str,
     what: str,
     typed: decoding.Typed,
-    found: Findings,
+    found: Survey,
     *,
     is_state: bool = False,
 ) -> None:
@@ -48,21 +48,21 @@ def check_arrival(
     must_compare = _has_hidden_risk(reader, found) or (is_state and found.has_other_keys)
     if must_compare or _may_change(reader, found):
         got, choices = typed.decode_noting_choices(payload, what)
-        if choices.tie is not None and not is_state:
+        if choices.tie is not None:
             typed.decode(payload, what)
-        if must_compare or choices.others or not _are_equal(value, got, found):
+        if must_compare or choices.others or not _is_surely_equal(value, got, found):
             _compare(value, got, what, Comparison(choices.others))
     elif is_state:
         typed.decode(payload, what)
 
 
-def check_plain_state(value: object, payload: str, what: str, found: Findings) -> None:
+def check_plain_state(value: object, payload: str, what: str, found: Survey) -> None:
     """Raise unless a state that is read without a type is found again under its own keys."""
     if found.has_other_keys:
         _compare(value, decoding.decode(payload, what), what, Comparison({}))
 
 
-def check_records(value: object, what: str, found: Findings, unset: encoding.Unset) -> None:
+def check_records(value: object, what: str, found: Survey, unset: encoding.Unset) -> None:
     """With no annotation at hand, check each outermost record against its own class."""
     suspects: dict[type, list[Any]] = {}
     for kind in found.kinds:
@@ -83,7 +83,7 @@ def check_records(value: object, what: str, found: Findings, unset: encoding.Uns
         if (
             choices.others
             or _has_hidden_risk(typed.reader, found)
-            or not _are_equal(sent, got, found)
+            or not _is_surely_equal(sent, got, found)
         ):
             comparison = Comparison(choices.others)
             for one, arrived in zip(sent, got, strict=True):
@@ -108,7 +108,7 @@ def _gather(values: Iterable[Any], suspects: dict[type, list[Any]]) -> None:
             _gather([part for _, part in parts], suspects)
 
 
-def _may_change(reader: Reader, found: Findings) -> bool:
+def _may_change(reader: Reader, found: Survey) -> bool:
     if reader.runs_own_code or reader.has_alike_members:
         return True
     if not reader.classes:
@@ -121,7 +121,7 @@ def _base_classes(kind: type) -> tuple[type, ...]:
     return kind.__mro__[1:]
 
 
-def _has_hidden_risk(reader: Reader, found: Findings) -> bool:
+def _has_hidden_risk(reader: Reader, found: Survey) -> bool:
     """Whether the value could change in a way that `==` may not show."""
     return (
         (found.has_other_keys and reader.has_any)
@@ -130,7 +130,7 @@ def _has_hidden_risk(reader: Reader, found: Findings) -> bool:
     )
 
 
-def _are_equal(sent: object, got: object, found: Findings) -> bool:
+def _is_surely_equal(sent: object, got: object, found: Survey) -> bool:
     if any(map(records.has_own_equality, found.kinds)):
         return False
     try:

@@ -35,7 +35,7 @@ def decode(payload: str | None, what: str) -> Any:
 
 
 def decode_accepted(decode_with: Decoder, payload: str | None, what: str) -> Any:
-    """Decode a history's or an entity's payload. If it fits two members, the first one has it."""
+    """Decode a payload that was accepted before. If it fits two members, the first one has it."""
     try:
         return decode_with(payload, what)
     except _AmbiguousError as error:

@@ -14,7 +14,14 @@ import pydantic_core
 from pydantic_core import CoreConfig, SchemaSerializer, core_schema
 
 from dtpg.model import records
-from dtpg.model.standins import Schema, is_base_model, is_pydantic_class, stand_in, with_parts
+from dtpg.model.standins import (
+    CLASSES,
+    Schema,
+    is_base_model,
+    is_pydantic_class,
+    stand_in,
+    with_parts,
+)
 
 CONFIG = CoreConfig(val_json_bytes="base64", ser_json_bytes="base64", ser_json_inf_nan="constants")
 FAILURES = (TypeError, ValueError, OverflowError, RecursionError)
@@ -116,12 +123,12 @@ def _model_writer(model: Any, unset: Unset) -> Callable[[Any], bytes] | None:
         if is_base_model(schema):  # pydantic would write an empty object
             return dict(core_schema.any_schema(ref=schema.get("ref")))
         kind = schema.get("type")
-        if kind in ("model", "dataclass", "typed-dict"):
+        if kind in CLASSES:
             by_alias = schema.get("config", {}).get("serialize_by_alias", False)
         copy = with_parts(schema, partial(configured, by_alias=by_alias))
         if not by_alias:
             copy.pop("serialization_alias", None)
-        if kind in ("model", "dataclass", "typed-dict"):
+        if kind in CLASSES:
             copy["config"] = {**schema.get("config", {}), **CONFIG}
         if is_pydantic_class(schema):
             copy["cls"] = stand_in(schema["cls"])
@@ -174,13 +181,13 @@ def _unset_finder(model: Any, unset: Unset) -> Callable[[Any], set[str]] | None:
         held = value.__dict__
         for name in found:
             if held.get(name) is not defaults[name]:  # it may have been changed in place
-                return {name for name in found if _is_same(held.get(name), defaults[name])}
+                return {name for name in found if _is_default(held.get(name), defaults[name])}
         return found
 
     return find_unset
 
 
-def _is_same(value: object, default: object) -> bool:
+def _is_default(value: object, default: object) -> bool:
     return type(value) is type(default) and (value == default) is True
 
 

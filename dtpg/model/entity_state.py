@@ -25,13 +25,16 @@ class EntityState:
         value, unknown = default, None
         decode = payloads.decoder(annotation)
         if self.payload is not None:
-            value = payloads.decode_accepted(decode, self.payload, _WHAT)
+            value = decode(self.payload, _WHAT)
             if decode is not payloads.decode and "{" in self.payload:
                 unknown = _unknown_fields(value, self.payload)
         self._readings.append(_Reading(Any if decode is payloads.decode else annotation, unknown))
         return value
 
     def set(self, value: object) -> None:
+        if value is None:
+            for earlier in self._readings:
+                earlier.unknown = None
         reading = None if value is None else self._reading_of(value)
         if reading is None:
             self.payload = payloads.encode(value, _WHAT)
@@ -79,7 +82,7 @@ def _completed(value: object, payload: str, unknown: UnknownFields, annotation: 
 
 def _read_alike(decode: payloads.Decoder, payload: str, whole: str) -> bool:
     try:
-        values = [payloads.decode_accepted(decode, text, _WHAT) for text in (payload, whole)]
+        values = [decode(text, _WHAT) for text in (payload, whole)]
     except PayloadError:
         return False
     one, other = (encoding.write(encoding.rewritten(value)) for value in values)

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from dtpg.model import payloads, registrations
+from dtpg.model.annotations import signature
 from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.limits import checked_name, optional_seconds
 from dtpg.model.registrations import Target
@@ -127,7 +128,7 @@ def _is_mutable_data(value: object) -> bool:
 
 
 def _parameter(fn: Callable[..., object], position: int) -> inspect.Parameter:
-    parameters = list(inspect.signature(fn).parameters.values())
+    parameters = list(signature(fn).parameters.values())
     if position < len(parameters):
         return parameters[position]
     return inspect.Parameter("input", inspect.Parameter.POSITIONAL_ONLY)
@@ -172,7 +173,7 @@ def result_decoder(fn: Callable[..., object]) -> payloads.Decoder:
 
 
 def _returned(fn: Callable[..., object]) -> Any:
-    annotation = _resolved(fn, inspect.signature(fn).return_annotation)
+    annotation = _resolved(fn, signature(fn).return_annotation)
     match typing.get_origin(annotation), typing.get_args(annotation):
         case (collections.abc.Generator | collections.abc.Coroutine, (_, _, returned)):
             return returned

@@ -8,7 +8,7 @@ from dtpg.model import checks, encoding, limits, records
 from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
 from dtpg.model.encoding import Unset
 from dtpg.model.errors import LimitExceededError, PayloadError
-from dtpg.model.survey import Findings, UnfitError, survey
+from dtpg.model.survey import Survey, UnfitError, survey
 
 __all__ = [
     "NO_INPUT",
@@ -25,7 +25,7 @@ __all__ = [
 _ADVICE = " Pass a reference to it instead."
 _MASK = "**********"
 """As pydantic writes a secret."""
-_NOTHING = Findings()
+_NOTHING = Survey()
 _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
 _Role = Literal["input", "state", "other"]
@@ -97,12 +97,12 @@ def _encode(value: object, what: str, annotation: Any, role: _Role) -> str:
             return payload
 
 
-def _surveyed(value: object, what: str) -> Findings:
+def _surveyed(value: object, what: str) -> Survey:
     try:
         found = survey(value)
     except (UnfitError, RecursionError):
         _inspect(value, what, "", 0, try_leaves=False)
-        return Findings()
+        return Survey()
     if found.size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
         raise LimitExceededError(
             f"The {what} is over {found.size} bytes long, and the limit is "
@@ -111,7 +111,7 @@ def _surveyed(value: object, what: str) -> Findings:
     return found
 
 
-def _written(value: object, what: str, found: Findings, unset: Unset) -> str:
+def _written(value: object, what: str, found: Survey, unset: Unset) -> str:
     try:
         data = encoding.write(encoding.rewritten(value) if found.needs_rewriting else value, unset)
     except encoding.FAILURES as error:

@@ -53,7 +53,9 @@ def targets_of(kind: str | None, code: object) -> set[Target]:
     """Return what the code is registered as. A method of a class stands for any object."""
     function, owner = _identity(code)
     owners = _targets.get(function, {})
-    found = owners.get(owner) or (() if owner else set().union(*list(owners.values())))
+    found = owners.get(owner, set())
+    if not found and not inspect.ismethod(code):
+        found = found.union(*list(owners.values()))
     return {target for its_kind, target in found if kind is None or its_kind == kind}
 
 

@@ -12,10 +12,16 @@ from pydantic_core import CoreConfig, SchemaValidator, ValidationError, core_sch
 
 from dtpg.model import annotations, encoding, records, unions
 from dtpg.model.errors import PayloadError
-from dtpg.model.standins import Schema, is_base_model, is_pydantic_class, stand_in, with_parts
+from dtpg.model.standins import (
+    CLASSES,
+    Schema,
+    is_base_model,
+    is_pydantic_class,
+    stand_in,
+    with_parts,
+)
 
 _STRICT = CoreConfig(**encoding.CONFIG, strict=True)
-_CLASSES = ("model", "dataclass", "typed-dict")
 _MAPPINGS = ("dict", "ordered-dict", "counter")
 _PLAIN_KEYS = ("any", "str", "int", "float", "uuid", "date", "datetime", "bytes", "decimal")
 _OWN_CODE = ("post_init", "custom_init", "serialization_exclude", "serialization_exclude_if")
@@ -84,14 +90,14 @@ class Reader:
         if is_pydantic_class(schema):
             # It keeps its own strictness, which its validators were written for.
             config = {**schema.get("config", {}), **encoding.CONFIG}
-        elif kind in _CLASSES:
+        elif kind in CLASSES:
             inherited = {"strict": True} if config.get("strict") else {}
             config = {**schema.get("config", {}), **encoding.CONFIG, **inherited}  # type: ignore[typeddict-item]
         unwritten = {
             key: part for key, part in schema.items() if key not in ("serialization", "ref")
         }
         copy = with_parts(unwritten, lambda part: self._convert(part, config))
-        if kind in _CLASSES:
+        if kind in CLASSES:
             copy["config"] = {**config, "validate_by_alias": True, "loc_by_alias": False}
         if is_pydantic_class(schema) and self._changes > changes:  # or else its own is quicker
             copy["cls"] = stand_in(schema["cls"])

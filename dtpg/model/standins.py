@@ -6,6 +6,8 @@ from typing import Any
 
 Schema = dict[str, Any]
 
+CLASSES = ("model", "dataclass", "typed-dict")
+"""The kinds of schema that have a config of their own."""
 _NOT_SCHEMAS = frozenset({"default", "expected", "members", "metadata", "config"})
 _NAMED = frozenset({"fields", "choices"})
 """These may map names or tags to schemas, and a field may well be called `type` or `default`."""

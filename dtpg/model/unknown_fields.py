@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 
 from dtpg.model import encoding, records
+from dtpg.model.errors import PayloadError
+from dtpg.model.likeness import Likeness, likeness, names_in
 
 
 @dataclass(eq=False)
@@ -20,11 +22,14 @@ class _Read:
     unknown: dict[str, Any] = field(default_factory=dict)
     parts: dict[object, "_Read"] = field(default_factory=dict)
 
+    def unknown_names(self) -> set[str]:
+        return set(self.unknown).union(*(part.unknown_names() for part in self.parts.values()))
+
 
 class UnknownFields:
     """They follow their object wherever the code moves it, and go when the code drops it.
 
-    A new object of the same class in its place, such as `dataclasses.replace` makes, gets them too.
+    A changed copy of it, such as `dataclasses.replace` makes, gets them too.
     """
 
     def __init__(self, value: object, stored: str) -> None:
@@ -57,21 +62,18 @@ class UnknownFields:
     def added_to(self, value: object, payload: str, names: set[str]) -> str:
         """Return the payload of a value with those unknown fields of its parts."""
         data = msgspec.json.decode(payload)
-        self._add(value, data, self._root, set(_ids(value, data)), names)
+        root = self._root if _is_of_class(value, self._root) else None
+        self._add(value, data, root, set(_ids(value, data)), names)
         return encoding.write(data).decode()
 
     def _add(
         self, value: Any, data: Any, replaced: _Read | None, present: set[int], names: set[str]
     ) -> None:
-        read = self._by_id.get(id(value))
-        if read is None and replaced is not None and _succeeds(value, data, replaced, present):
-            read = replaced
-        parts = list(_beside(value, data))
-        before = {} if read is None else read.parts
-        if read is not None and isinstance(data, list):
-            new = [at for at, part in parts if id(part) not in self._by_id]
-            before = _predecessors(data, new, read, present)
-        for key, part in parts:
+        read = self._by_id.get(id(value), replaced)
+        parts = dict(_beside(value, data))
+        new = {key: part for key, part in parts.items() if id(part) not in self._by_id}
+        before = _predecessors(data, new, read, present) if read is not None and new else {}
+        for key, part in parts.items():
             self._add(part, data[key], before.get(key), present, names)
         if read is not None and isinstance(data, dict):
             for key, part in read.unknown.items():
@@ -116,50 +118,67 @@ def _ids(value: Any, data: Any) -> Iterator[int]:
         yield from _ids(part, data[key])
 
 
-def _succeeds(value: Any, data: Any, old: _Read, present: set[int]) -> bool:
-    """Whether a new object is a changed copy of the one that was in its place."""
-    if records.is_record(value) and type(value) is not type(old.value):
-        return False
-    has_moved = id(old.value) in present
-    return type(data) is type(old.known) and (not has_moved or _label(data) == _label(old.known))
-
-
-def _label(data: Any) -> tuple[str, Any] | None:
-    """Return the field that most likely says which thing an object is: `id`, or its first text."""
-    if not isinstance(data, dict):
-        return None
-    if isinstance(data.get("id"), str | int):
-        return "id", data["id"]
-    return next(((key, part) for key, part in data.items() if isinstance(part, str)), None)
+def _is_of_class(value: Any, old: _Read) -> bool:
+    return not records.is_record(value) or type(value) is type(old.value)
 
 
 def _predecessors(
-    data: list[Any], new: list[int], old: _Read, present: set[int]
+    data: Any, new: dict[Any, Any], old: _Read, present: set[int]
 ) -> dict[Any, _Read]:
-    """Pair a list's new items with those that have left it: by content, by label, then by place."""
-    gone = {at: read for at, read in old.parts.items() if id(read.value) not in present}
-    found: dict[Any, _Read] = {}
-    for describe in (encoding.write, _label):
-        waiting = defaultdict(list)
-        for at in reversed(gone):
-            waiting[describe(gone[at].known)].append(at)
-        for at in new:
-            if at not in found and (mark := describe(data[at])) is not None and waiting[mark]:
-                found[at] = gone.pop(waiting[mark].pop())
-    if len(data) == len(old.known):
-        for at in new:
-            if at not in found and at in gone and _is_edited(data[at], gone[at].known):
-                found[at] = gone[at]
+    """Return what each new part is a changed copy of. A list's items may also have moved."""
+    is_list = isinstance(data, list)
+    left = {key: read for key, read in old.parts.items() if id(read.value) not in present}
+    found = _unchanged_items(data, new, left) if is_list else {}
+    places = _places_by_name(old) if is_list else {}
+    unclear = []
+    for key in [key for key in new if key not in found]:
+        named = [places.get(name) for name in names_in(data[key]).items()]
+        for place in [key, *named]:
+            read = (left if is_list else old.parts).get(place)
+            if read is None or not _is_of_class(new[key], read):
+                continue
+            its = likeness(data[key], read.known)
+            has_its_place = (
+                place == key and key in left and (not is_list or len(data) == len(old.known))
+            )
+            if its is Likeness.SAME or (its is Likeness.UNNAMED and has_its_place):
+                found[key] = read
+                left.pop(place, None)
+                break
+            if its is Likeness.UNCLEAR:
+                unclear.append((key, place))
+    for key, place in unclear:
+        if key not in found and place in left and (names := left[place].unknown_names()):
+            raise PayloadError(
+                f"The entity's state cannot be written: the new {type(new[key]).__qualname__} at "
+                f"`{key}` may be a changed copy of one that has stored fields which this code "
+                f"lacks ({', '.join(sorted(names)):.200}), or another thing. Change the object in "
+                "place, give it an `id` field, or drop those fields."
+            )
     return found
 
 
-def _is_edited(data: Any, before: Any) -> bool:
-    """Whether an item without an id differs from the one before it in one field at most."""
-    if not isinstance(data, dict) or not isinstance(before, dict):
-        return True
-    changed = [key for key in data if data[key] != before.get(key)]
-    label = _label(data)
-    return len(changed) <= 1 and (label is None or label[0] not in changed)
+def _unchanged_items(data: Any, new: Iterable[int], left: dict[Any, _Read]) -> dict[Any, _Read]:
+    waiting = defaultdict(list)
+    for at in reversed(left):
+        waiting[_content(left[at].known)].append(at)
+    return {at: left.pop(same.pop()) for at in new if (same := waiting[_content(data[at])])}
+
+
+def _content(data: Any) -> bytes:
+    """A field that is None may have been left out."""
+    if isinstance(data, dict):
+        data = {key: part for key, part in data.items() if part is not None}
+    return encoding.write(data)
+
+
+def _places_by_name(old: _Read) -> dict[object, object]:
+    """A name that several items have, such as a status, leads to none of them."""
+    places: dict[object, object] = {}
+    for at, read in old.parts.items():
+        for name in names_in(read.known).items():
+            places[name] = None if name in places else at
+    return places
 
 
 def _in_order(known: list[Any], stored: list[Any]) -> dict[int, Any]:

@@ -445,14 +445,14 @@ class OrchestrationContext:
         # Another version may have another annotation.
         annotation = execution.input_annotation if new_version is None else Any
         execution.continuation = Continued(
-            execution.journal.encode_state(new_input, "new input", annotation),
+            execution.journal.encode_unrecorded(new_input, "new input", annotation),
             None if new_version is None else limits.checked_version(new_version),
             save_events,
         )
 
     def set_custom_status(self, custom_status: object) -> None:
         """Set what `state.get_custom_status()` gives. None clears it."""
-        self._execution.custom_status = self._execution.journal.encode_state(
+        self._execution.custom_status = self._execution.journal.encode_unrecorded(
             custom_status, "custom status"
         )
 

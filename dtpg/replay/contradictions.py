@@ -14,7 +14,8 @@ import msgspec
 from dtpg.model import payloads
 
 _SHOWN_CHARACTERS = 100
-_STACK_FRAME = re.compile(r'File "[^"\n]+", line \d+')
+_STACK_FRAME = re.compile(r' {0,40}File "[^"\n]+", line \d+.*(\n[ \t].*)*\n?')
+"""With the indented lines after it, which are source code and further frames."""
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 
 
@@ -84,7 +85,8 @@ def _compare_objects(old: dict[str, Any], new: dict[str, Any], value: Any) -> Co
 
 def _compare_lists(old: list[Any], new: list[Any], value: Any) -> Contradiction | None:
     if _has_stack_frame(old) and _has_stack_frame(new):
-        return None  # the lines of a stack trace
+        old, new = _without_frames(old), _without_frames(new)
+        value = _without_frames(value) if isinstance(value, list | tuple) else None
     has_fields = isinstance(value, msgspec.Struct) or hasattr(value, "_fields")
     if len(old) != len(new) and not has_fields:
         return Contradiction("", old, new)
@@ -161,10 +163,15 @@ def _has_stack_frame(parts: list[object]) -> bool:
     return any(isinstance(part, str) and _STACK_FRAME.search(part) for part in parts)
 
 
+def _without_frames(parts: Iterable[object]) -> list[object]:
+    """Drop the indented lines of a stack trace."""
+    return [part for part in parts if not (isinstance(part, str) and part.startswith("  "))]
+
+
 def _is_same_failure_text(old: str, new: str) -> bool:
     """Paths, line numbers, addresses and the wording of errors change with any deploy."""
     if _STACK_FRAME.search(old) and _STACK_FRAME.search(new):
-        return True
+        old, new = (_STACK_FRAME.sub("", text) for text in (old, new))
     if _ADDRESS.sub(">", old) == _ADDRESS.sub(">", new):
         return True
     if (error := sys.exception()) is None:

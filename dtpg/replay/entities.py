@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, TypeVar, overload
 
 from dtpg.model import limits, payloads
+from dtpg.model.annotations import signature
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.entity_state import EntityState
 from dtpg.model.errors import ConfigurationError, UnknownOperationError
@@ -190,7 +191,7 @@ def _function_operation(fn: Callable[..., object]) -> Operate:
 def _method_operation(cls: type, name: str, method: Callable[..., object]) -> Operate:
     _refuse_async(method)
     takes_self = inspect.isfunction(inspect.getattr_static(cls, name))
-    parameters = list(inspect.signature(method).parameters.values())[takes_self:]
+    parameters = list(signature(method).parameters.values())[takes_self:]
     has_parameter = any(found.kind <= found.POSITIONAL_OR_KEYWORD for found in parameters)
     decode, returns = input_decoder(method, int(takes_self)), result_annotation(method)
 

@@ -134,7 +134,7 @@ class Journal:
             self.turn_bytes = total
         return payload
 
-    def encode_state(self, value: object, what: str, annotation: Any = Any) -> str | None:
+    def encode_unrecorded(self, value: object, what: str, annotation: Any = Any) -> str | None:
         """Encode what is stored with the instance, and not in its history."""
         try:
             return payloads.encode_input(value, what, annotation)

@@ -1,7 +1,7 @@
 """The pytest plugin. Installing dtpg makes the fixture `task_hub` available."""
 
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -52,10 +52,8 @@ def task_hub(
         del request.node.stash[_HUB]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
     """Replay after a test has passed, and before the fixtures undo what they patched."""
-    result = yield
     if (hub := item.stash.get(_HUB, None)) is not None:
         hub._check_after_test()
-    return result

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, cast
 
 from dtpg.model import limits, names, payloads, registrations
+from dtpg.model.annotations import signature
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import ConfigurationError, NotRegisteredError, PayloadError
 from dtpg.model.filters import Kind, WorkItemFilters
@@ -193,7 +194,7 @@ def _check_callable(hosted: Hosted) -> None:
         raise ConfigurationError(f"{subject} must be a function, not {hosted.code!r}.")
     is_class = hosted.kind == "entity" and isinstance(hosted.code, type)
     try:
-        inspect.signature(hosted.code).bind(*(() if is_class else (None, None)))
+        signature(hosted.code).bind(*(() if is_class else (None, None)))
     except TypeError:
         need = "be made with no arguments" if is_class else "take two arguments: (ctx, input)"
         raise ConfigurationError(f"{subject} must {need}.") from None

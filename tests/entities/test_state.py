@@ -71,7 +71,9 @@ def written(annotation, stored, change):
         ("saved", lambda cart: {"y": replace(cart.saved["y"], count=2)}, {"y": item("y", 2)}),
         ("last", lambda cart: cart.items[0], item("a")),
         ("last", lambda cart: None, None),
-        ("owner", lambda cart: {"name": "m"}, {"name": "m", "email": "e"}),
+        ("owner", lambda cart: {"name": "n"}, {"name": "n", "email": "e"}),
+        ("owner", lambda cart: {"name": "m"}, {"name": "m"}),
+        ("last", lambda cart: Item("new"), known("new")),
     ],
 )
 def test_unknown_fields_follow_their_object_and_deleted_keys_stay_deleted(name, change, expected):
@@ -158,19 +160,61 @@ class Score(pydantic.BaseModel):
         return 2 * self.points
 
 
-def written_back(stored, annotation, change):
-    state = EntityState(json.dumps(stored))
-    state.set(change(state.get(annotation, None)))
-    return json.loads(state.payload)
-
-
 def test_unknown_fields_survive_a_state_that_is_written_as_a_dict():
     stored = {"points": 1, "by_price": {}, "tier": "gold"}
-    assert written_back(stored, Score, Score.model_dump) == {**stored, "double": 2}
-    assert written_back(item("a"), Item, asdict) == item("a")
+    assert written(Score, stored, Score.model_dump) == {**stored, "double": 2}
+    assert written(Item, item("a"), asdict) == item("a")
 
 
 def test_renamed_respelled_and_computed_keys_go_and_unknown_ones_stay():
     stored = {"score": 1, "double": 2, "by_price": {"1": item("a")}, "tier": "gold"}
-    written = written_back(stored, Score, lambda read: read.model_copy(update={"points": 7}))
-    assert written == {"points": 7, "by_price": {"1.0": item("a")}, "tier": "gold"}
+    changed = written(Score, stored, lambda read: read.model_copy(update={"points": 7}))
+    assert changed == {"points": 7, "by_price": {"1.0": item("a")}, "tier": "gold"}
+
+
+@dataclass
+class Job:
+    status: str
+    title: str
+    owner: str = ""
+
+
+def job(status, title, owner=""):
+    return {"status": status, "title": title, "owner": owner}
+
+
+def test_a_shared_status_does_not_make_a_new_item_the_heir_of_a_removed_one():
+    stored = [job("open", title, f"{title}'s") | {"due": title} for title in "ab"]
+    changed = written(list[Job], stored, lambda jobs: [jobs[1], Job("open", "c", "c's")])
+    assert changed == [stored[1], job("open", "c", "c's")]
+    changed = written(list[Job], stored, lambda jobs: [replace(jobs[1], status="done")])
+    assert changed == [stored[1] | {"status": "done"}]
+
+
+def test_an_unclear_heir_is_refused_only_if_there_are_fields_to_inherit():
+    def change(jobs):
+        return [Job("open", "b")]
+
+    assert written(list[Job], [job("open", "a")], change) == [job("open", "b")]
+    with pytest.raises(dtpg.PayloadError, match=r"new Job at `0`.*\(due\)"):
+        written(list[Job], [job("open", "a") | {"due": 1}], change)
+
+
+def test_deleting_the_state_drops_its_unknown_fields():
+    state = EntityState(json.dumps(item("a")))
+    state.get(Item, None)
+    state.set(None)
+    state.set(Item("b"))
+    assert json.loads(state.payload) == known("b")
+
+
+def test_a_state_that_fits_two_members_of_a_union_is_not_guessed():
+    @dataclass
+    class Refund:
+        sku: str
+        count: int
+
+    state = EntityState(None)
+    state.set(Refund("a", 1))
+    with pytest.raises(dtpg.PayloadError, match=r"both Item and .*Refund"):
+        state.get(Item | Refund, None)

@@ -3,6 +3,7 @@
 import enum
 import functools
 import json
+import sys
 import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -470,3 +471,11 @@ def test_a_deep_tree_of_alike_members_is_decoded_without_trying_every_path():
     assert one.term is not other.term
     with pytest.raises(dtpg.PayloadError, match="does not fit"):
         payloads.decoder(Not | Times)('{"term":' * 8 + "true" + "}" * 8, "input")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_a_context_may_be_annotated_with_what_only_type_checkers_import():
+    def book(ctx: NotImported, entry: Deposit): ...  # noqa: F821
+
+    dtpg.Worker().add_activity(book)
+    assert names.input_decoder(book)('{"cents":5}', "input") == Deposit(5)

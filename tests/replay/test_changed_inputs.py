@@ -127,6 +127,7 @@ class Pair(NamedTuple):
 
 # Members that collide, so that the order of insertion decides the set's.
 UP, DOWN = [0, 8], [8, 0]
+FRAME = '  File "a.py", line 1, in f\n    f()\n'
 
 
 @pytest.mark.parametrize(
@@ -169,6 +170,9 @@ def test_fields_and_the_order_of_a_set_or_mapping_are_no_contradiction(recorded,
         ({Line(1, 1), Line(2, 2)}, {Line(1, 2), Line(2, 1)}, "`input`"),
         ({"ann": 1}, {"bob": 1}, "ann.*bob"),
         (1, True, "1.*true"),
+        (f"ann: {FRAME}Error", f"bob: {FRAME}Error", "ann.*bob"),
+        (f"{FRAME}KeyError: ann", f"{FRAME}KeyError: bob", "ann.*bob"),
+        (["ann", FRAME], ["bob", FRAME], "ann.*bob"),
         ({"coupon": None}, {"coupon": "x"}, "`input.coupon`"),
         (None, "ann", "null.*ann"),
         ("x" * 9999 + "ann" + "y" * 9999, "x" * 9999 + "bob", r"x{20}anny{77}\.\.\..*x{20}bob"),
