@@ -1,11 +1,9 @@
 """The real workers and clients of 0.1, taken from the git history, meet the current schema."""
 
 import shutil
-from importlib.metadata import version
 
 import psycopg
 import pytest
-from packaging.version import Version
 
 import dtpg
 from dtpg.store.connect import connect
@@ -46,8 +44,6 @@ with psycopg.connect(os.environ["DATABASE_URL"]) as connection:
 @pytest.fixture
 def former(tmp_path):
     """The environment in which a process imports 0.1."""
-    if Version(version("pydantic")) < Version("2.13"):
-        pytest.skip("0.1 does not run on this pydantic")
     archive = tmp_path / "former.zip"
     if run("git", "-C", ROOT, "archive", "--output", archive, RELEASE, "dtpg").returncode:
         if run("git", "-C", ROOT, "rev-parse", "--is-shallow-repository").stdout.strip() == "true":
