@@ -184,8 +184,6 @@ class Aftermath(_Sent):
     retryable: bool
     tasks: list[int]
     obstacle: Literal["work", "section", "cancelled", "history"] | None = None
-    unread: list[int] = []
-    """The ids of the events that went unread, which a child's next attempt gets."""
 
 
 class Turn(_Sent):

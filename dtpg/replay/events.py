@@ -243,11 +243,11 @@ class Events:
         found = [raised for buffered in self._buffered.values() for raised in buffered]
         return [raised.event for raised in sorted(found, key=Received.order)]
 
-    def unread_counts(self) -> dict[str, int] | None:
-        """For the first hundred names."""
+    def unread_counts(self, most_names: int | None) -> dict[str, int] | None:
         if not self._buffered:
             return None
-        return {found[0].event.name: len(found) for found in islice(self._buffered.values(), 100)}
+        buffered = islice(self._buffered.values(), most_names)
+        return {found[0].event.name: len(found) for found in buffered}
 
     def awaited(self) -> dict[str, datetime] | None:
         """The first hundred names that are awaited, and since when."""

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dtpg.model import history, payloads
 from dtpg.model.errors import NonDeterminismError
-from dtpg.replay.events import Events
+from dtpg.replay.events import Events, Received
 from dtpg.replay.guard import ADVICE
 from dtpg.replay.journal import Journal, differs
-from dtpg.replay.mail import HistoryAhead
+from dtpg.replay.mail import HistoryAhead, MailAhead
 from dtpg.replay.rewind import Indexed, Reopened, Resumed, as_rewound
 from dtpg.replay.scheduled import ScheduledTask, TimerTask
 from dtpg.replay.shield import Cancellation
@@ -95,8 +95,11 @@ class Execution:
     def moment(self) -> Moment:
         return Moment(self.journal.index, self.journal.next_id)
 
-    def replay(self, events: Sequence[history.HistoryEvent]) -> None:
-        """Catch up with recorded events, or raise NonDeterminismError."""
+    def replay(self, events: Sequence[history.HistoryEvent], mail: MailAhead | None = None) -> None:
+        """Catch up with recorded events, or raise NonDeterminismError.
+
+        After a rewind the code takes a new course here, and may poll the next turn's `mail`.
+        """
         journal = self.journal
         indexed = as_rewound(enumerate(events, self.length))
         self.length += len(events)
@@ -106,15 +109,15 @@ class Execution:
             elif isinstance(event, history.Action):
                 journal.expect(event)
             elif isinstance(event, Reopened):
-                journal.expect_again(event.failed)
+                journal.expect_again(event.plan.tasks)
             elif isinstance(event, Resumed):
                 journal.skip_ids(event.plan.first_dropped_id, event.plan.first_free_id)
 
         self.is_replaying, journal.is_fresh = True, False
-        ahead = HistoryAhead(indexed)
+        ahead = HistoryAhead(indexed, journal, mail)
         self.events.ahead = ahead
         for found in indexed:
-            if found[0] not in ahead.taken:
+            if ahead.reach(found):
                 self._replay_one(found)
             if journal.mismatch is not None:
                 raise NonDeterminismError(journal.mismatch)
@@ -150,6 +153,8 @@ class Execution:
                 raise differs(journal.next_id, expected, self._doing())
         elif self.ending is None:
             self.handle(event, index)
+        elif isinstance(event, history.EventRaisedEvent):
+            self.events.buffer(Received(index, event))
 
     def _resume_rewound(self, resumed: Resumed) -> None:
         self._open_rewinds += 1
@@ -163,8 +168,8 @@ class Execution:
     def _reopen(self, reopened: Reopened) -> None:
         self._open_rewinds -= 1
         self.follows_rewind = True
-        self.repeated.update(reopened.failed, reopened.cancelled)
-        for task_id in reopened.failed:
+        self.repeated.update(reopened.plan.tasks, reopened.cancelled)
+        for task_id in reopened.plan.tasks:
             if (task := self.open_tasks.get(task_id)) is not None:
                 task._rerun(reopened.timestamp)
         for task_id in reopened.cancelled:
@@ -189,7 +194,8 @@ class Execution:
     def begin_turn(self, now: datetime) -> None:
         self.now = max(self.now, now)
         self.journal.turn_bytes = 0
-        self.events.begin_turn()
+        if not (self._open_rewinds or self.follows_rewind):  # the next turn answers for a rewind
+            self.events.begin_turn()
 
     def handle(self, event: history.HistoryEvent, index: int) -> None:
         """Give the code one inbound event, and run it as far as it can go."""

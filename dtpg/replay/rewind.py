@@ -36,7 +36,7 @@ class Resumed(history.HistoryEvent):
 class Reopened(history.HistoryEvent):
     """Never stored. It stands where the rewind was asked for, and tasks are scheduled again."""
 
-    failed: list[int]
+    plan: history.RewindPlan
     cancelled: list[int]
 
 
@@ -81,7 +81,7 @@ def as_rewound(events: Iterable[Indexed]) -> list[Indexed]:
         # Otherwise it failed outside its code, as poison, so there is nothing to undo.
         if isinstance(ending, history.ExecutionCompletedEvent) and (plan := ending.rewind):
             result, cancelled = _undo(result[:-1], plan, is_fresh=index > last_turn_at)
-            result.append((index, Reopened(plan.tasks, cancelled, timestamp=event.timestamp)))
+            result.append((index, Reopened(plan, cancelled, timestamp=event.timestamp)))
     return result
 
 

@@ -34,12 +34,18 @@ def take_turn(
     started: history.OrchestratorStartedEvent,
     messages: Sequence[Message],
     history_bytes: int = 0,
+    unreplayed: Sequence[history.HistoryEvent] = (),
 ) -> Turn:
-    """Run the code on the messages. Those after a continue-as-new stay unread."""
+    """Catch up with the history, and run the code on the messages.
+
+    Those after a continue-as-new stay unread.
+    """
     turn = Turn()
-    events: list[history.HistoryEvent] = []
-    started = _not_before_timers(execution, started, messages)
-    events.append(started)
+    events: list[history.HistoryEvent] = [started]
+    ahead = _events_in(messages, events, execution.length + len(unreplayed))
+    if unreplayed:
+        execution.replay(unreplayed, ahead)
+    events[0] = started = _not_before_timers(execution, started, messages)
 
     if execution.length >= limits.HISTORY_EVENTS or history_bytes >= limits.HISTORY_BYTES:
         return _out_of_room()
@@ -47,7 +53,7 @@ def take_turn(
     _record(execution, events, turn)  # what a rewind has set going
     clock = execution.now
     execution.begin_turn(started.timestamp)
-    ahead = execution.events.ahead = _events_in(messages, execution, events)
+    execution.events.ahead = ahead
     if not execution.has_begun:
         _handle(execution, _STARTED, events, turn)
     for message in messages:
@@ -75,7 +81,7 @@ def take_turn(
         execution.events.end_turn()
         turn.awaited_events = execution.events.awaited()
     execution.events.ahead = None
-    turn.unread_events = execution.events.unread_counts()
+    turn.unread_events = execution.events.unread_counts(None if turn.status else 100)
     if execution.events.looked_before:
         turn.looked = _looked(execution, messages)
     turn.custom_status, execution.custom_status = execution.custom_status, None
@@ -90,11 +96,11 @@ def take_turn(
 
 
 def _events_in(
-    messages: Sequence[Message], execution: Execution, events: list[history.HistoryEvent]
+    messages: Sequence[Message], events: list[history.HistoryEvent], first_index: int
 ) -> MailAhead | None:
     for message in messages:
         if message.type == "event":
-            return MailAhead(messages, events, execution.length)
+            return MailAhead(messages, events, first_index)
     return None
 
 
@@ -243,8 +249,6 @@ def _end(
         case Raised(error):
             turn.status, turn.failure = "failed", encode_failure(error)
             plan, turn.rewind = rewind.plan_for(execution, error)
-            if execution.identity.parent_instance_id is not None:
-                turn.rewind.unread = [e.sequence for e in execution.events.unread() if e.sequence]
             events.append(history.ExecutionCompletedEvent("failed", None, turn.failure, plan))
         case Continued(new_input, version, keeps_events):
             left = execution.events.unread() if keeps_events else []

@@ -111,10 +111,9 @@ class Instance(Generic[P]):
     ) -> Turn | str:
         """Run the user's code. Returns the turn, or why the instance must stall."""
         try:
-            if self.unreplayed:
-                turns, self.unreplayed = self.unreplayed, []
-                self.execution.replay(history.decode_turns(turns))
-            return take_turn(self.execution, started, mail, self.size)
+            unreplayed = history.decode_turns(self.unreplayed) if self.unreplayed else ()
+            self.unreplayed = []
+            return take_turn(self.execution, started, mail, self.size, unreplayed)
         except NonDeterminismError as error:
             return str(error)
         except Exception as error:

@@ -103,7 +103,9 @@ alter table dtpg.orchestrations
     add column all_at_once_to bigint,
     add column unread_events jsonb,
     add column cancelled_at timestamptz,
-    add column first_execution integer;
+    add column first_execution integer,
+    add column rejected_endings integer,
+    add column senders_wait_until timestamptz;
 
 create table dtpg.saved_events (
     key bigint,
@@ -298,19 +300,43 @@ begin
     return dtpg.enqueue(v_keys);
 end $$;
 
--- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
--- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
+-- An instance and its ancestors, each with the execution through which the line descends from it.
+create or replace function dtpg.lineage(p_key bigint)
+returns table (key bigint, instance_id text, first_execution integer, through integer) language sql stable as $$
+    with recursive line as (
+        select key, coalesce(former_id, instance_id) as instance_id, first_execution, null::integer as through,
+               parent_key, parent_execution
+        from dtpg.orchestrations where key = p_key
+        union all
+        select p.key, coalesce(p.former_id, p.instance_id), p.first_execution, l.parent_execution,
+               p.parent_key, p.parent_execution
+        from line l, lateral (select * from dtpg.orchestrations where key = l.parent_key offset 0) p)
+    select key, instance_id, first_execution, through from line
+$$;
+
+-- Whether the first instance descends from a run of the second's, or of one of its ancestors, that
+-- has since been restarted, replaced or retried.
+create or replace function dtpg.is_of_earlier_run(p_key bigint, p_asker_key bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from dtpg.lineage(p_key) old join dtpg.lineage(p_asker_key) new using (instance_id)
+        where old.through is not null and (old.key <> new.key or old.through < new.first_execution));
+end $$;
+
+-- An ended instance gives up its id when a later run of its ancestor asks for it again. Microsoft's
+-- SDKs also use a child's id again for each retry and generation. Says whether any did.
 create or replace function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
         lateral (select key from dtpg.orchestrations
-                 where instance_id = s.instance_id and dtpg.has_ended(status)
-                   and (s.replaces or parent_id = t.instance_id and (parent_key <> t.key or parent_execution < (
-                            select first_execution from dtpg.orchestrations where key = t.key)))
-                   -- One that this very call has ended has yet to tell its parent.
-                   and updated_at <> dtpg.now()
+                 where instance_id = s.instance_id and case
+                     when not dtpg.has_ended(status) then false
+                     -- One that this very call has ended has yet to tell its parent.
+                     when s.replaces and updated_at <> dtpg.now() then true
+                     else dtpg.is_of_earlier_run(key, t.key) end
                  -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
                  for update nowait) o);
 begin
@@ -322,20 +348,24 @@ create or replace function dtpg.resolve_taken_id(p_start dtpg.start, p_created b
 language plpgsql as $$
 declare
     v_found record;
+    v_is_of_earlier_run boolean;
     v_failure text;
 begin
-    select key, request_id, parent_id = p_start.parent_id and parent_key <> p_start.parent_key as is_earlier_runs,
-           (parent_key, parent_execution, parent_task)
+    select key, request_id,  (parent_key, parent_execution, parent_task)
                = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
     into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
     if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
         return;
     end if;
 
+    v_is_of_earlier_run := dtpg.is_of_earlier_run(v_found.key, p_start.parent_key);
+    if v_is_of_earlier_run and exists (select from dtpg.sends where type = 'terminate') then
+        -- The earlier run's termination may be on its way to this one. The worker tries again.
+        raise exception 'The id "%" is not free yet.', p_start.instance_id using errcode = 'lock_not_available';
+    end if;
     v_failure := dtpg.failure('OrchestrationAlreadyExistsError',
         format('An orchestration with the id "%s" already exists.', p_start.instance_id) || case
-            when v_found.is_earlier_runs then format(
-                ' An earlier run of "%s" started it. Let it end or terminate it, then restart.', p_start.parent_id)
+            when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
         insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)
@@ -1228,18 +1258,20 @@ begin
         name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
 end $$;
 
--- The signals to this entity that wait for one of these operations, oldest first.
-create or replace function dtpg.waiting_signals(p_operations jsonb, p_entity_id text) returns setof dtpg.undelivered
-language sql stable as $$
+-- The signals to this entity that wait for one of these operations, oldest first. A locked entity
+-- serves only its holder.
+create or replace function dtpg.waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
+returns setof dtpg.undelivered language sql stable as $$
     select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
                    order by id offset 0) u
     where p_operations -> split_part(p_entity_id, '@', 2) ? name
+      and (p_locked_by is null or sender_id = dtpg.id_of(p_locked_by))
 $$;
 
-create or replace function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text) returns boolean
-language plpgsql stable as $$
+create or replace function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
+returns boolean language plpgsql stable as $$
 begin
-    return exists (select from dtpg.waiting_signals(p_operations, p_entity_id));
+    return exists (select from dtpg.waiting_signals(p_operations, p_entity_id, p_locked_by));
 end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
@@ -1680,8 +1712,8 @@ begin
     select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
     -- A worker that has its operation is given a waiting signal first.
     update dtpg.undelivered set awaits_operation = false, failure = p_failure
-    where v_entity.locked_by is null and id = (
-        select min(s.id) from dtpg.leases l, dtpg.waiting_signals(l.operations, v_entity.instance_id) s);
+    where id = (select min(s.id) from dtpg.leases l,
+                dtpg.waiting_signals(l.operations, v_entity.instance_id, v_entity.locked_by) s);
     if found then
         return;
     end if;
@@ -1717,38 +1749,68 @@ end $$;
 -- same to work off however long it is. A turn says which names its code asked for, and is taken
 -- again if it should have been given more.
 
--- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
--- here, which may match any: at worst a turn is taken again for nothing.
+-- Names match by Python's casefold, which SQL lacks. This is the same for any two names that match,
+-- and for a few that do not, for which at worst a turn is taken again in vain. It keeps what
+-- decomposes to ASCII, with both forms of the sharp s as "ss".
 create or replace function dtpg.casefolded(p_name text) returns text language sql immutable as $$
-    select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
+    select lower(case when octet_length(p_name) = length(p_name) then p_name else regexp_replace(
+        replace(replace(normalize(p_name, nfkd), chr(223), 'ss'), chr(7838), 'ss') collate "C",
+        '[^[:ascii:]]+', '', 'g') end collate "C")
 $$;
 
--- A sender shares this advisory lock from before it sees the instance live until it commits. Ids
--- share locks, since one transaction may send to more instances than the server has locks for.
+-- Ids share these advisory locks, since the server has room for only a few thousand.
 create or replace function dtpg.event_lock(p_instance_id text) returns integer
 language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
 
--- Code that ends because it found no event waits for the senders that have seen it live, and makes
--- later ones see it ended. The wait is only as long as a commit, since the whole batch shares it.
--- After that the worker reports this turn by itself, until the sender's transaction has ended.
-create or replace function dtpg.shut_out_senders(p_turns jsonb) returns void
+-- A sender calls this before it reads the instance's status. Until the sender commits, no turn can
+-- then end the instance because it found no event.
+create or replace function dtpg.hold_off_ending(p_instance_id text) returns void language plpgsql as $$
+declare
+    v_sent integer := coalesce(nullif(current_setting('dtpg.events_sent', true), '')::integer, 0);
+begin
+    while (select senders_wait_until from dtpg.orchestrations where instance_id = p_instance_id)
+          > clock_timestamp()
+    loop
+        perform pg_sleep(0.005);
+    end loop;
+    -- An advisory lock holds up no purge, and a row's lock no other instance. So a transaction
+    -- takes the first for a few events, and the second for the rest.
+    if v_sent < 8 then
+        perform set_config('dtpg.events_sent', (v_sent + 1)::text, true),
+                pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    else
+        perform from dtpg.orchestrations where instance_id = p_instance_id for key share;
+    end if;
+end $$;
+
+-- Waits for the senders that have seen these instances live, and makes later ones see the outcome.
+-- The wait is only as long as a commit, since the whole batch shares it. After that the worker
+-- reports the turn by itself, until the sender's transaction has ended.
+create or replace function dtpg.shut_out_senders(p_keys bigint[]) returns void
 language plpgsql set lock_timeout = '50ms' as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
-        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
-        where t ? 'status' and t -> 'looked' ? 'polled'
+        select distinct dtpg.event_lock(dtpg.id_of(key)) as id from unnest(p_keys) key
         order by 1) l;  -- so that two workers cannot deadlock
+    perform from dtpg.orchestrations where key = any (p_keys) for update;
 end $$;
 
 -- The keys of those turns that must be taken again.
-create or replace function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
+create or replace function dtpg.turns_that_missed_events(p_worker_id integer, p_turns jsonb) returns bigint[]
+language plpgsql as $$
 begin
     if p_turns @? '$[*].looked.polled' then
-        perform dtpg.shut_out_senders(p_turns);
+        perform dtpg.shut_out_senders(array(
+            select (t -> 'key')::bigint from jsonb_array_elements(p_turns) t
+            where t ? 'status' and t -> 'looked' ? 'polled'));
     end if;
     return array(
-        select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
-        where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, status text, looked jsonb)
+        -- A stale turn must not rearrange the mail under the one that has replaced it.
+        where case when t.looked is not null and (
+                       select token = t.token and worker_id = p_worker_id from dtpg.work_items
+                       where key = t.key and execution = 0 and task = 0)
+                   then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
 end $$;
 
 -- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.
@@ -1757,9 +1819,8 @@ language plpgsql as $$
 declare
     v_instance record;
     v_names text[];
-    v_last_missed bigint;
 begin
-    select instance_id, execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    select execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
     if v_instance.execution > 1 then
         if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
             return true;  -- the reply had no room for its mail
@@ -1767,26 +1828,45 @@ begin
         v_names := array(
             select n.key from jsonb_each(p_looked -> 'before') n
             where exists (select from dtpg.saved_events
-                          where key = p_key and casefolded_name in (dtpg.casefolded(n.key), '') and id < n.value::bigint));
+                          where key = p_key and casefolded_name = dtpg.casefolded(n.key) and id < n.value::bigint));
         if v_names <> '{}' then
             perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
             return true;
         end if;
     end if;
-    if not (p_is_ending and p_looked ? 'polled') then
+    return p_is_ending and p_looked ? 'polled' and dtpg.would_end_past_events(p_key, p_looked);
+end $$;
+
+-- A steady sender could have every try rejected. So clients then wait for the next try, for about as
+-- long as its replay may take. Instances that send cannot wait, and get ten tries: what they send
+-- after that goes unread.
+create or replace function dtpg.would_end_past_events(p_key bigint, p_looked jsonb) returns boolean
+language plpgsql as $$
+declare
+    v_names text[] := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled')));
+    v_instance record;
+    v_last_missed bigint;
+    v_has_sends boolean;
+begin
+    select instance_id, coalesce(rejected_endings, 0) < 10 as counts_any_sender into v_instance
+    from dtpg.orchestrations where key = p_key;
+    select max(id) into v_last_missed from dtpg.inbox
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event'
+      and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender);
+    v_has_sends := exists (
+        select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
+          and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender));
+    if v_last_missed is null and not v_has_sends then
         return false;
     end if;
 
-    v_names := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
-    select max(id) into v_last_missed from dtpg.inbox
-    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.casefolded(name) = any (v_names);
-    if v_last_missed is not null then
-        update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
-    elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
-                                           and dtpg.casefolded(name) = any (v_names)) then
+    update dtpg.orchestrations
+    set all_at_once_to = coalesce(v_last_missed, all_at_once_to),
+        rejected_endings = coalesce(rejected_endings, 0) + 1,
+        senders_wait_until = clock_timestamp() + make_interval(secs => least(1 + (p_looked -> 'more')::float8 / 5000, 20))
+    where key = p_key;
+    if v_has_sends then
         perform dtpg.relay_now(v_instance.instance_id);
-    else
-        return false;
     end if;
     return true;
 end $$;
@@ -1797,7 +1877,7 @@ language plpgsql as $$
 begin
     with taken as (
         delete from dtpg.saved_events where ctid = any (array(
-            select e.ctid from (select dtpg.casefolded(unnest(p_names)) union select '') n (name), lateral (
+            select e.ctid from (select distinct dtpg.casefolded(unnest(p_names))) n (name), lateral (
                 select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
                 from dtpg.saved_events where key = p_key and casefolded_name = n.name order by id limit p_count) e
             where e.before < dtpg.batch_bytes()))
@@ -1828,6 +1908,9 @@ begin
           and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
     end if;
     update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+    if p_unread ? 'is_dropped' then
+        return;  -- what no execution has been given yet stays in the inbox
+    end if;
 
     with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
@@ -1838,16 +1921,32 @@ begin
     perform dtpg.restore_events(p_key, array(select jsonb_array_elements_text(p_unread -> 'names')), 8);
 end $$;
 
--- A failed child's history is about to go. The events in it that went unread are for its next attempt.
-create or replace function dtpg.save_unread_of_failed(p_key bigint) returns void language plpgsql as $$
-declare
-    v_ids bigint[] := array(
-        select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
+-- An ended child's history is about to go. The events in it that went unread, which are the last
+-- of their names, are saved for its next attempt.
+create or replace function dtpg.save_unread_history(p_key bigint) returns void language plpgsql as $$
 begin
+    with unread as (
+        select lower(name collate "C") as name, sum(count) as count from (
+            select key as name, value::bigint as count
+            from jsonb_each((select unread_events from dtpg.orchestrations where key = p_key))
+            union all
+            select name, -1 from dtpg.inbox where key = p_key and type = 'event'
+            union all
+            select name, -1 from dtpg.saved_events where key = p_key) n
+        group by 1 having sum(count) > 0),
+    raised as (
+        select e.*, h.turn, row_number() over (
+                   partition by lower(e.name collate "C")
+                   order by e.sequence desc nulls last, h.turn desc, e.place desc) as from_last
+        from dtpg.history h,
+        rows from (json_to_recordset(h.events::json) as (type text, sequence bigint, name text, input text))
+            with ordinality e (type, sequence, name, input, place)
+        where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
-    select p_key, e.sequence, dtpg.casefolded(e.name), e.name, e.input
-    from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
-    where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
+    -- Release 0.1 recorded no sequence.
+    select p_key, coalesce(r.sequence, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(r.name), r.name, r.input
+    from raised r where r.from_last <= (select count from unread u where u.name = lower(r.name collate "C"))
+    order by r.turn, r.place;
 end $$;
 
 create or replace function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
@@ -1858,7 +1957,7 @@ begin
                 select key as name, value::bigint as count from jsonb_each(unread_events)
                 union all
                 select unnest(p_names), 1) n
-            group by name order by count desc, name limit 100) n)
+            group by name) n)
     where key = p_key and p_names <> '{}';
 end $$;
 
@@ -1886,7 +1985,8 @@ begin
             insert into dtpg.history (key, turn, events)
             select v_instance.key, v_instance.turns - 1 + row_number() over (order by part),
                    json_strip_nulls(json_agg(json_build_object(
-                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload) order by id))
+                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload,
+                       'sequence', id) order by id))
             from (select *, sum(dtpg.size(payload) + 1000) over (order by id) / dtpg.batch_bytes() as part
                   from (select * from waiting union all select * from saved) e) e
             group by part
@@ -2403,8 +2503,8 @@ end $$;
 -- Starts a child over from its input, for a retry or for its rewound parent.
 create or replace function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
 begin
-    perform dtpg.save_unread_of_failed(p_key);
-    update dtpg.orchestrations set first_execution = execution + 1 where key = p_key;
+    perform dtpg.save_unread_history(p_key);
+    update dtpg.orchestrations set first_execution = execution + 1, all_at_once_to = null where key = p_key;
     perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 
@@ -2809,8 +2909,8 @@ begin
           cross join lateral (
               select kind, read_to, locked_by, one_by_one_to,
                      case when kind = 'orchestration' then all_at_once_to > read_to
-                          when locked_by is null and p_lease.operations ? name
-                              then dtpg.has_waiting_signals(p_lease.operations, instance_id)
+                          when p_lease.operations ? name
+                              then dtpg.has_waiting_signals(p_lease.operations, instance_id, locked_by)
                      end as has_mail_ahead
               from dtpg.orchestrations where key = k.key offset 0) o
           left join lateral (
@@ -2845,8 +2945,8 @@ begin
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select instance_id from dtpg.orchestrations where key = k.key offset 0) o,
-              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id) limit 100) s) s
+              lateral (select instance_id, locked_by from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id, o.locked_by) limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;
 
@@ -3293,6 +3393,12 @@ begin
         returning parent_key)
     select array(select distinct parent_key from deleted where parent_key is not null) into v_parents;
 
+    -- A termination that is on its way must still reach the descendants.
+    update dtpg.sends set target_id = '@@' || target_key where ctid = any (array(
+        select s.ctid from dtpg.orchestrations o, lateral (
+            select ctid from dtpg.sends
+            where target_id = o.instance_id and target_key = o.key and type = 'terminate' offset 0) s
+        where o.key = any (p_keys)));
     update dtpg.orchestrations
     set former_id = instance_id, instance_id = '@@' || key, status = 'completed', parent_task = null,
         input = null, output = null, failure = null, custom_status = null, unread_events = null,
@@ -4392,7 +4498,7 @@ declare
     v_instance dtpg.orchestrations;
 begin
     perform dtpg.check_name('event name', p_name);
-    perform pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    perform dtpg.hold_off_ending(p_instance_id);
     v_instance := dtpg.find_orchestration(p_instance_id);
     -- Before the status: repeating the event that ended the instance is no error.
     if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then
@@ -4932,7 +5038,7 @@ begin
     end if;
 
     if p_turns @? '$[*].looked' then
-        v_stale := v_stale || dtpg.turns_that_missed_events(p_turns);
+        v_stale := v_stale || dtpg.turns_that_missed_events(p_lease.worker_id, p_turns);
     end if;
 
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
@@ -4975,6 +5081,7 @@ begin
             custom_status = case when t.custom_status is null then o.custom_status
                                  else nullif(t.custom_status, 'null') end,
             awaited_events = t.awaited_events, unread_events = t.unread_events,
+            rejected_endings = null, senders_wait_until = null,
             stalled_reason = null, updated_at = dtpg.now()
         from turn t where o.ctid = t.instance),
     asked as materialized (

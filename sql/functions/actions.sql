@@ -94,19 +94,43 @@ begin
     return dtpg.enqueue(v_keys);
 end $$;
 
--- An ended child gives up its id when its parent, run again from the beginning, asks for it again.
--- Microsoft's SDKs also use a child's id again for each retry and generation. Says whether any did.
+-- An instance and its ancestors, each with the execution through which the line descends from it.
+create function dtpg.lineage(p_key bigint)
+returns table (key bigint, instance_id text, first_execution integer, through integer) language sql stable as $$
+    with recursive line as (
+        select key, coalesce(former_id, instance_id) as instance_id, first_execution, null::integer as through,
+               parent_key, parent_execution
+        from dtpg.orchestrations where key = p_key
+        union all
+        select p.key, coalesce(p.former_id, p.instance_id), p.first_execution, l.parent_execution,
+               p.parent_key, p.parent_execution
+        from line l, lateral (select * from dtpg.orchestrations where key = l.parent_key offset 0) p)
+    select key, instance_id, first_execution, through from line
+$$;
+
+-- Whether the first instance descends from a run of the second's, or of one of its ancestors, that
+-- has since been restarted, replaced or retried.
+create function dtpg.is_of_earlier_run(p_key bigint, p_asker_key bigint) returns boolean
+language plpgsql stable as $$
+begin
+    return exists (
+        select from dtpg.lineage(p_key) old join dtpg.lineage(p_asker_key) new using (instance_id)
+        where old.through is not null and (old.key <> new.key or old.through < new.first_execution));
+end $$;
+
+-- An ended instance gives up its id when a later run of its ancestor asks for it again. Microsoft's
+-- SDKs also use a child's id again for each retry and generation. Says whether any did.
 create function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
         lateral (select key from dtpg.orchestrations
-                 where instance_id = s.instance_id and dtpg.has_ended(status)
-                   and (s.replaces or parent_id = t.instance_id and (parent_key <> t.key or parent_execution < (
-                            select first_execution from dtpg.orchestrations where key = t.key)))
-                   -- One that this very call has ended has yet to tell its parent.
-                   and updated_at <> dtpg.now()
+                 where instance_id = s.instance_id and case
+                     when not dtpg.has_ended(status) then false
+                     -- One that this very call has ended has yet to tell its parent.
+                     when s.replaces and updated_at <> dtpg.now() then true
+                     else dtpg.is_of_earlier_run(key, t.key) end
                  -- Waiting could deadlock, and skipping would fail the task. The worker tries again.
                  for update nowait) o);
 begin
@@ -118,20 +142,24 @@ create function dtpg.resolve_taken_id(p_start dtpg.start, p_created bigint[]) re
 language plpgsql as $$
 declare
     v_found record;
+    v_is_of_earlier_run boolean;
     v_failure text;
 begin
-    select key, request_id, parent_id = p_start.parent_id and parent_key <> p_start.parent_key as is_earlier_runs,
-           (parent_key, parent_execution, parent_task)
+    select key, request_id,  (parent_key, parent_execution, parent_task)
                = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
     into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
     if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
         return;
     end if;
 
+    v_is_of_earlier_run := dtpg.is_of_earlier_run(v_found.key, p_start.parent_key);
+    if v_is_of_earlier_run and exists (select from dtpg.sends where type = 'terminate') then
+        -- The earlier run's termination may be on its way to this one. The worker tries again.
+        raise exception 'The id "%" is not free yet.', p_start.instance_id using errcode = 'lock_not_available';
+    end if;
     v_failure := dtpg.failure('OrchestrationAlreadyExistsError',
         format('An orchestration with the id "%s" already exists.', p_start.instance_id) || case
-            when v_found.is_earlier_runs then format(
-                ' An earlier run of "%s" started it. Let it end or terminate it, then restart.', p_start.parent_id)
+            when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
         insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)

@@ -18,18 +18,20 @@ begin
         name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
 end $$;
 
--- The signals to this entity that wait for one of these operations, oldest first.
-create function dtpg.waiting_signals(p_operations jsonb, p_entity_id text) returns setof dtpg.undelivered
-language sql stable as $$
+-- The signals to this entity that wait for one of these operations, oldest first. A locked entity
+-- serves only its holder.
+create function dtpg.waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
+returns setof dtpg.undelivered language sql stable as $$
     select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
                    order by id offset 0) u
     where p_operations -> split_part(p_entity_id, '@', 2) ? name
+      and (p_locked_by is null or sender_id = dtpg.id_of(p_locked_by))
 $$;
 
-create function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text) returns boolean
-language plpgsql stable as $$
+create function dtpg.has_waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
+returns boolean language plpgsql stable as $$
 begin
-    return exists (select from dtpg.waiting_signals(p_operations, p_entity_id));
+    return exists (select from dtpg.waiting_signals(p_operations, p_entity_id, p_locked_by));
 end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.

@@ -147,8 +147,8 @@ begin
     select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
     -- A worker that has its operation is given a waiting signal first.
     update dtpg.undelivered set awaits_operation = false, failure = p_failure
-    where v_entity.locked_by is null and id = (
-        select min(s.id) from dtpg.leases l, dtpg.waiting_signals(l.operations, v_entity.instance_id) s);
+    where id = (select min(s.id) from dtpg.leases l,
+                dtpg.waiting_signals(l.operations, v_entity.instance_id, v_entity.locked_by) s);
     if found then
         return;
     end if;

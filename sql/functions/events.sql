@@ -6,38 +6,68 @@
 -- same to work off however long it is. A turn says which names its code asked for, and is taken
 -- again if it should have been given more.
 
--- Names match by Python's casefold, which SQL lacks. So all that are not ASCII count as one name
--- here, which may match any: at worst a turn is taken again for nothing.
+-- Names match by Python's casefold, which SQL lacks. This is the same for any two names that match,
+-- and for a few that do not, for which at worst a turn is taken again in vain. It keeps what
+-- decomposes to ASCII, with both forms of the sharp s as "ss".
 create function dtpg.casefolded(p_name text) returns text language sql immutable as $$
-    select case when octet_length(p_name) = length(p_name) then lower(p_name collate "C") else '' end
+    select lower(case when octet_length(p_name) = length(p_name) then p_name else regexp_replace(
+        replace(replace(normalize(p_name, nfkd), chr(223), 'ss'), chr(7838), 'ss') collate "C",
+        '[^[:ascii:]]+', '', 'g') end collate "C")
 $$;
 
--- A sender shares this advisory lock from before it sees the instance live until it commits. Ids
--- share locks, since one transaction may send to more instances than the server has locks for.
+-- Ids share these advisory locks, since the server has room for only a few thousand.
 create function dtpg.event_lock(p_instance_id text) returns integer
 language sql immutable as 'select hashtext(p_instance_id collate "C") & 1023';
 
--- Code that ends because it found no event waits for the senders that have seen it live, and makes
--- later ones see it ended. The wait is only as long as a commit, since the whole batch shares it.
--- After that the worker reports this turn by itself, until the sender's transaction has ended.
-create function dtpg.shut_out_senders(p_turns jsonb) returns void
+-- A sender calls this before it reads the instance's status. Until the sender commits, no turn can
+-- then end the instance because it found no event.
+create function dtpg.hold_off_ending(p_instance_id text) returns void language plpgsql as $$
+declare
+    v_sent integer := coalesce(nullif(current_setting('dtpg.events_sent', true), '')::integer, 0);
+begin
+    while (select senders_wait_until from dtpg.orchestrations where instance_id = p_instance_id)
+          > clock_timestamp()
+    loop
+        perform pg_sleep(0.005);
+    end loop;
+    -- An advisory lock holds up no purge, and a row's lock no other instance. So a transaction
+    -- takes the first for a few events, and the second for the rest.
+    if v_sent < 8 then
+        perform set_config('dtpg.events_sent', (v_sent + 1)::text, true),
+                pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    else
+        perform from dtpg.orchestrations where instance_id = p_instance_id for key share;
+    end if;
+end $$;
+
+-- Waits for the senders that have seen these instances live, and makes later ones see the outcome.
+-- The wait is only as long as a commit, since the whole batch shares it. After that the worker
+-- reports the turn by itself, until the sender's transaction has ended.
+create function dtpg.shut_out_senders(p_keys bigint[]) returns void
 language plpgsql set lock_timeout = '50ms' as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
-        select distinct dtpg.event_lock(dtpg.id_of((t -> 'key')::bigint)) as id from jsonb_array_elements(p_turns) t
-        where t ? 'status' and t -> 'looked' ? 'polled'
+        select distinct dtpg.event_lock(dtpg.id_of(key)) as id from unnest(p_keys) key
         order by 1) l;  -- so that two workers cannot deadlock
+    perform from dtpg.orchestrations where key = any (p_keys) for update;
 end $$;
 
 -- The keys of those turns that must be taken again.
-create function dtpg.turns_that_missed_events(p_turns jsonb) returns bigint[] language plpgsql as $$
+create function dtpg.turns_that_missed_events(p_worker_id integer, p_turns jsonb) returns bigint[]
+language plpgsql as $$
 begin
     if p_turns @? '$[*].looked.polled' then
-        perform dtpg.shut_out_senders(p_turns);
+        perform dtpg.shut_out_senders(array(
+            select (t -> 'key')::bigint from jsonb_array_elements(p_turns) t
+            where t ? 'status' and t -> 'looked' ? 'polled'));
     end if;
     return array(
-        select t.key from jsonb_to_recordset(p_turns) t (key bigint, status text, looked jsonb)
-        where case when t.looked is not null then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, status text, looked jsonb)
+        -- A stale turn must not rearrange the mail under the one that has replaced it.
+        where case when t.looked is not null and (
+                       select token = t.token and worker_id = p_worker_id from dtpg.work_items
+                       where key = t.key and execution = 0 and task = 0)
+                   then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
 end $$;
 
 -- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.
@@ -46,9 +76,8 @@ language plpgsql as $$
 declare
     v_instance record;
     v_names text[];
-    v_last_missed bigint;
 begin
-    select instance_id, execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    select execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
     if v_instance.execution > 1 then
         if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
             return true;  -- the reply had no room for its mail
@@ -56,26 +85,45 @@ begin
         v_names := array(
             select n.key from jsonb_each(p_looked -> 'before') n
             where exists (select from dtpg.saved_events
-                          where key = p_key and casefolded_name in (dtpg.casefolded(n.key), '') and id < n.value::bigint));
+                          where key = p_key and casefolded_name = dtpg.casefolded(n.key) and id < n.value::bigint));
         if v_names <> '{}' then
             perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
             return true;
         end if;
     end if;
-    if not (p_is_ending and p_looked ? 'polled') then
+    return p_is_ending and p_looked ? 'polled' and dtpg.would_end_past_events(p_key, p_looked);
+end $$;
+
+-- A steady sender could have every try rejected. So clients then wait for the next try, for about as
+-- long as its replay may take. Instances that send cannot wait, and get ten tries: what they send
+-- after that goes unread.
+create function dtpg.would_end_past_events(p_key bigint, p_looked jsonb) returns boolean
+language plpgsql as $$
+declare
+    v_names text[] := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled')));
+    v_instance record;
+    v_last_missed bigint;
+    v_has_sends boolean;
+begin
+    select instance_id, coalesce(rejected_endings, 0) < 10 as counts_any_sender into v_instance
+    from dtpg.orchestrations where key = p_key;
+    select max(id) into v_last_missed from dtpg.inbox
+    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event'
+      and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender);
+    v_has_sends := exists (
+        select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
+          and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender));
+    if v_last_missed is null and not v_has_sends then
         return false;
     end if;
 
-    v_names := array(select dtpg.casefolded(jsonb_array_elements_text(p_looked -> 'polled'))) || ''::text;
-    select max(id) into v_last_missed from dtpg.inbox
-    where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event' and dtpg.casefolded(name) = any (v_names);
-    if v_last_missed is not null then
-        update dtpg.orchestrations set all_at_once_to = v_last_missed where key = p_key;
-    elsif exists (select from dtpg.sends where target_id = v_instance.instance_id and type = 'event'
-                                           and dtpg.casefolded(name) = any (v_names)) then
+    update dtpg.orchestrations
+    set all_at_once_to = coalesce(v_last_missed, all_at_once_to),
+        rejected_endings = coalesce(rejected_endings, 0) + 1,
+        senders_wait_until = clock_timestamp() + make_interval(secs => least(1 + (p_looked -> 'more')::float8 / 5000, 20))
+    where key = p_key;
+    if v_has_sends then
         perform dtpg.relay_now(v_instance.instance_id);
-    else
-        return false;
     end if;
     return true;
 end $$;
@@ -86,7 +134,7 @@ language plpgsql as $$
 begin
     with taken as (
         delete from dtpg.saved_events where ctid = any (array(
-            select e.ctid from (select dtpg.casefolded(unnest(p_names)) union select '') n (name), lateral (
+            select e.ctid from (select distinct dtpg.casefolded(unnest(p_names))) n (name), lateral (
                 select ctid, sum(dtpg.size(payload)) over (order by id) - dtpg.size(payload) as before
                 from dtpg.saved_events where key = p_key and casefolded_name = n.name order by id limit p_count) e
             where e.before < dtpg.batch_bytes()))
@@ -117,6 +165,9 @@ begin
           and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
     end if;
     update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+    if p_unread ? 'is_dropped' then
+        return;  -- what no execution has been given yet stays in the inbox
+    end if;
 
     with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
@@ -127,16 +178,32 @@ begin
     perform dtpg.restore_events(p_key, array(select jsonb_array_elements_text(p_unread -> 'names')), 8);
 end $$;
 
--- A failed child's history is about to go. The events in it that went unread are for its next attempt.
-create function dtpg.save_unread_of_failed(p_key bigint) returns void language plpgsql as $$
-declare
-    v_ids bigint[] := array(
-        select jsonb_array_elements(rewind -> 'unread')::bigint from dtpg.orchestrations where key = p_key);
+-- An ended child's history is about to go. The events in it that went unread, which are the last
+-- of their names, are saved for its next attempt.
+create function dtpg.save_unread_history(p_key bigint) returns void language plpgsql as $$
 begin
+    with unread as (
+        select lower(name collate "C") as name, sum(count) as count from (
+            select key as name, value::bigint as count
+            from jsonb_each((select unread_events from dtpg.orchestrations where key = p_key))
+            union all
+            select name, -1 from dtpg.inbox where key = p_key and type = 'event'
+            union all
+            select name, -1 from dtpg.saved_events where key = p_key) n
+        group by 1 having sum(count) > 0),
+    raised as (
+        select e.*, h.turn, row_number() over (
+                   partition by lower(e.name collate "C")
+                   order by e.sequence desc nulls last, h.turn desc, e.place desc) as from_last
+        from dtpg.history h,
+        rows from (json_to_recordset(h.events::json) as (type text, sequence bigint, name text, input text))
+            with ordinality e (type, sequence, name, input, place)
+        where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
-    select p_key, e.sequence, dtpg.casefolded(e.name), e.name, e.input
-    from dtpg.history h, json_to_recordset(h.events::json) e (type text, sequence bigint, name text, input text)
-    where v_ids <> '{}' and h.key = p_key and e.type = 'EventRaised' and e.sequence = any (v_ids);
+    -- Release 0.1 recorded no sequence.
+    select p_key, coalesce(r.sequence, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(r.name), r.name, r.input
+    from raised r where r.from_last <= (select count from unread u where u.name = lower(r.name collate "C"))
+    order by r.turn, r.place;
 end $$;
 
 create function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
@@ -147,7 +214,7 @@ begin
                 select key as name, value::bigint as count from jsonb_each(unread_events)
                 union all
                 select unnest(p_names), 1) n
-            group by name order by count desc, name limit 100) n)
+            group by name) n)
     where key = p_key and p_names <> '{}';
 end $$;
 
@@ -175,7 +242,8 @@ begin
             insert into dtpg.history (key, turn, events)
             select v_instance.key, v_instance.turns - 1 + row_number() over (order by part),
                    json_strip_nulls(json_agg(json_build_object(
-                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload) order by id))
+                       'type', 'EventRaised', 'timestamp', dtpg.now(), 'name', name, 'input', payload,
+                       'sequence', id) order by id))
             from (select *, sum(dtpg.size(payload) + 1000) over (order by id) / dtpg.batch_bytes() as part
                   from (select * from waiting union all select * from saved) e) e
             group by part

@@ -48,8 +48,8 @@ end $$;
 -- Starts a child over from its input, for a retry or for its rewound parent.
 create function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
 begin
-    perform dtpg.save_unread_of_failed(p_key);
-    update dtpg.orchestrations set first_execution = execution + 1 where key = p_key;
+    perform dtpg.save_unread_history(p_key);
+    update dtpg.orchestrations set first_execution = execution + 1, all_at_once_to = null where key = p_key;
     perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 

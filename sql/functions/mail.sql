@@ -23,8 +23,8 @@ begin
           cross join lateral (
               select kind, read_to, locked_by, one_by_one_to,
                      case when kind = 'orchestration' then all_at_once_to > read_to
-                          when locked_by is null and p_lease.operations ? name
-                              then dtpg.has_waiting_signals(p_lease.operations, instance_id)
+                          when p_lease.operations ? name
+                              then dtpg.has_waiting_signals(p_lease.operations, instance_id, locked_by)
                      end as has_mail_ahead
               from dtpg.orchestrations where key = k.key offset 0) o
           left join lateral (
@@ -59,7 +59,7 @@ begin
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select instance_id from dtpg.orchestrations where key = k.key offset 0) o,
-              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id) limit 100) s) s
+              lateral (select instance_id, locked_by from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id, o.locked_by) limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;

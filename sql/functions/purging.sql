@@ -22,6 +22,12 @@ begin
         returning parent_key)
     select array(select distinct parent_key from deleted where parent_key is not null) into v_parents;
 
+    -- A termination that is on its way must still reach the descendants.
+    update dtpg.sends set target_id = '@@' || target_key where ctid = any (array(
+        select s.ctid from dtpg.orchestrations o, lateral (
+            select ctid from dtpg.sends
+            where target_id = o.instance_id and target_key = o.key and type = 'terminate' offset 0) s
+        where o.key = any (p_keys)));
     update dtpg.orchestrations
     set former_id = instance_id, instance_id = '@@' || key, status = 'completed', parent_task = null,
         input = null, output = null, failure = null, custom_status = null, unread_events = null,

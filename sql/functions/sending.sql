@@ -9,7 +9,7 @@ declare
     v_instance dtpg.orchestrations;
 begin
     perform dtpg.check_name('event name', p_name);
-    perform pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
+    perform dtpg.hold_off_ending(p_instance_id);
     v_instance := dtpg.find_orchestration(p_instance_id);
     -- Before the status: repeating the event that ended the instance is no error.
     if not dtpg.is_new_key(p_instance_id, p_idempotency_key) then

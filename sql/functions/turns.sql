@@ -37,7 +37,7 @@ begin
     end if;
 
     if p_turns @? '$[*].looked' then
-        v_stale := v_stale || dtpg.turns_that_missed_events(p_turns);
+        v_stale := v_stale || dtpg.turns_that_missed_events(p_lease.worker_id, p_turns);
     end if;
 
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
@@ -80,6 +80,7 @@ begin
             custom_status = case when t.custom_status is null then o.custom_status
                                  else nullif(t.custom_status, 'null') end,
             awaited_events = t.awaited_events, unread_events = t.unread_events,
+            rejected_endings = null, senders_wait_until = null,
             stalled_reason = null, updated_at = dtpg.now()
         from turn t where o.ctid = t.instance),
     asked as materialized (

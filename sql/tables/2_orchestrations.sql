@@ -45,7 +45,9 @@ create table dtpg.orchestrations (
     all_at_once_to bigint,                 -- the next turn must see the mail up to this id
     unread_events jsonb,                   -- {name: count}
     cancelled_at timestamptz,              -- the last request to cancel it, until it ends
-    first_execution integer                -- the one in which a retry or a rewind last started it over
+    first_execution integer,               -- the one in which a retry or a rewind last started it over
+    rejected_endings integer,              -- turns in a row that would have ended past an event
+    senders_wait_until timestamptz         -- so that the next try can end it: see functions/events.sql
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index orchestrations_children on dtpg.orchestrations (parent_key, parent_task)

@@ -120,7 +120,7 @@ def test_a_fixed_id_that_a_live_or_a_strangers_child_has_is_not_taken_from_it(hu
     hub.serve(with_fixed_child, child)
     hub.output(hub.start(with_fixed_child, "abandoned", instance_id="a"))
     hub.start(with_fixed_child, instance_id="a", reuse_id_policy="if_finished")
-    assert 'An earlier run of "a" started it' in hub.wait("a").failure_details.message
+    assert "An earlier run started it" in hub.wait("a").failure_details.message
     hub.client.terminate_orchestration("a")
     assert "already exists" in hub.wait(hub.start(with_fixed_child)).failure_details.message
     hub.client.restart_orchestration("a")
@@ -146,3 +146,40 @@ def test_a_retried_child_with_fixed_ids_for_its_own_children_starts_them_again(h
     hub.serve(top, middle, child, activities=[flaky])
     hub.output(hub.start(top))
     assert len(attempts) == 2
+
+
+def test_a_restart_frees_a_fixed_id_however_far_down_it_is_used(hub):
+    async def top(ctx, _):
+        return await ctx.call_sub_orchestrator(with_fixed_child)
+
+    hub.serve(top, with_fixed_child, child)
+    first = hub.output(hub.start(top, instance_id="a"))
+    hub.client.restart_orchestration("a")
+    assert hub.output("a") != first
+
+
+def test_a_successor_waits_for_the_termination_of_the_children_whose_ids_it_needs(hub):
+    async def parent(ctx, waits):
+        calls = (
+            ctx.call_sub_orchestrator(child, input=waits, instance_id=str(n)) for n in range(1100)
+        )
+        await dtpg.when_all(calls)
+
+    hub.serve(parent, child)
+    hub.start(parent, True, instance_id="a")
+    eventually(lambda: statuses(hub, "child") == [("running",)] * 1100)
+    hub.start(parent, False, instance_id="a", reuse_id_policy="terminate")
+    assert hub.output("a") is None
+
+
+def test_a_purge_does_not_stop_a_termination_that_is_on_its_way_down(hub):
+    async def top(ctx, _):
+        await ctx.call_sub_orchestrator(with_fixed_child, input="abandoned", instance_id="middle")
+        await ctx.wait_for_external_event("never")
+
+    with hub.serve(top, with_fixed_child):
+        hub.waiting_for(hub.start(top, instance_id="a"), "event")
+    hub.start("other", instance_id="a", reuse_id_policy="terminate")
+    hub.client.purge_orchestration("middle")
+    hub.serve(child)
+    assert hub.wait("fixed").runtime_status.name == "TERMINATED"

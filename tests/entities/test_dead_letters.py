@@ -61,6 +61,24 @@ def test_a_signal_that_an_old_replica_lacks_runs_once_a_worker_has_it(hub, old_s
     assert hub.client.dead_letters() == []
 
 
+def test_a_critical_section_does_not_overtake_its_own_waiting_signal(hub):
+    async def holder(ctx, _):
+        ctx.signal_entity(LOG, "reward", "first")
+        await ctx.wait_for_external_event("go")
+        with await ctx.lock_entities([LOG]):
+            await ctx.call_entity(LOG, "add", "second")
+
+    hub.serve(holder)
+    with hub.serve(entities=[Old]):
+        instance_id = hub.start(holder)
+        letters(hub, 1)
+    hub.client.raise_orchestration_event(instance_id, "go")
+    hub.waiting_for(instance_id, "entity")
+    hub.serve(entities=[New])
+    hub.output(instance_id)
+    assert entries(hub) == ["first", "second"]
+
+
 def test_a_waiting_signal_holds_up_no_other_and_is_no_demand(hub):
     hub.serve(entities=[Old])
     hub.client.signal_entity(LOG, "tpyo", 1)
@@ -172,5 +190,6 @@ def test_retention_of_failed_instances_takes_old_failures_but_no_waiting_signal(
     hub.client.signal_entity(LOG, "reward", 2)
     letters(hub, 2)
     hub.client.set_retention(timedelta(days=1), status=dtpg.OrchestrationStatus.FAILED)
+    hub.settle()
     hub._clock.advance(timedelta(days=2))
     assert [found.name for found in letters(hub, 1)] == ["reward"]

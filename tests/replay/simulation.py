@@ -200,12 +200,12 @@ class Simulation:
         if self.evictions is not None and self.evictions.random() < 0.3 and worker in self.copies:
             self.copies.pop(worker)[0].close()
         execution, known = self.copies.get(worker) or (self.new_execution(), 0)
-        if known < len(self.turns):
-            execution.replay(history.decode_turns(self.turns[known:]))
+        unreplayed = history.decode_turns(self.turns[known:])
         # Each worker has its own reading of the clock, so a later turn may bring an earlier time.
         self.now += timedelta(milliseconds=self.chance.randrange(-1000, 1500))
         batch = self.inbox[: self.chance.choice([1, 2, 100])]
-        turn = take_turn(execution, history.OrchestratorStartedEvent(timestamp=self.now), batch)
+        started = history.OrchestratorStartedEvent(timestamp=self.now)
+        turn = take_turn(execution, started, batch, 0, unreplayed)
         if turn.events is not None:
             self.turns.append(turn.events)
         self.copies[worker] = execution, len(self.turns)

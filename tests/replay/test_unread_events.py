@@ -1,12 +1,15 @@
 """An event that was accepted is read by the code, or is shown to have gone unread."""
 
 import threading
+import time
 from datetime import timedelta
 from random import Random
 
 import pytest
 
 import dtpg
+from dtpg.model.exchange import Actions, Continuation, Looked, Unread, UnreadEvent
+from dtpg.replay.events import NO_EVENT
 from dtpg.store.connect import connect
 from tests.support.programs import eventually
 
@@ -281,3 +284,125 @@ def test_an_execution_moves_only_a_few_events_however_many_are_unread(hub, backl
     hub.waiting_for(instance_id, "event", "stop")
     assert hub.value("select last_value from saved") < 941 + 40 * 10
     assert len(raised(hub, instance_id)) <= 10
+
+
+@pytest.mark.parametrize("course", ["drain", "continue"])
+@pytest.mark.parametrize("first_executions", [0, 2])
+def test_a_rewind_gives_the_fixed_code_the_whole_backlog(hub, course, first_executions):
+    is_broken = [True]
+
+    async def reading(ctx, seen):
+        seen.append(await ctx.wait_for_external_event("hook"))
+        if len(seen) > first_executions:
+            if is_broken:
+                raise KeyError
+            if course == "drain":
+                seen += drain(ctx)
+        if len(seen) < 30:
+            ctx.continue_as_new(seen)
+        return seen
+
+    instance_id = hub.start(reading, [])
+    raise_many(hub, instance_id, ["hook"] * 30)
+    worker = hub.serve(reading)
+    assert hub.wait(instance_id).unread_events == {"hook": 29 - first_executions}
+    is_broken.clear()
+    hub.client.rewind_orchestration(instance_id)
+    assert hub.output(instance_id) == list(range(30))
+    assert hub.state(instance_id).unread_events == {}
+    worker.check_replay([hub.events(instance_id)])
+
+
+def test_a_terminated_child_that_starts_over_gets_the_events_that_it_had_not_read(hub):
+    async def child(ctx, left):
+        if left:
+            await ctx.wait_for_external_event("hook")
+            ctx.continue_as_new(left - 1)
+            return None
+        await ctx.call_activity("step")
+        return drain(ctx)
+
+    async def parent(ctx, _):
+        return await ctx.call_sub_orchestrator(child, input=2, instance_id="child")
+
+    hub.serve(parent)
+    instance_id = hub.start(parent)
+    eventually(lambda: hub.state("child"))
+    raise_many(hub, "child", ["hook"] * 30)
+    hub.serve(child)
+    hub.waiting_for("child", "activity")
+    hub.client.terminate_orchestration("child")
+    hub.wait(instance_id)
+    hub.client.rewind_orchestration(instance_id, force=True)
+    hub.serve(activities=[step])
+    assert hub.output(instance_id) == list(range(2, 30))
+
+
+def test_a_stale_turn_does_not_bring_back_saved_events_under_its_successor(hub, direct):
+    hub.start("actor", instance_id="a")
+    stale = direct.worker(orchestration=["actor"])
+    [claim] = stale.ask("orchestration", "actor")
+    unread = Unread([UnreadEvent(1, "hook")])
+    stale.turn(claim, actions=Actions(continuation=Continuation(unread=unread)))
+    [claim] = stale.ask("orchestration", "actor")
+    hub.client.suspend_orchestration("a")
+    assert stale.turn(claim, looked=Looked({"hook": NO_EVENT}, 0, 8)).rejected
+    assert (hub.count("saved_events"), hub.count("inbox")) == (1, 0)
+
+
+def test_a_steady_sender_cannot_keep_a_slow_drain_from_ending(hub):
+    accepted, has_begun = [], threading.Event()
+
+    def slow(ctx, _):
+        found = drain(ctx)
+        has_begun.set()
+        time.sleep(0.2)  # stands for a long replay
+        return found
+
+    hub.serve(slow)
+    instance_id = hub.start(slow)
+    assert has_begun.wait(20)
+    with pytest.raises(dtpg.OrchestrationFinishedError):  # noqa: PT012
+        for number in range(5000):
+            hub.client.raise_orchestration_event(instance_id, "hook", data=number)
+            accepted.append(number)
+    assert hub.output(instance_id) == accepted
+
+
+def test_an_open_transaction_with_many_events_holds_up_only_the_drains_that_it_is_for(hub):
+    def at_once(ctx, _):
+        return drain(ctx)
+
+    targets = hub.client.schedule_many(
+        at_once, [None] * 12, instance_ids=[f"target {number}" for number in range(12)]
+    )
+    hub.client.schedule_many("unhosted", [None] * 2000, instance_ids=map(str, range(2000)))
+    with connect(hub.url) as caller, caller.transaction():
+        for instance_id in targets:
+            caller.execute("select dtpg.raise_event(%s, 'hook', '1')", [instance_id])
+        caller.execute("select dtpg.raise_event(n::text, 'hook') from generate_series(0, 1999) n")
+        hub.serve(at_once)
+        assert hub.output(hub.start(at_once, instance_id="stranger")) == []
+    assert [hub.output(instance_id) for instance_id in targets] == [[1]] * 12
+
+
+def test_names_that_match_in_python_match_in_the_scheduler(hub):
+    letters = [letter for letter in map(chr, range(1, 0x1F000)) if letter != letter.casefold()]
+    differing = """select a from unnest(%s::text[], %s::text[]) n (a, b)
+        where dtpg.casefolded(a) <> dtpg.casefolded(b)"""
+    assert hub.rows(differing, letters, [letter.casefold() for letter in letters]) == []
+    assert hub.value("select dtpg.casefolded('Geändert')") == "geandert"
+
+
+def test_without_save_events_only_those_that_the_execution_was_given_are_dropped(hub):
+    async def one_each(ctx, seen):
+        seen.append(await ctx.wait_for_external_event("hook"))
+        if len(seen) < 20:
+            ctx.continue_as_new(seen, save_events=False)
+        return seen
+
+    instance_id = hub.start(one_each, [])
+    raise_many(hub, instance_id, ["other"] + ["hook"] * 20)
+    hub.serve(one_each)
+    assert hub.output(instance_id) == list(range(1, 21))
+    assert hub.state(instance_id).unread_events == {}

@@ -3,7 +3,9 @@ alter table dtpg.orchestrations
     add column all_at_once_to bigint,
     add column unread_events jsonb,
     add column cancelled_at timestamptz,
-    add column first_execution integer;
+    add column first_execution integer,
+    add column rejected_endings integer,
+    add column senders_wait_until timestamptz;
 
 create table dtpg.saved_events (
     key bigint,
