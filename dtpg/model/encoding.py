@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import lru_cache, partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
-from typing import Any, Literal, get_origin
+from typing import Any
 
 import msgspec
 import pydantic_core
@@ -34,8 +34,7 @@ class Unset(enum.IntEnum):
 
     KEPT = 0
     NONE_LEFT_OUT = 1
-    """Other defaults are written, since a reader without the model could not know them."""
-    LEFT_OUT = 2
+    """Other defaults are written, since the reader's model may have different ones."""
 
 
 def write(value: object, unset: Unset = Unset.NONE_LEFT_OUT) -> bytes:
@@ -162,33 +161,19 @@ def _leave_out_unset(schema: Schema, model: Any, unset: Unset) -> None:
 
 def _unset_finder(model: Any, unset: Unset) -> Callable[[Any], set[str]] | None:
     """Return what names the fields to leave out of an instance, if the model has any."""
-    defaults: dict[str, object] = {}
-    for name, field in model.model_fields.items():
-        if field.default is None and unset is not Unset.KEPT:
-            defaults[name] = None
-        elif unset is not Unset.LEFT_OUT or get_origin(field.annotation) is Literal:
-            continue  # a literal tells the members of a union apart
-        elif field.default_factory in (list, dict, set):
-            defaults[name] = field.default_factory()
-        elif field.default_factory is None and not field.is_required():
-            defaults[name] = field.default
-    if not defaults or model.__pydantic_root_model__:
+    names = {name for name, field in model.model_fields.items() if field.default is None}
+    if unset is Unset.KEPT or not names or model.__pydantic_root_model__:
         return None
-    names = set(defaults)
 
     def find_unset(value: Any) -> set[str]:
         found: set[str] = names - value.__pydantic_fields_set__
         held = value.__dict__
         for name in found:
-            if held.get(name) is not defaults[name]:  # it may have been changed in place
-                return {name for name in found if _is_default(held.get(name), defaults[name])}
+            if held.get(name) is not None:  # the model's own code has filled it in
+                return {name for name in found if held.get(name) is None}
         return found
 
     return find_unset
-
-
-def _is_default(value: object, default: object) -> bool:
-    return type(value) is type(default) and (value == default) is True
 
 
 @lru_cache(maxsize=4096)

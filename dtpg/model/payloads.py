@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 from dtpg.model import checks, encoding, limits, records
 from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
@@ -28,8 +28,6 @@ _MASK = "**********"
 _NOTHING = Survey()
 _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
-_Role = Literal["input", "state", "other"]
-
 
 class _NoInput:
     def __repr__(self) -> str:
@@ -50,22 +48,22 @@ def encode(value: object, what: str, annotation: Any = Any) -> str | None:
     """
     if value is None or value is NO_INPUT:
         return None
-    return _encode(value, what, annotation, "other")
+    return _encode(value, what, annotation)
 
 
 def encode_input(value: object, what: str, annotation: Any = Any) -> str | None:
     """Like `encode`, but None is stored as "null", since no payload means that none was given."""
     if value is None or value is NO_INPUT:
         return "null" if value is None else None
-    return _encode(value, what, annotation, "input")
+    return _encode(value, what, annotation)
 
 
 def encode_state(value: object, what: str, annotation: Any) -> str:
     """Encode a value that the same code reads back by this annotation, or as plain data."""
-    return _encode(value, what, annotation, "state")
+    return _encode(value, what, annotation, is_state=True)
 
 
-def _encode(value: object, what: str, annotation: Any, role: _Role) -> str:
+def _encode(value: object, what: str, annotation: Any, *, is_state: bool = False) -> str:
     kind = type(value)
     if (kind is str or kind is int or kind is bool) and (annotation is Any or annotation is kind):
         return _written(value, what, _NOTHING, _NONE_LEFT_OUT)
@@ -77,15 +75,12 @@ def _encode(value: object, what: str, annotation: Any, role: _Role) -> str:
         raise checks.refusal(what, records.path_to(found.loss[0], value) or "", found.loss[1])
 
     typed, unset = checks.receiver(annotation, value), _NONE_LEFT_OUT
-    # Only a parameter is sure to be read by its model, which knows the defaults.
-    if role == "input" and typed and not (typed.reader.has_any or typed.reader.has_alike_members):
-        unset = Unset.LEFT_OUT
     while True:
         payload = _written(value, what, found, unset)
         try:
             if typed is not None:
-                checks.check_arrival(value, payload, what, typed, found, is_state=role == "state")
-            elif role == "state" and annotation is Any:
+                checks.check_arrival(value, payload, what, typed, found, is_state=is_state)
+            elif is_state and annotation is Any:
                 checks.check_plain_state(value, payload, what, found)
             else:
                 checks.check_records(value, what, found, unset)

@@ -403,9 +403,14 @@ def test_unset_fields_arrive_unset_and_plain_readers_still_see_defaults():
     sent = Settings(patches=[Patch(name=None)])
     got = arrived(sent, Settings)
     assert (got.id, got.patches[0].model_fields_set) == (sent.id, {"name"})
-    assert "volume" not in got.model_fields_set
     assert arrived(Patch(name="x"), Patch, known=Any).model_fields_set == {"name"}
     assert json.loads(payloads.encode(sent, "result", Settings))["volume"] == 5
+
+
+def test_the_senders_default_arrives_though_the_receiver_has_another():
+    before, after = (pydantic.create_model("Plan", cents=(int, cents)) for cents in (1000, 2000))
+    payload = payloads.encode_input(before(), "input", before)
+    assert payloads.decoder(after)(payload, "input").cents == 1000
 
 
 def test_a_default_that_was_changed_in_place_arrives():
