@@ -105,7 +105,7 @@ class EntityMetadata:
         if self.serialized_state is None:
             return None
         decode = payloads.decoder(intended_type)
-        return payloads.decode_accepted(decode, self.serialized_state, f"state of {self.id}")
+        return decode(self.serialized_state, f"state of {self.id}")
 
     @overload
     def get_state(self, intended_type: None = None) -> str | None: ...

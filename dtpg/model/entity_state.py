@@ -14,6 +14,8 @@ _WHAT = "entity's state"
 class _Reading:
     annotation: Any
     unknown: UnknownFields | None
+    as_dict: dict[str, Any] | None
+    """The state that the code was given, if that is a dict."""
 
 
 class EntityState:
@@ -28,22 +30,39 @@ class EntityState:
             value = decode(self.payload, _WHAT)
             if decode is not payloads.decode and "{" in self.payload:
                 unknown = _unknown_fields(value, self.payload)
-        self._readings.append(_Reading(Any if decode is payloads.decode else annotation, unknown))
+        annotation = Any if decode is payloads.decode else annotation
+        self._readings.append(_Reading(annotation, unknown, value if type(value) is dict else None))
         return value
 
     def set(self, value: object) -> None:
         if value is None:
             for earlier in self._readings:
-                earlier.unknown = None
+                earlier.unknown = earlier.as_dict = None
         reading = None if value is None else self._reading_of(value)
         if reading is None:
-            self.payload = payloads.encode(value, _WHAT)
-            return
-        payload = payloads.encode_state(value, _WHAT, reading.annotation)
-        if reading.unknown:
-            payload = _completed(value, payload, reading.unknown, reading.annotation)
+            annotation, payload = type(value), payloads.encode(value, _WHAT)
+            unknown = self._left_behind(value, payload)
+        else:
+            annotation, unknown = reading.annotation, reading.unknown
+            payload = payloads.encode_state(value, _WHAT, annotation)
+        if unknown and payload is not None:
+            payload = _completed(value, payload, unknown, annotation)
             limits.check_size(_WHAT, limits.byte_size(payload), limits.PAYLOAD_BYTES)
         self.payload = payload
+
+    def _left_behind(self, value: Any, payload: str | None) -> UnknownFields | None:
+        """Return the other keys of a state that was read as a dict and made into this record."""
+        read = self._readings[-1].as_dict if self._readings else None
+        if not read or not records.is_record(value) or checks.receiver(type(value), value) is None:
+            return None
+        fields = records.fields(value)
+        given = set(getattr(value, "model_fields_set", fields))
+        data, stored = payloads.decode(payload, _WHAT), payloads.decode(self.payload, _WHAT)
+        # With a field that was not stored, the code may be renaming one.
+        if not (given and given <= read.keys() and type(data) is type(stored) is dict):
+            return None
+        others = {key: part for key, part in stored.items() if key in read and key not in fields}
+        return _unknown_fields(value, encoding.write(others | data).decode()) if others else None
 
     def _reading_of(self, value: object) -> _Reading | None:
         """Return the last reading that such a value can have come from."""

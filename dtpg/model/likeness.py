@@ -1,38 +1,29 @@
 """Tells by their JSON data whether a new object is a changed copy of an old one."""
 
-import enum
 from typing import Any
 
 
-class Likeness(enum.IntEnum):
-    OTHER = 0
-    UNCLEAR = 1
-    UNNAMED = 2
-    """Nothing names either of them, so only their places can tell."""
-    SAME = 3
+def id_of(data: Any) -> str | int | None:
+    found = data.get("id") if isinstance(data, dict) else None
+    return found if isinstance(found, str | int) else None
 
 
-def likeness(new: Any, old: Any) -> Likeness:
-    if type(new) is not type(old):
-        return Likeness.OTHER
-    if not isinstance(new, dict):
-        return Likeness.UNNAMED
-    if new.get("id") is not None and old.get("id") is not None:
-        return Likeness.SAME if new["id"] == old["id"] else Likeness.OTHER
-    ours, theirs = names_in(new), names_in(old)
-    shared = ours.keys() & theirs.keys()
-    if all(ours[key] == theirs[key] for key in shared):
-        return Likeness.SAME if shared else Likeness.UNNAMED
-    return _by_content(new, old, has_same_name=bool(ours.items() & theirs.items()))
+def is_successor(new: Any, old: Any, *, has_moved: bool) -> bool:
+    """Whether it continues the object whose field or key it has taken."""
+    if not (isinstance(new, dict) and isinstance(old, dict)):
+        return type(new) is type(old)
+    if id_of(new) is not None and id_of(old) is not None:
+        return id_of(new) == id_of(old)
+    if has_moved:
+        return resembles(new, old)
+    return not names_in(old) or any(new.get(key) == part for key, part in old.items())
 
 
-def _by_content(new: dict[str, Any], old: dict[str, Any], *, has_same_name: bool) -> Likeness:
+def resembles(new: dict[str, Any], old: dict[str, Any]) -> bool:
+    """Whether more of the content is the same than differs."""
     # Unrelated objects share empty and false values too.
     kept = sum(bool(part) and part == old.get(key) for key, part in new.items())
-    changed = sum(new.get(key) != old.get(key) for key in {*new, *old})
-    if kept > changed:
-        return Likeness.SAME if has_same_name else Likeness.UNCLEAR
-    return Likeness.UNCLEAR if kept == changed and has_same_name else Likeness.OTHER
+    return kept > sum(new.get(key) != old.get(key) for key in {*new, *old})
 
 
 def names_in(data: Any) -> dict[str, str | int]:

@@ -9,7 +9,7 @@ import msgspec
 
 from dtpg.model import encoding, records
 from dtpg.model.errors import PayloadError
-from dtpg.model.likeness import Likeness, likeness, names_in
+from dtpg.model.likeness import id_of, is_successor, names_in, resembles
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class _Read:
 class UnknownFields:
     """They follow their object wherever the code moves it, and go when the code drops it.
 
-    A changed copy of it, such as `dataclasses.replace` makes, gets them too.
+    A changed copy gets them too if it is in the same field, under the same key, or has the same id.
     """
 
     def __init__(self, value: object, stored: str) -> None:
@@ -125,44 +125,60 @@ def _is_of_class(value: Any, old: _Read) -> bool:
 def _predecessors(
     data: Any, new: dict[Any, Any], old: _Read, present: set[int]
 ) -> dict[Any, _Read]:
-    """Return what each new part is a changed copy of. A list's items may also have moved."""
-    is_list = isinstance(data, list)
-    left = {key: read for key, read in old.parts.items() if id(read.value) not in present}
-    found = _unchanged_items(data, new, left) if is_list else {}
-    places = _places_by_name(old) if is_list else {}
-    unclear = []
-    for key in [key for key in new if key not in found]:
-        named = [places.get(name) for name in names_in(data[key]).items()]
-        for place in [key, *named]:
-            read = (left if is_list else old.parts).get(place)
-            if read is None or not _is_of_class(new[key], read):
-                continue
-            its = likeness(data[key], read.known)
-            has_its_place = (
-                place == key and key in left and (not is_list or len(data) == len(old.known))
-            )
-            if its is Likeness.SAME or (its is Likeness.UNNAMED and has_its_place):
-                found[key] = read
-                left.pop(place, None)
-                break
-            if its is Likeness.UNCLEAR:
-                unclear.append((key, place))
-    for key, place in unclear:
-        if key not in found and place in left and (names := left[place].unknown_names()):
-            raise PayloadError(
-                f"The entity's state cannot be written: the new {type(new[key]).__qualname__} at "
-                f"`{key}` may be a changed copy of one that has stored fields which this code "
-                f"lacks ({', '.join(sorted(names)):.200}), or another thing. Change the object in "
-                "place, give it an `id` field, or drop those fields."
-            )
+    """Return what each new part is a changed copy of."""
+    if isinstance(data, list):
+        return _earlier_items(data, new, old, present)
+    return {
+        key: read
+        for key, part in new.items()
+        if (read := old.parts.get(key)) is not None
+        and _is_of_class(part, read)
+        and is_successor(data[key], read.known, has_moved=id(read.value) in present)
+    }
+
+
+def _earlier_items(
+    data: list[Any], new: dict[int, Any], old: _Read, present: set[int]
+) -> dict[int, _Read]:
+    """A place in a list says nothing of an object, so only its id or its whole content counts."""
+    left = {at: read for at, read in old.parts.items() if id(read.value) not in present}
+    is_copied_whole = len(left) == len(old.parts)
+    found: dict[int, _Read] = {}
+    for mark in (_content, id_of):
+        waiting = defaultdict(list)
+        for place in reversed(left):
+            waiting[mark(left[place].known)].append(place)
+        waiting.pop(None, None)
+        for at in [at for at in new if at not in found]:
+            same = waiting.get(mark(data[at]))
+            # Beside items that were kept, an equal one in another place was made anew.
+            if same and (mark is id_of or is_copied_whole or same[-1] == at):
+                found[at] = left.pop(same.pop())
+
+    places = _places_by_name(old)
+    for at in [at for at in new if at not in found]:
+        names = names_in(data[at])
+        named = [places.get(name) for name in names.items()]
+        if isinstance(data[at], list) and at in left:
+            found[at] = left.pop(at)  # its own items are matched in turn
+        elif isinstance(data[at], dict) and id_of(data[at]) is None:
+            for place in [at, *named]:
+                read = left.get(place)
+                if read and isinstance(read.known, dict) and _is_of_class(new[at], read):
+                    has_its_names = place in named and names == names_in(read.known)
+                    if has_its_names or resembles(data[at], read.known):
+                        _refuse_to_guess(new[at], at, read)
     return found
 
 
-def _unchanged_items(data: Any, new: Iterable[int], left: dict[Any, _Read]) -> dict[Any, _Read]:
-    waiting = defaultdict(list)
-    for at in reversed(left):
-        waiting[_content(left[at].known)].append(at)
-    return {at: left.pop(same.pop()) for at in new if (same := waiting[_content(data[at])])}
+def _refuse_to_guess(item: object, at: int, removed: _Read) -> None:
+    if names := removed.unknown_names():
+        raise PayloadError(
+            f"The entity's state cannot be written: the new {type(item).__qualname__} at `{at}` "
+            "may be a changed copy of a removed item that has stored fields which this code lacks "
+            f"({', '.join(sorted(names)):.200}), or another thing. Change the item in place, give "
+            "it an `id` field, or drop those fields."
+        )
 
 
 def _content(data: Any) -> bytes:

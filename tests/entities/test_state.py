@@ -44,6 +44,7 @@ def known(sku):
     return {"sku": sku, "count": 1}
 
 
+NEW = {"sku": "z", "count": 2}
 STORED = {
     "items": [item("a"), item("b"), item("c")],
     "saved": {"x": item("x"), "y": item("y")},
@@ -66,14 +67,14 @@ def written(annotation, stored, change):
         ("items", lambda cart: cart.items[::-1], [item("c"), item("b"), item("a")]),
         ("items", lambda cart: [*cart.items[1:], Item("d")], [item("b"), item("c"), known("d")]),
         ("items", lambda cart: [*cart.items[:2], Item("d")], [item("a"), item("b"), known("d")]),
-        ("items", lambda cart: [replace(cart.items[2], count=2)], [item("c", 2)]),
+        ("items", lambda cart: [*cart.items[1:], Item("z", 2)], [*STORED["items"][1:], NEW]),
         ("items", lambda cart: [cart.saved["x"]], [item("x")]),
         ("saved", lambda cart: {"y": replace(cart.saved["y"], count=2)}, {"y": item("y", 2)}),
         ("last", lambda cart: cart.items[0], item("a")),
         ("last", lambda cart: None, None),
         ("owner", lambda cart: {"name": "n"}, {"name": "n", "email": "e"}),
         ("owner", lambda cart: {"name": "m"}, {"name": "m"}),
-        ("last", lambda cart: Item("new"), known("new")),
+        ("last", lambda cart: Item("z", 2), NEW),
     ],
 )
 def test_unknown_fields_follow_their_object_and_deleted_keys_stay_deleted(name, change, expected):
@@ -187,17 +188,48 @@ def test_a_shared_status_does_not_make_a_new_item_the_heir_of_a_removed_one():
     stored = [job("open", title, f"{title}'s") | {"due": title} for title in "ab"]
     changed = written(list[Job], stored, lambda jobs: [jobs[1], Job("open", "c", "c's")])
     assert changed == [stored[1], job("open", "c", "c's")]
-    changed = written(list[Job], stored, lambda jobs: [replace(jobs[1], status="done")])
-    assert changed == [stored[1] | {"status": "done"}]
 
 
-def test_an_unclear_heir_is_refused_only_if_there_are_fields_to_inherit():
+@pytest.mark.parametrize("sku", ["a", "b"])
+def test_a_new_list_item_inherits_nothing_from_one_with_the_same_text(sku):
+    stored = [item("a", 1), item("a", 2), item("b", 1), item("b", 2)]
+    new = {"sku": sku, "count": 9}
+    assert written(list[Item], stored, lambda old: [*old[1:], Item(sku, 9)]) == [*stored[1:], new]
+    assert written(list[Item], stored, lambda old: [Item(sku, 9)]) == [new]
+    again = written(list[Item], stored, lambda old: [*old[1:], Item("a", 1)])
+    assert again == [*stored[1:], known("a")]
+
+
+def test_a_changed_copy_in_the_same_place_or_with_the_same_id_keeps_unknown_fields():
+    stored = job("open", "a") | {"due": 1}
+    changed = written(
+        dict[str, Job], {"k": stored}, lambda jobs: {"k": replace(jobs["k"], status="done")}
+    )
+    assert changed == {"k": stored | {"status": "done"}}
+
+    row = pydantic.create_model("Row", id=(int, ...), text=(str, ...))
+    rows = [{"id": at, "text": "old", "due": at} for at in (1, 2)]
+    changed = written(list[row], rows, lambda old: [row(id=2, text="new"), row(id=3, text="old")])
+    assert changed == [{"id": 2, "text": "new", "due": 2}, {"id": 3, "text": "old"}]
+
+
+def test_a_model_made_from_the_states_dict_keeps_its_other_keys_unless_it_renames_one():
+    account = pydantic.create_model("Account", cents=(int, 0))
+    stored = {"cents": 1, "frozen": True}
+    assert written(dict, stored, account.model_validate) == stored
+    assert written(None, stored, lambda old: account(cents=old.pop("frozen") + 1)) == {"cents": 2}
+    assert written(dict, {"sum": 1}, lambda old: account(cents=old["sum"])) == {"cents": 1}
+
+
+def test_an_unclear_copy_is_refused_only_if_there_are_fields_to_inherit():
     def change(jobs):
-        return [Job("open", "b")]
+        return [replace(jobs[0], status="done")]
 
-    assert written(list[Job], [job("open", "a")], change) == [job("open", "b")]
+    assert written(list[Job], [job("open", "a", "b")], change) == [job("done", "a", "b")]
     with pytest.raises(dtpg.PayloadError, match=r"new Job at `0`.*\(due\)"):
-        written(list[Job], [job("open", "a") | {"due": 1}], change)
+        written(list[Job], [job("open", "a", "b") | {"due": 1}], change)
+    with pytest.raises(dtpg.PayloadError, match=r"new Item at `0`.*\(colour\)"):
+        written(list[Item], STORED["items"], lambda old: [replace(old[2], count=2)])
 
 
 def test_deleting_the_state_drops_its_unknown_fields():
@@ -218,3 +250,6 @@ def test_a_state_that_fits_two_members_of_a_union_is_not_guessed():
     state.set(Refund("a", 1))
     with pytest.raises(dtpg.PayloadError, match=r"both Item and .*Refund"):
         state.get(Item | Refund, None)
+    seen = dtpg.EntityMetadata(dtpg.EntityInstanceId("a", "k"), None, 0, True, state.payload, None)
+    with pytest.raises(dtpg.PayloadError, match=r"both Item and .*Refund"):
+        seen.get_state(Item | Refund)
