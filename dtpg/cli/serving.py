@@ -40,9 +40,10 @@ def migrate(
 
     if sql:
         typer.echo(migrations.migration_sql(), nl=False)
+    elif migrations.migrate(load_settings(database_url).conninfo):
+        typer.echo("Migrated the dtpg schema to this release.")
     else:
-        migrations.migrate(load_settings(database_url).conninfo)
-        typer.echo("The dtpg schema is up to date.")
+        typer.echo("The dtpg schema was already up to date.")
 
 
 def worker(

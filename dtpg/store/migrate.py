@@ -29,10 +29,14 @@ SCHEMA = "dtpg"
 VERSION_TABLE = "migration_version"
 
 _FOLDER = shipped_folder("migrations")
+_WROTE_VERSION = "select 1 from dtpg.migration_version where xmin = pg_current_xact_id()::xid"
 
 
-def migrate(conninfo: str, *, folder: Path = _FOLDER, until: str = "head") -> None:
-    """Bring the database to this release's schema, all or nothing. Safe to repeat and to race."""
+def migrate(conninfo: str, *, folder: Path = _FOLDER, until: str = "head") -> bool:
+    """Bring the database to this release's schema, all or nothing. Safe to repeat and to race.
+
+    Return whether this call applied a revision.
+    """
     statement = migration_sql(folder=folder, until=until).encode()
     with connect(conninfo, application_name="dtpg migrate") as connection:
         # Whoever waited for the lock must see what its holder committed.
@@ -40,6 +44,7 @@ def migrate(conninfo: str, *, folder: Path = _FOLDER, until: str = "head") -> No
         try:
             with connection.transaction():
                 connection.execute(statement)
+                return connection.execute(_WROTE_VERSION).fetchone() is not None
         except psycopg.Error as error:
             raise _explain(error) from None
 

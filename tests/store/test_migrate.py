@@ -67,6 +67,11 @@ def by_printed_sql(url):
     query(url, succeed("", *DTPG, "migrate", "--sql"))
 
 
+def test_the_command_says_whether_it_migrated(empty_url):
+    assert "Migrated the dtpg schema" in succeed(empty_url, *DTPG, "migrate")
+    assert "already up to date" in succeed(empty_url, *DTPG, "migrate")
+
+
 def test_the_unreleased_revision_is_current():
     latest = revision_files()[-1]
     is_current = release_of(latest) or latest.read_text(encoding="utf-8") == latest_sql()
