@@ -312,12 +312,12 @@ class OrchestrationContext:
         allows_changes = journal.allows_changes
 
         def call(value: object) -> Task[Any]:
-            # Later calls are made when the code may have left, or entered, such a block.
-            before, journal.allows_changes = journal.allows_changes, allows_changes
-            try:
-                task: Task[Any] = self.call_activity(activity, input=value, **options)
-            finally:
-                journal.allows_changes = before
+            task: Task[Any]
+            if journal.allows_changes == allows_changes:
+                task = self.call_activity(activity, input=value, **options)
+            else:  # the code has since left, or entered, such a block
+                with _allowing_changes(journal, allows_changes):
+                    task = call(value)
             return task
 
         return MapTask(self._execution, call, list(inputs), max_concurrency, on_progress)
@@ -466,7 +466,7 @@ class OrchestrationContext:
 
     def allow_changed_inputs(self) -> AbstractContextManager[None]:
         """In the `with` block, a recorded step keeps its outcome whatever its input is now."""
-        return _allowing_changes(self._execution.journal)
+        return _allowing_changes(self._execution.journal, True)
 
     def new_uuid(self) -> str:
         """A new UUID, the same in every replay."""
@@ -479,8 +479,8 @@ class OrchestrationContext:
 
 
 @contextmanager
-def _allowing_changes(journal: Journal) -> Iterator[None]:
-    before, journal.allows_changes = journal.allows_changes, True
+def _allowing_changes(journal: Journal, allows: bool) -> Iterator[None]:
+    before, journal.allows_changes = journal.allows_changes, allows
     try:
         yield
     finally:
