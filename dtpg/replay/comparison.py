@@ -16,8 +16,10 @@ from dtpg.replay.contradictions import Contradiction, find_contradiction, finger
 
 ADVICE = (
     "Orchestrator code must give the same values each time: use sorted() on a set, ctx.new_uuid() "
-    "and ctx.current_utc_datetime. If the change is deliberate, or the recorded value cannot be "
-    "made again, put the call in `with ctx.allow_changed_inputs():`."
+    "and ctx.current_utc_datetime. A field's default_factory, such as uuid4 or now, runs again in "
+    "each replay: have the sender or the orchestrator give that field a value. If the change is "
+    "deliberate, or the recorded value cannot be made again, put the call in "
+    "`with ctx.allow_changed_inputs():`."
 )
 
 _DEFAULT_CHILD_ID = re.compile(r":[0-9a-f]{16}:[0-9a-f]{4,}\Z")

@@ -141,6 +141,7 @@ class TaskHub:
         self._replayer.check(self._registries, None)
 
     def _check_after_test(self) -> None:
+        self._mocks.check_names()
         if self.replays:
             self._replayer.check(self._registries, None, after_test=True)
 

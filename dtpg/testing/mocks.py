@@ -1,10 +1,12 @@
 """Mocked activities. They run on a worker of their own, and the database keeps others from them."""
 
+import difflib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest.mock import NonCallableMock
 
-from dtpg.model.errors import InvalidArgumentError
+from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
 from dtpg.model.registrations import targets_of
 from dtpg.store.sandbox import reserve_activities
@@ -27,6 +29,7 @@ class _StandIn(NamedTuple):
     mock: Mock
     input_type: Any
     """That of the real activity, for a mock that has no annotation."""
+    real: Hosted | None
 
 
 class Mocks:
@@ -35,6 +38,7 @@ class Mocks:
         self._mocks: list[Mock] = []
         self._real: list[Hosted] = []
         self._served: dict[tuple[str, str | None], _StandIn] = {}
+        self._called: set[str] = set()
         self._worker: Worker | None = None
 
     def add(self, mock: Mock) -> None:
@@ -49,29 +53,59 @@ class Mocks:
         self._route(self._mocks)
 
     def _route(self, mocks: list[Mock]) -> None:
-        wanted = {}
+        wanted: dict[tuple[str, str | None], _StandIn] = {}
         for mock in mocks:  # a later one replaces an earlier
             for name in self.names_of(mock.activity):
                 real = [hosted for hosted in self._real if hosted.name == name]
-                types = {hosted.version: _input_type(hosted) for hosted in real}
-                for version, input_type in {None: input_annotation(mock.activity), **types}.items():
-                    wanted[name, version] = _StandIn(mock, input_type)
+                wanted[name, None] = _StandIn(mock, input_annotation(mock.activity), None)
+                for hosted in real:
+                    wanted[name, hosted.version] = _StandIn(mock, _input_type(hosted), hosted)
         if wanted == self._served:
             return
 
         worker = Worker(name=_WORKER_NAME)
-        for (name, version), (mock, input_type) in wanted.items():
+        for (name, version), (mock, input_type, _) in wanted.items():
             worker.add_activity(
                 _wrapped(mock.code),
                 name=ActivityRef[input_type, Any](name),  # type: ignore[valid-type]
                 version=version,
                 transactional=mock.is_transactional,
             )
+        for hosted in worker._registry:
+            self._intercept_input(hosted, wanted[hosted.name, hosted.version].real)
         reserve_activities(self._url, {name for name, _ in wanted}, _WORKER_NAME)
         if self._worker is not None and self._worker._service is not None:
             self._worker._service.stop(_DRAIN_SECONDS)  # without waiting for the mocks that run
         self._serve(worker)
         self._worker, self._served = worker, wanted
+
+    def _intercept_input(self, mock: Hosted, real: Hosted | None) -> None:
+        """Note each call, and give a mock that has no default of its own the real activity's."""
+        mock.prepare()
+        decode = mock.decode_input
+
+        def decode_input(payload: str | None, what: str) -> Any:
+            self._called.add(mock.name)
+            value = decode(payload, what)
+            if payload is None and value is None and real is not None:
+                return real.decode_input(None, what)
+            return value
+
+        mock.decode_input = decode_input
+
+    def check_names(self) -> None:
+        """Raise for a name that mocks nothing, since the real activity then runs unnoticed."""
+        hosted = {found.name: found.name for found in self._real}
+        by_function = {getattr(found.code, "__name__", ""): found.name for found in self._real}
+        for name in (mock.activity for mock in self._mocks):
+            if isinstance(name, str) and name not in hosted and name not in self._called:
+                known = by_function | hosted
+                nearest = difflib.get_close_matches(name, known, n=1)
+                hint = f' Did you mean "{known[nearest[0]]}"?' if nearest else ""
+                raise InvalidArgumentError(
+                    f'The mock of "{name}" was never called, and no hosted worker has an activity '
+                    f'of that name.{hint} If the name is right, mock ActivityRef("{name}").'
+                )
 
     def names_of(self, activity: Activity) -> set[str]:
         if isinstance(activity, ActivityRef):
@@ -89,12 +123,21 @@ def _wrapped(code: Callable[..., Any]) -> Callable[..., object]:
 
     # A unittest mock with a spec has a signature that cannot be read or resolved.
     def call(ctx: object, input: Any) -> Any:
-        return code(ctx, input)
+        return _checked(code(ctx, input))
 
     async def call_async(ctx: object, input: Any) -> Any:
-        return await code(ctx, input)
+        return _checked(await code(ctx, input))
 
     return call_async if hasattr(code, "assert_awaited") else call
+
+
+def _checked(result: object) -> object:
+    if isinstance(result, NonCallableMock):
+        raise PayloadError(
+            "The mock returned another Mock, which cannot be stored as a result. Give it a "
+            "return_value, as in Mock(return_value=None)."
+        )
+    return result
 
 
 def _input_type(hosted: Hosted) -> Any:

@@ -24,6 +24,7 @@ from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import dtpg
+from dtpg.model import records
 from dtpg.replay.context import OrchestrationContext
 from dtpg.replay.tasks import Task
 
@@ -36,6 +37,7 @@ _READ_FIRST_ARGUMENT = (list, tuple, iter, enumerate, sorted, collections.deque,
 _READ_ONLY_ARGUMENT = (min, max)
 _READ_EVERY_ARGUMENT = (zip, map, filter, itertools.chain, itertools.product)
 _METHODS_THAT_READ = ("join", "extend", "fromkeys")
+_DUMPS = ("model_dump", "model_dump_json")
 
 
 def with_sets_reversed(fn: Any) -> Any:
@@ -46,7 +48,10 @@ def with_sets_reversed(fn: Any) -> Any:
     if kind is MethodType:
         if fn.__func__ is OrchestrationContext.map:
             return _reversing(fn, 2)
-        return MethodType(with_sets_reversed(fn.__func__), fn.__self__)
+        owner = fn.__self__
+        if records.is_model(type(owner)) and getattr(fn, "__name__", None) in _DUMPS:
+            owner = _holding_reversed_sets(owner)
+        return MethodType(with_sets_reversed(fn.__func__), owner)
     if kind is functools.partial:
         return functools.partial(with_sets_reversed(fn.func), *fn.args, **fn.keywords)
     if _is_among(fn, _READ_FIRST_ARGUMENT) or (
@@ -65,6 +70,31 @@ def with_sets_reversed(fn: Any) -> Any:
 def reversed_if_set(value: Any) -> Any:
     is_set = type(value) is set or type(value) is frozenset
     return list(value)[::-1] if is_set and not all(map(_hashes_alike, value)) else value
+
+
+class _ReversedSet(set[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(super().__iter__())[::-1])
+
+
+class _ReversedFrozenset(frozenset[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(super().__iter__())[::-1])
+
+
+def _holding_reversed_sets(value: Any) -> Any:
+    """Return a copy for pydantic to dump, since it reads sets where no loop can be rewritten."""
+    kind = type(value)
+    if reversed_if_set(value) is not value:
+        return _ReversedSet(value) if kind is set else _ReversedFrozenset(value)
+    if kind is list or kind is tuple:
+        return kind(map(_holding_reversed_sets, value))
+    if kind is dict:
+        return {key: _holding_reversed_sets(part) for key, part in value.items()}
+    if records.is_model(kind):
+        value = value.model_copy()
+        vars(value).update(_holding_reversed_sets(vars(value)))
+    return value
 
 
 def _hashes_alike(value: Any) -> bool:

@@ -134,3 +134,41 @@ def test_an_activity_runs_on_a_made_up_context_with_no_database():
     assert activity_context(idempotency_key="key").idempotency_key == "key"
     with pytest.raises(dtpg.TransactionError):
         _ = ctx.connection
+
+
+def test_a_mock_without_a_return_value_is_told_to_get_one(hub):
+    hub.host(shop())
+    hub.mock(charge, Mock())
+    with pytest.raises(dtpg.OrchestrationFailedError, match="Give it a return_value"):
+        hub.run(checkout)
+
+
+def test_a_name_that_mocks_nothing_fails_the_test_with_the_registered_name(hub):
+    async def notify(ctx, _):
+        await ctx.call_activity("email")
+
+    worker = dtpg.Worker()
+    worker.add_orchestrator(notify)
+    worker.add_activity(charge, name="TakePayment")
+    hub.host(worker)
+    for activity in ("email", "TakePayment", dtpg.ActivityRef("refund")):
+        hub.mock(activity, Mock(return_value=None))
+    hub.run(notify)
+    hub._check_after_test()
+    hub.mock("charge", fake)
+    with pytest.raises(dtpg.InvalidArgumentError, match='Did you mean "TakePayment"'):
+        hub._check_after_test()
+
+
+def test_a_mock_gets_the_real_default_when_no_input_is_given(hub):
+    def ship(ctx, days: int = 3): ...
+
+    async def order(ctx, _):
+        return [await ctx.call_activity(ship), await ctx.call_activity(ship, input=None)]
+
+    worker = dtpg.Worker()
+    worker.add_orchestrator(order)
+    worker.add_activity(ship)
+    hub.host(worker)
+    hub.mock(ship, lambda ctx, days: days)
+    assert hub.run(order) == [3, None]

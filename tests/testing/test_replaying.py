@@ -7,6 +7,7 @@ import sys
 import uuid
 from datetime import UTC, datetime, timedelta
 
+import pydantic
 import pytest
 
 import dtpg
@@ -167,3 +168,47 @@ def test_a_test_fails_for_an_instance_that_it_never_finished(server_url, tmp_pat
     )
     assert "FAILED test_user.py::test_unsound" in result.stdout, result.stdout
     assert "1 failed, 3 passed" in result.stdout
+
+
+class Team(pydantic.BaseModel):
+    users: set[str] = set()
+    admins: frozenset[str] = frozenset()
+
+
+class SortedTeam(Team):
+    @pydantic.field_serializer("users")
+    def in_order(self, users):
+        return sorted(users)
+
+
+class Ticket(pydantic.BaseModel):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+def run_with_input(hub, make_input):
+    async def send(ctx, _):
+        return await ctx.call_activity(echo, input=make_input())
+
+    worker = dtpg.Worker()
+    worker.add_orchestrator(send)
+    worker.add_activity(echo)
+    hub.host(worker)
+    return hub.run(send)
+
+
+@pytest.mark.parametrize("name", ["users", "admins"])
+def test_a_set_that_a_model_dumps_as_a_list_is_found(hub, name):
+    with pytest.raises(dtpg.NonDeterminismError, match=f"input.{name}"):
+        run_with_input(hub, lambda: Team(**{name: USERS}).model_dump(mode="json"))
+
+
+def test_a_dumped_set_that_is_sorted_or_stays_a_set_passes(hub):
+    def make_input():
+        return [SortedTeam(users=USERS).model_dump(mode="json"), Team(users=USERS).model_dump()]
+
+    assert run_with_input(hub, make_input)[0]["users"] == USERS
+
+
+def test_the_stall_names_a_default_factory_as_a_cause(hub):
+    with pytest.raises(dtpg.NonDeterminismError, match=r"input\.id.*default_factory"):
+        run_with_input(hub, Ticket)
