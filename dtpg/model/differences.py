@@ -87,7 +87,8 @@ class Comparison:
             if found is None and name in theirs and (part is None) != (theirs[name] is None):
                 return records.step(path, name), _CHANGED
             if found:
-                return found
+                is_rewritten = found[1] is _CHANGED and _has_serializer(type(sent), name)
+                return (found[0], _SERIALIZED) if is_rewritten else found
         return None
 
     def _in_mapping(self, sent: Any, got: Any, path: str, in_record: bool) -> Difference | None:
@@ -131,10 +132,19 @@ _CHANGED = (
     "would arrive changed by its class's own code, such as a validator or __post_init__, which "
     "runs again there. Make that leave a finished value as it is, or move it to a classmethod"
 )
+_SERIALIZED = (
+    "would arrive changed by its field_serializer. Have that write what reads back as the same "
+    "value, or format the value where it is shown"
+)
 _UNWRITTEN = (
     "is excluded or private, so it is not stored and would arrive with another value. Make it an "
     "ordinary field, or leave it at its default"
 )
+
+
+def _has_serializer(kind: Any, name: str) -> bool:
+    found = kind.__pydantic_decorators__.field_serializers if records.is_model(kind) else {}
+    return any({name, "*"} & set(one.info.fields) for one in found.values())
 
 
 def _origin(value: object) -> type:
@@ -142,7 +152,14 @@ def _origin(value: object) -> type:
 
 
 def _with_private(record: Any) -> dict[str, Any]:
-    return records.fields(record) | (getattr(record, "__pydantic_private__", None) or {})
+    """One that has a factory is left out, since that makes it anew wherever it is needed."""
+    private = getattr(record, "__pydantic_private__", None) or {}
+    declared = getattr(type(record), "__private_attributes__", {})
+    return records.fields(record) | {
+        name: part
+        for name, part in private.items()
+        if name not in declared or declared[name].default_factory is None
+    }
 
 
 def _are_equal(sent: Any, got: Any) -> bool:

@@ -41,10 +41,15 @@ def write(value: object, unset: Unset = Unset.NONE_LEFT_OUT) -> bytes:
     return _ENCODERS[unset](value)
 
 
+def is_secret(value: object) -> bool:
+    """By its class, since an object with __getattr__ may claim to have any attribute."""
+    return hasattr(value.__class__, "get_secret_value")
+
+
 def _encode_other(unset: Unset, value: Any) -> object:
     if (to_json := _model_writer(value.__class__, unset)) is not None:
         return msgspec.Raw(to_json(value))
-    if hasattr(value, "get_secret_value") or isinstance(value, Iterator):
+    if is_secret(value) or isinstance(value, Iterator):
         raise TypeError(f"a {type(value).__name__} cannot be stored")
     if isinstance(value, Mapping):
         return dict(value)
@@ -56,7 +61,7 @@ def _encode_other(unset: Unset, value: Any) -> object:
 
 
 def _by_own_schema(value: Any) -> object:
-    if isinstance(value, type) or not hasattr(value, "__get_pydantic_core_schema__"):
+    if isinstance(value, type) or not hasattr(value.__class__, "__get_pydantic_core_schema__"):
         raise TypeError(f"a {type(value).__name__} cannot be stored")
     return _adapter(value.__class__).dump_python(value, mode="json")
 

@@ -82,7 +82,7 @@ def describe(error: BaseException, depth: int = 1) -> FailureDetails:
         inner = _cut(error.details, _LONGEST_CHAIN - depth)
     elif (cause := members[0] if members else cause_of(error)) and depth < _LONGEST_CHAIN:
         inner = describe(cause, depth + 1)
-    message = _text(error)
+    message = _text(error) or type(error).__name__
     stack = "".join(traceback.format_tb(error.__traceback__, limit=-30))
     properties: dict[str, Any] = {}
     if members:

@@ -1,7 +1,7 @@
 """Turns users' values into JSON text and back. A value arrives as it was sent, or is refused."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MappingView
 from typing import Any
 
 from dtpg.model import checks, encoding, limits, records
@@ -146,7 +146,7 @@ def _parts(value: Any) -> Iterable[tuple[object, object]] | None:
         return parts
     # A secret that the model's own serializer reveals is not lost.
     masked = _MASK.encode() in _encode_quietly(value)
-    return [item for item in parts if masked or not hasattr(item[1], "get_secret_value")]
+    return [item for item in parts if masked or not encoding.is_secret(item[1])]
 
 
 def _encode_quietly(value: object) -> bytes:
@@ -159,10 +159,18 @@ def _encode_quietly(value: object) -> bytes:
 def _problem_with(value: object, try_encoding: bool) -> str | None:
     if isinstance(value, float) and not math.isfinite(value):
         return f"is {value}, which JSON does not have"
-    if hasattr(value, "get_secret_value"):
+    if encoding.is_secret(value):
         return "is a secret, which would be stored as asterisks. Pass a reference to it instead"
     if try_encoding and not _encode_quietly(value):
         if isinstance(value, str):
             return "is not valid Unicode"
-        return f"is of type {type(value).__qualname__}. Use a dataclass, a model or plain data"
+        return f"is of type {type(value).__qualname__}. {_replacement_for(value)}"
     return None
+
+
+def _replacement_for(value: object) -> str:
+    if isinstance(value, range | MappingView | Iterator):
+        return "Use list(...)"
+    if type(value).__module__ == "numpy":
+        return "Use int(...), float(...) or bool(...), or .tolist() for an array"
+    return "Use a dataclass, a model or plain data"

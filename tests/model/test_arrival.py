@@ -484,3 +484,43 @@ def test_a_context_may_be_annotated_with_what_only_type_checkers_import():
 
     dtpg.Worker().add_activity(book)
     assert names.input_decoder(book)('{"cents":5}', "input") == Deposit(5)
+
+
+def test_a_private_attribute_with_a_factory_is_made_anew():
+    class Traced(pydantic.BaseModel):
+        cents: int
+        _trace: UUID = pydantic.PrivateAttr(default_factory=uuid4)
+
+    assert arrived(Traced(cents=1), Traced).cents == 1
+
+
+def test_a_serializer_that_changes_a_field_is_named():
+    class Rounded(pydantic.BaseModel):
+        share: float
+
+        @pydantic.field_serializer("share")
+        def short(self, share):
+            return round(share, 1)
+
+    with pytest.raises(dtpg.PayloadError, match=r"`share`.*field_serializer"):
+        arrived(Rounded(share=0.123), Rounded)
+
+
+class Lenient:
+    def __getattr__(self, name):
+        return lambda *args, **options: None
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (range(3), r"range. Use list\("),
+        ({"a": 1}.keys(), r"dict_keys. Use list\("),
+        (type("int64", (), {"__module__": "numpy"})(), r"int64. Use int\("),
+        (Lenient(), "is of type Lenient. Use a dataclass"),
+    ],
+    ids=["range", "keys", "numpy", "getattr"],
+)
+def test_a_value_that_json_lacks_is_told_what_to_become(value, message):
+    with pytest.raises(dtpg.PayloadError, match=message):
+        payloads.encode({"part": value}, "input")

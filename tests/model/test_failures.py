@@ -36,3 +36,7 @@ def test_notes_are_kept():
     details = stored(error)
     assert (details.message, details.properties) == ("bad row", {"notes": ["in orders.csv"]})
     assert "in orders.csv" in details.stack_trace
+
+
+def test_an_error_without_text_is_described_by_its_type():
+    assert stored(TimeoutError()).message == "TimeoutError"
