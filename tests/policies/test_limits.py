@@ -150,12 +150,17 @@ def test_no_ending_leaks_an_activitys_slot(hub, ending):
         hub.client.terminate_orchestration(holder)
     elif ending == "purge":
         hub.wait(holder)
-        hub.client.purge_orchestration(holder)
+        assert hub.client.purge_orchestration(holder).deleted_instance_count == 1
+        # A purge leaves the activity running, so the slot is free only once that has ended.
+        assert in_use(hub) == 1
+        assert hub.waiting_for(following, "activity").state == "limited"
+        may_end.set()
     elif ending == "replace":
         hub.start(waiting, instance_id=holder, reuse_id_policy="terminate")
     else:
         hub._clock.advance(2 * MINUTE)
     hub.output(following)
+    assert (began, in_use(hub)) == ([holder, following], 0)
     may_end.set()
 
 
