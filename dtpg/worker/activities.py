@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import inspect
 import os
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import Future
@@ -21,6 +22,7 @@ from dtpg.worker import django_connections
 from dtpg.worker.attempts import ActivityContext, Attempt
 from dtpg.worker.executors import EventLoop, Threads, offloaded
 from dtpg.worker.stale import StaleTransactions
+from dtpg.worker.stopping import fail_or_hand_back
 from dtpg.worker.stuck import StuckReporter, stuck_activities
 from dtpg.worker.transactional import Transactional
 
@@ -59,12 +61,14 @@ class LocalActivities(Activities):
         resources: Mapping[int, object],
         on_finished: Callable[[Attempt], object],
         stuck_entities: Callable[[], list[Stuck]],
+        may_hand_back: Callable[[], bool],
     ) -> None:
         super().__init__()
         self._threads, self._event_loop = threads, event_loop
         self._transactional, self._resources = transactional, resources
         self._on_finished, self._pid = on_finished, os.getpid()
         self._stuck_entities, self._stuck_reporter = stuck_entities, StuckReporter()
+        self._may_hand_back = may_hand_back
 
     def start(self, attempts: list[Attempt]) -> None:
         jobs: list[Callable[[], object]] = []
@@ -127,7 +131,8 @@ class LocalActivities(Activities):
                     return
             except BaseException as error:
                 self._exit_if_forked(error)
-                attempt.raised(error)
+                for pause in fail_or_hand_back(attempt, error, self._may_hand_back):
+                    time.sleep(pause)
             else:
                 self._exit_if_forked(None)
                 attempt.returned(result)
@@ -143,14 +148,17 @@ class LocalActivities(Activities):
         except asyncio.CancelledError as error:
             # An application that ends cancels every task on its loop. That is no failure.
             if self._event_loop.is_ending():
-                attempt.is_handed_back = True
+                attempt.hand_back(error)
             elif attempt.is_cancelled:
                 attempt.stopped()
             else:
                 attempt.raised(error)
         except BaseException as error:
             self._exit_if_forked(error)
-            attempt.raised(error)
+            attempt.task = None
+            for pause in fail_or_hand_back(attempt, error, self._may_hand_back):
+                with contextlib.suppress(asyncio.CancelledError):  # the application is ending
+                    await asyncio.sleep(pause)
         else:
             self._exit_if_forked(None)
             attempt.returned(result)

@@ -117,6 +117,11 @@ class Attempt:
                 exc_info=error,
             )
 
+    def hand_back(self, error: BaseException) -> None:
+        """Its code has raised while the worker was stopping, which spends no attempt."""
+        self.fail(error, retryable=True)  # so that no instance takes it for a result
+        self.is_handed_back = True
+
     def returned(self, result: object) -> None:
         try:
             what = f'result of "{self.hosted.name}"'

@@ -1,6 +1,6 @@
 """The loop of a worker whose code runs in its own process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dtpg.model.leases import Declared
 from dtpg.replay.execution import Execution
@@ -31,6 +31,7 @@ class LocalLoop(Loop):
         transactional: Transactional,
         resources: Mapping[int, object],
         turn_warning: float,
+        is_stopping: Callable[[], bool],
     ) -> None:
         super().__init__(link, registry, declared, capacity)
         self._unloader = Unloader(turn_warning)
@@ -41,8 +42,15 @@ class LocalLoop(Loop):
             self._unloader.unload,
         )
         self._entities = entities = LocalEntities(threads, self._outbox, self._post)
+
+        def may_hand_back() -> bool:
+            if not is_stopping():
+                return False
+            self.stop_claiming()  # first, or this worker could claim the activity again
+            return True
+
         self.activities = LocalActivities(
-            threads, event_loop, transactional, resources, self._post, entities.stuck
+            threads, event_loop, transactional, resources, self._post, entities.stuck, may_hand_back
         )
         self.turns = LocalTurns(
             self._instances, self._admission, self._post, self._unloader, turn_warning

@@ -59,13 +59,14 @@ class Outcome(Entry):
         [attempt] = self.attempts
         if attempt.is_committed or attempt.is_handed_back:
             batch.sweep = True  # relays the result, if it did commit
-            if attempt.is_handed_back:
-                batch.releases.append(attempt.report())
-            return
-        if not attempt.is_failed:
+            if not attempt.is_handed_back:
+                return
+            batch.releases.append(attempt.report())
+        elif attempt.is_failed:
+            batch.failures.append(attempt.report(attempt.outcome))
+        else:
             batch.results.append(attempt.report(attempt.outcome))
             return
-        batch.failures.append(attempt.report(attempt.outcome))
         if attempt.heartbeat is not None:
             batch.heartbeats.append(attempt.report(attempt.heartbeat))
 

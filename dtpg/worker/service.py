@@ -140,6 +140,7 @@ class Service:
             Transactional(transactions, lambda: link.lease.worker_id),
             resources,
             blueprint.settings.turn_warning,
+            lambda: self.is_stopping,
         )
         pulse = Pulse(blueprint.settings, link, loop.activities, loop)
         pulse.interrupt_others = transactions.interrupt
