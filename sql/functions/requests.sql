@@ -5,8 +5,11 @@ declare
     v_request_id uuid := p_request ->> 'request_id';
     v_answer text;
 begin
-    -- A client checks the schema only when it connects. This code makes it connect again.
-    if coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported then
+    -- A client, which always sends an id, checks the schema only when it connects. This code makes it
+    -- connect again.
+    if v_request_id is not null
+       and coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported
+    then
         raise exception 'The database''s dtpg schema is too new for this client: upgrade the dtpg package.'
             using errcode = 'protocol_violation';
     end if;
