@@ -1827,8 +1827,8 @@ begin
         end if;
         v_names := array(
             select n.key from jsonb_each(p_looked -> 'before') n
-            where exists (select from dtpg.saved_events
-                          where key = p_key and casefolded_name = dtpg.casefolded(n.key) and id < n.value::bigint));
+            where (select id from dtpg.saved_events where key = p_key and casefolded_name = dtpg.casefolded(n.key)
+                   order by id limit 1) < n.value::bigint);
         if v_names <> '{}' then
             perform dtpg.restore_events(p_key, v_names, (p_looked -> 'more')::integer);
             return true;
@@ -1894,6 +1894,10 @@ end $$;
 
 -- At a continue-as-new. p_unread is `Unread` of dtpg/model/exchange.py.
 create or replace function dtpg.carry_events(p_key bigint, p_unread jsonb) returns void language plpgsql as $$
+declare
+    v_last_left bigint;
+    v_names_left text[];
+    v_names text[];
 begin
     if not (p_unread ? 'events' or exists (select from dtpg.inbox where key = p_key)
             or exists (select from dtpg.saved_events where key = p_key)) then
@@ -1907,18 +1911,31 @@ begin
         delete from dtpg.inbox where key = p_key and type = 'event'
           and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
     end if;
-    update dtpg.orchestrations set all_at_once_to = null where key = p_key;
     if p_unread ? 'is_dropped' then
-        return;  -- what no execution has been given yet stays in the inbox
+        -- What no execution has been given yet stays in the inbox.
+        update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+        return;
     end if;
 
-    with waiting as (delete from dtpg.inbox where key = p_key and type = 'event' returning id, name, payload)
+    -- A few are left in the inbox, so that working off a backlog moves each event only once.
+    with waiting as (
+        delete from dtpg.inbox where key = p_key and type = 'event' and (p_unread ? 'events' or exists (
+            select from dtpg.inbox where key = p_key and type = 'event' offset 32))
+        returning id, name, payload)
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
     select p_key, id, dtpg.casefolded(name), name, payload from (
         select * from jsonb_to_recordset(p_unread -> 'events') e (id bigint, name text, payload text)
         union all
         select * from waiting) e;
-    perform dtpg.restore_events(p_key, array(select jsonb_array_elements_text(p_unread -> 'names')), 8);
+    select max(id), array_agg(dtpg.casefolded(name)) into v_last_left, v_names_left
+    from dtpg.inbox where key = p_key and type = 'event';
+    update dtpg.orchestrations set all_at_once_to = v_last_left where key = p_key;
+
+    v_names := array(select n from jsonb_array_elements_text(p_unread -> 'names') n
+                     where dtpg.casefolded(n) <> all (coalesce(v_names_left, '{}')));
+    if v_names <> '{}' then
+        perform dtpg.restore_events(p_key, v_names, 8);
+    end if;
 end $$;
 
 -- An ended child's history is about to go. The events in it that went unread, which are the last

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 import dtpg
-from dtpg.model.exchange import Actions, Continuation, Looked, Unread, UnreadEvent
+from dtpg.model.exchange import Actions, Continuation, Looked, Turn, Unread, UnreadEvent
 from dtpg.replay.events import NO_EVENT
 from dtpg.store.connect import connect
 from tests.support.programs import eventually
@@ -348,6 +348,24 @@ def test_a_stale_turn_does_not_bring_back_saved_events_under_its_successor(hub, 
     hub.client.suspend_orchestration("a")
     assert stale.turn(claim, looked=Looked({"hook": NO_EVENT}, 0, 8)).rejected
     assert (hub.count("saved_events"), hub.count("inbox")) == (1, 0)
+
+
+def test_a_turn_reads_no_more_pages_behind_a_long_backlog(hub, direct):
+    worker, pages = direct.worker(orchestration=["actor"]), []
+    for backlog in (100, 100, 50_000):  # the first only loads the plans
+        instance_id = hub.start("actor")
+        [claim] = worker.ask("orchestration", "actor")
+        unread = Unread([UnreadEvent(n + 1, "hook") for n in range(backlog)], names=["hook"])
+        worker.turn(claim, actions=Actions(continuation=Continuation(unread=unread)))
+        [claim] = worker.ask("orchestration", "actor")
+        again = Actions(continuation=Continuation(unread=Unread(names=["hook"])))
+        looked = Looked({"hook": 8}, 8, 8)
+        turn = Turn(claim.key, claim.token, read_to=8, looked=looked, actions=again)
+        pages.append(worker.buffers(turns=[turn]))
+        assert hub.count("inbox") == 8
+        hub.client.suspend_orchestration(instance_id)
+        hub.rows("delete from dtpg.inbox")
+    assert pages[2] < pages[1] + 100
 
 
 def test_a_steady_sender_cannot_keep_a_slow_drain_from_ending(hub):
