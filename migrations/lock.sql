@@ -5,12 +5,13 @@ declare
     v_patience interval := coalesce(nullif(current_setting('dtpg.migration_wait', true), ''), '1 minute');
     v_give_up_at timestamptz := clock_timestamp() + v_patience;
     v_callers_timeout text := current_setting('lock_timeout');
-    -- In the order in which most calls take them.
+    -- In the order in which most calls take them. Schema 1 has other names for the first two.
     v_tables regclass[] := array(
         select oid from pg_class
         where relnamespace = 'dtpg'::regnamespace and relkind in ('r', 'p', 'v')
           and relname <> 'migration_version'
-        order by relname <> 'leases', relname <> 'orchestrations', relkind = 'v', relname);
+        order by relname not in ('_workers', 'leases'), relname not in ('_instances', 'orchestrations'),
+                 relkind = 'v', relname);
     v_table regclass;
     v_holders text[];
     v_pids text;

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from dtpg import Worker
 from dtpg.model.errors import ConfigurationError
-from dtpg.worker.service import Blueprint
+from dtpg.worker.supervisor import Config
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -18,9 +18,9 @@ def split_target(target: str) -> tuple[str, str]:
     return (source, attribute) if colon and attribute.isidentifier() else (target, "")
 
 
-def blueprint_of(worker: Worker) -> Blueprint:
+def blueprint_of(worker: Worker) -> Config:
     """Return what the worker would register. Its settings lead to no database."""
-    return worker._blueprint("dbname=unused")
+    return worker._config("dbname=unused")
 
 
 def load_worker(target: str) -> Worker:

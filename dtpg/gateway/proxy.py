@@ -9,14 +9,14 @@ from collections.abc import Awaitable, Callable
 
 from durabletask.internal import orchestrator_service_pb2 as pb
 
-from dtpg.gateway.link import SdkLink
+from dtpg.gateway.connection import SdkConnection
 from dtpg.gateway.registration import capacity_of
 from dtpg.gateway.remote import RemoteLoop
 from dtpg.gateway.stream import Stream
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.model.leases import Registration
 from dtpg.settings import Settings
-from dtpg.worker.pulse import Pulse
+from dtpg.worker.scheduler.heartbeat import Heartbeat
 
 logger = logging.getLogger("dtpg.gateway")
 
@@ -40,12 +40,12 @@ class Proxy:
             interval = min(settings.poll_interval, _UNFILTERED_POLL_SECONDS)
             settings = settings.model_copy(update={"poll_interval": interval})
         self.stream = stream
-        self._link = SdkLink(settings, registration)
+        self._connection = SdkConnection(settings, registration)
         streams_history = pb.WORKER_CAPABILITY_HISTORY_STREAMING in request.capabilities
         self._loop = RemoteLoop(
-            self._link, stream, registration.filters, capacity_of(request), streams_history
+            self._connection, stream, registration.filters, capacity_of(request), streams_history
         )
-        self._pulse = Pulse(settings, self._link, self._loop.activities, self._loop)
+        self._heartbeat = Heartbeat(settings, self._connection, self._loop.activities, self._loop)
         self._has_died = self._is_leaving = False
         self._error: BaseException | None = None
         self._home = asyncio.get_running_loop()
@@ -67,7 +67,7 @@ class Proxy:
 
     async def wind_down(self) -> None:
         """Once the stream has ended, wait for answers for as long as some keep coming."""
-        logger.info('Worker "%s" has hung up', self._link.name)
+        logger.info('Worker "%s" has hung up', self._connection.name)
         self.stop_claiming()
         began, is_lingering = time.monotonic(), False
         while not self.has_ended.is_set():
@@ -79,7 +79,9 @@ class Proxy:
                 and self.stream.may_be_running_activities()
             ):
                 if not is_lingering:
-                    logger.info('Worker "%s" is still connected, and may finish', self._link.name)
+                    logger.info(
+                        'Worker "%s" is still connected, and may finish', self._connection.name
+                    )
                 is_lingering = True
             elif is_overdue:
                 self._has_died = bool(self.stream.out)
@@ -90,7 +92,7 @@ class Proxy:
         if self._has_died:
             logger.warning(
                 'Worker "%s" has gone. Work items taken back: %d.',
-                *(self._link.name, len(self.stream.out)),
+                *(self._connection.name, len(self.stream.out)),
             )
             self.stream.explain_loss()
 
@@ -102,27 +104,30 @@ class Proxy:
             self._error = error
             is_expected = isinstance(error, DtpgError)
             logger.error(
-                'Worker "%s" cannot be served. %s', self._link.name, error, exc_info=not is_expected
+                'Worker "%s" cannot be served. %s',
+                self._connection.name,
+                error,
+                exc_info=not is_expected,
             )
         finally:
             with contextlib.suppress(RuntimeError):  # the gateway has not waited for this
                 self._home.call_soon_threadsafe(self._ended)
 
     def _work(self, cleanup: contextlib.ExitStack) -> None:
-        link, pulse = self._link, self._pulse
-        cleanup.callback(link.leave)
-        link.register()
-        pulse.thread.start()
-        cleanup.callback(pulse.stop)
+        connection, heartbeat = self._connection, self._heartbeat
+        cleanup.callback(connection.leave)
+        connection.register()
+        heartbeat.thread.start()
+        cleanup.callback(heartbeat.stop)
         # Work taken with no heartbeat would be taken back while it runs.
-        while not pulse.is_beating.wait(0.05) and not self._is_leaving:
-            if pulse.error is not None:
-                raise pulse.error
-        logger.info('Worker "%s" has connected from %s', link.name, self.stream.peer)
+        while not heartbeat.is_beating.wait(0.05) and not self._is_leaving:
+            if heartbeat.error is not None:
+                raise heartbeat.error
+        logger.info('Worker "%s" has connected from %s', connection.name, self.stream.peer)
         self._loop.run()
         self._loop.close()
         if self._has_died:
-            link.count_deaths()
+            connection.count_deaths()
 
     def _ended(self) -> None:
         self.stream.close()

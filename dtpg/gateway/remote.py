@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from durabletask.internal import orchestrator_service_pb2 as pb
 
 from dtpg.gateway import events, operations, wire
-from dtpg.gateway.link import Route, SdkLink
+from dtpg.gateway.connection import Route, SdkConnection
 from dtpg.gateway.refusals import is_not_registered
 from dtpg.gateway.retelling import instance_of
 from dtpg.gateway.stream import Offer, Stream, Unanswered
@@ -20,16 +20,16 @@ from dtpg.model.exchange import CallContext, ClaimedTurn, Message, Report, Turn,
 from dtpg.model.history import OrchestratorStartedEvent
 from dtpg.model.leases import Declared
 from dtpg.model.limits import storable_text
-from dtpg.worker.activities import Activities
-from dtpg.worker.admission import Admission, Capacity
-from dtpg.worker.attempts import Attempt
-from dtpg.worker.entities import Entities
-from dtpg.worker.failure_log import StallLog
-from dtpg.worker.instances import Instance, Instances
+from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.running import Activities
+from dtpg.worker.hosting.registry import Hosted, Registry
 from dtpg.worker.loop import Loop
-from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
-from dtpg.worker.registry import Hosted, Registry
-from dtpg.worker.turns import Turns
+from dtpg.worker.orchestrations.entities import Entities
+from dtpg.worker.orchestrations.failure_log import StallLog
+from dtpg.worker.orchestrations.instances import Instance, Instances
+from dtpg.worker.orchestrations.turns import Turns
+from dtpg.worker.scheduler.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
+from dtpg.worker.scheduler.planner import Capacity, SlotPlanner
 
 _NO_CONTEXT = CallContext()
 _Answer = pb.OrchestratorResponse | pb.ActivityResponse | pb.EntityBatchResult
@@ -39,7 +39,7 @@ A = TypeVar("A", bound=_Answer)
 class _Far(NamedTuple):
     """What the three executors share."""
 
-    link: SdkLink
+    connection: SdkConnection
     stream: Stream
     outbox: Outbox
     post: Callable[[Any], object]
@@ -51,13 +51,13 @@ class _Far(NamedTuple):
         """None if the item goes back to its queue, with no attempt spent."""
         if isinstance(answer, Unanswered):
             if answer is Unanswered.ABANDONED:
-                self.link.pause(route)
+                self.connection.pause(route)
             return None
-        failure = None if self.link.is_filtered else _failure_in(answer)
+        failure = None if self.connection.is_filtered else _failure_in(answer)
         if failure is not None and is_not_registered(route.kind, route.name, failure):
-            self.link.refuse(route)
+            self.connection.refuse(route)
             return None
-        self.link.unpause(route)
+        self.connection.unpause(route)
         return answer
 
 
@@ -75,25 +75,25 @@ def _failure_in(answer: _Answer) -> pb.TaskFailureDetails | None:
 class RemoteLoop(Loop):
     def __init__(
         self,
-        link: SdkLink,
+        connection: SdkConnection,
         stream: Stream,
         declared: Declared,
         capacity: Capacity,
         streams_history: bool,
     ) -> None:
-        super().__init__(link, Registry(), declared, capacity)
-        far = _Far(link, stream, self._outbox, self._post)
+        super().__init__(connection, Registry(), declared, capacity)
+        far = _Far(connection, stream, self._outbox, self._post)
         self._instances = Instances(
             self._outbox,
             self._budget,
             lambda _, identity, claim: Transcript(
-                identity, claim.payload, link.origins.get(claim.key)
+                identity, claim.payload, connection.origins.get(claim.key)
             ),
             Transcript.close,
         )
         self._entities = _RemoteEntities(far, self._instances.stalls)
         self.activities = _RemoteActivities(far)
-        self.turns = _RemoteTurns(self._instances, self._admission, far, streams_history)
+        self.turns = _RemoteTurns(self._instances, self._planner, far, streams_history)
         self._unanswered = self.turns.unanswered
 
     def _free(self, entries: list[Entry]) -> Capacity:
@@ -153,11 +153,11 @@ class _RemoteTurns(Turns[Transcript]):
     def __init__(
         self,
         instances: Instances[Transcript],
-        admission: Admission,
+        planner: SlotPlanner,
         far: _Far,
         streams_history: bool,
     ) -> None:
-        super().__init__(instances, admission)
+        super().__init__(instances, planner)
         self._far, self._streams_history = far, streams_history
         self.unanswered: set[Instance[Transcript]] = set()
 
@@ -246,7 +246,7 @@ class _RemoteEntities(Entities):
 
     def start(self, turns: list[tuple[Hosted, ClaimedTurn, list[Message]]], token: int) -> None:
         self.running += len(turns)
-        offers, callers = [], self._far.link.origins
+        offers, callers = [], self._far.connection.origins
         for hosted, claim, mail in turns:
             batch = _Batch(hosted.name, claim, token, operations.batch_from(mail), callers)
             if mail:

@@ -29,11 +29,11 @@ def keep_past_executions(session: Session) -> None:
     session.rows(
         f"""
         create table if not exists dtpg.past_executions as
-            select {_COLUMNS.format("dtpg.history")} from dtpg.orchestrations o with no data;
+            select {_COLUMNS.format("dtpg.history")} from dtpg._instances o with no data;
         create or replace function dtpg.keep_execution() returns trigger language plpgsql as $$
         begin
             insert into dtpg.past_executions
-            select {_COLUMNS.format("deleted")} from dtpg.orchestrations o
+            select {_COLUMNS.format("deleted")} from dtpg._instances o
             where o.key = any (array(select key from deleted)) and {_IS_REPLAYABLE}
               and o.failure is null;  -- a test of retries makes a child fail only at first
             return null;
@@ -50,12 +50,12 @@ def read_executions(session: Session, root_id: str | None) -> list[StoredExecuti
     rows = session.rows(
         f"""
         with recursive family as (
-            select key from dtpg.orchestrations where instance_id = $1 or $1 is null
+            select key from dtpg._instances where instance_id = $1 or $1 is null
             union
-            select o.key from family f join dtpg.orchestrations o on o.parent_key = f.key)
+            select o.key from family f join dtpg._instances o on o.parent_key = f.key)
         select * from dtpg.past_executions where key in (table family) or $1 is null
         union all
-        select {_COLUMNS.format("dtpg.history")} from dtpg.orchestrations o
+        select {_COLUMNS.format("dtpg.history")} from dtpg._instances o
         where key in (table family) and {_IS_REPLAYABLE}
         order by key, execution
         """,

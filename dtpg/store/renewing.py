@@ -1,4 +1,4 @@
-"""The program of a worker's renewer. See dtpg/worker/renewer.py.
+"""The program of a worker's renewer. See dtpg/worker/scheduler/renewer.py.
 
 It reads lines of JSON: first its settings, then the lease each time that the worker has renewed it.
 It stays small by importing only the standard library until the worker is late.

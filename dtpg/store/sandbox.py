@@ -65,9 +65,9 @@ class Clock:
             f"""
             create or replace function dtpg.now() returns timestamptz language sql stable
                 as $$ select statement_timestamp() + {_interval(self._offset)} $$;
-            update dtpg.leases
+            update dtpg._workers
             set seen_at = seen_at + {_interval(by)}, steady_since = steady_since + {_interval(by)};
-            select dtpg.announce_chores()
+            select dtpg.announce_maintenance()
             """
         )
 
@@ -77,7 +77,7 @@ class Clock:
         [(work, is_due, seconds)] = self._session.rows(
             f"""
             set local jit = off;  -- compiling this takes far longer than running it
-            select (select array[w.kind::text, w.name] from dtpg.work w, dtpg.leases l
+            select (select array[w.kind::text, w.name] from dtpg.work w, dtpg._workers l
                     where dtpg.may_take(l, w.kind, w.name, w.version)
                       and (w.worker_id is not null or w.kind = 'orchestration' and w.lane < 2
                            or dtpg.room_for(w.kind, w.name) is distinct from 0)
@@ -87,14 +87,14 @@ class Clock:
                                              and worker_id is not null))
                     limit 1),
                    least(due_at, (select due_at from dtpg.retention_scan)) <= dtpg.now()
-                      and exists (select from dtpg.leases),
+                      and exists (select from dtpg._workers),
                    extract(epoch from greatest(due_at, dtpg.now()) - dtpg.now())::float8
                        + case when due_at is not null then 0 end
             from (select least((select min(due_at) from dtpg.timers),
                                (select min(due_at) from dtpg.work_items),
-                               (select min(next_at) from dtpg.timetable),
+                               (select min(next_at) from dtpg._schedules),
                                (select dtpg.now() + make_interval(secs => min(dtpg.rate_wait(l)))
-                                from dtpg.fleet_limits l, dtpg.queue_heads(l.kind, l.name)),
+                                from dtpg._limits l, dtpg.queue_heads(l.kind, l.name)),
                                dtpg.next_send_at()) as due_at) d
             """
         )
@@ -116,11 +116,11 @@ def reserve_activities(url: str, names: Collection[str], worker_name: str) -> No
             end loop;
             return new;
         end $$;
-        create or replace trigger withhold_from_new before insert on dtpg.leases
+        create or replace trigger withhold_from_new before insert on dtpg._workers
             for each row when (new.name <> {worker}) execute function dtpg.withhold_mocked({names});
-        create or replace trigger withhold_from_present before update of filters on dtpg.leases
+        create or replace trigger withhold_from_present before update of filters on dtpg._workers
             for each row execute function dtpg.withhold_mocked({names});
-        update dtpg.leases set filters = filters
+        update dtpg._workers set filters = filters
         """
     ).format(worker=worker_name, names=sql.SQL(", ").join(map(sql.Literal, names)))
     with connect(url) as connection:

@@ -12,7 +12,7 @@ from dtpg.store.session import Session
 _encode = msgspec.json.Encoder().encode
 _decode_reply = msgspec.json.Decoder(Reply).decode
 
-CHORES_CHANNEL = "dtpg_chores"
+MAINTENANCE_CHANNEL = "dtpg_maintenance"
 READ_HISTORIES = "select key, turn, events from dtpg.read_histories($1)"
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from dtpg.model import payloads
 from dtpg.model.exchange import ClaimedActivity
-from dtpg.worker.attempts import ActivityContext, Attempt
-from dtpg.worker.registry import Hosted
+from dtpg.worker.activities.attempts import ActivityContext, Attempt
+from dtpg.worker.hosting.registry import Hosted
 
 
 class ActivityTestContext(ActivityContext):

@@ -16,7 +16,7 @@ from dtpg.store.sandbox import Clock
 from dtpg.store.session import Session
 from dtpg.testing.mocks import Activity, Mock, Mocks
 from dtpg.testing.replaying import Replayer
-from dtpg.worker.registry import Registry
+from dtpg.worker.hosting.registry import Registry
 from dtpg.worker.worker import Worker
 
 Code = TypeVar("Code", bound=Callable[..., object])

@@ -10,7 +10,7 @@ from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
 from dtpg.model.registrations import targets_of
 from dtpg.store.sandbox import reserve_activities
-from dtpg.worker.registry import Hosted
+from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.worker import Worker
 
 _WORKER_NAME = "task_hub.mock"
@@ -74,8 +74,8 @@ class Mocks:
         for hosted in worker._registry:
             self._intercept_input(hosted, wanted[hosted.name, hosted.version].real)
         reserve_activities(self._url, {name for name, _ in wanted}, _WORKER_NAME)
-        if self._worker is not None and self._worker._service is not None:
-            self._worker._service.stop(_DRAIN_SECONDS)  # without waiting for the mocks that run
+        if self._worker is not None and self._worker._supervisor is not None:
+            self._worker._supervisor.stop(_DRAIN_SECONDS)  # without waiting for the mocks that run
         self._serve(worker)
         self._worker, self._served = worker, wanted
 

@@ -12,8 +12,8 @@ from dtpg.replay.execution import Identity, Returned
 from dtpg.store.executions import StoredExecution, keep_past_executions, read_executions
 from dtpg.store.session import Session
 from dtpg.testing.set_order import with_sets_reversed
-from dtpg.worker.registry import Hosted, Registry
-from dtpg.worker.replay_check import replay
+from dtpg.worker.hosting.registry import Hosted, Registry
+from dtpg.worker.hosting.replay_check import replay
 
 _OUTPUT = 0
 """Stands for the output among the ids of steps, which begin at 1."""

@@ -4,17 +4,17 @@ from collections.abc import Callable, Mapping
 
 from dtpg.model.leases import Declared
 from dtpg.replay.execution import Execution
-from dtpg.worker.activities import LocalActivities
-from dtpg.worker.admission import Capacity
-from dtpg.worker.entities import LocalEntities
-from dtpg.worker.executors import EventLoop, Threads
-from dtpg.worker.instances import Instances
-from dtpg.worker.link import Link
+from dtpg.worker.activities.executors import EventLoop, Threads
+from dtpg.worker.activities.running import LocalActivities
+from dtpg.worker.activities.transactional import Transactional
+from dtpg.worker.hosting.registry import Registry
 from dtpg.worker.loop import Loop
-from dtpg.worker.registry import Registry
-from dtpg.worker.transactional import Transactional
-from dtpg.worker.turns import LocalTurns
-from dtpg.worker.unloading import Unloader
+from dtpg.worker.orchestrations.entities import LocalEntities
+from dtpg.worker.orchestrations.instances import Instances
+from dtpg.worker.orchestrations.turns import LocalTurns
+from dtpg.worker.orchestrations.unloading import Unloader
+from dtpg.worker.scheduler.connection import SchedulerConnection
+from dtpg.worker.scheduler.planner import Capacity
 
 
 class LocalLoop(Loop):
@@ -22,7 +22,7 @@ class LocalLoop(Loop):
 
     def __init__(
         self,
-        link: Link,
+        connection: SchedulerConnection,
         registry: Registry,
         declared: Declared,
         capacity: Capacity,
@@ -33,7 +33,7 @@ class LocalLoop(Loop):
         turn_warning: float,
         is_stopping: Callable[[], bool],
     ) -> None:
-        super().__init__(link, registry, declared, capacity)
+        super().__init__(connection, registry, declared, capacity)
         self._unloader = Unloader(turn_warning)
         self._instances = Instances(
             self._outbox,
@@ -53,7 +53,7 @@ class LocalLoop(Loop):
             threads, event_loop, transactional, resources, self._post, entities.stuck, may_hand_back
         )
         self.turns = LocalTurns(
-            self._instances, self._admission, self._post, self._unloader, turn_warning
+            self._instances, self._planner, self._post, self._unloader, turn_warning
         )
 
     def close(self) -> None:

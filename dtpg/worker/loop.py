@@ -30,22 +30,22 @@ from dtpg.model.exchange import (
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
 from dtpg.store.errors import LeaseLostError
-from dtpg.worker.activities import Activities
-from dtpg.worker.admission import Admission, Capacity
-from dtpg.worker.attempts import Attempt
-from dtpg.worker.budget import Budget
-from dtpg.worker.chores import Chores
-from dtpg.worker.courier import Courier, Flight
-from dtpg.worker.entities import Entities
-from dtpg.worker.failure_log import log_unconfirmed_failure
-from dtpg.worker.hints import Hints
-from dtpg.worker.history_loader import HistoryLoader
-from dtpg.worker.instances import Instances
-from dtpg.worker.link import Link
-from dtpg.worker.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
-from dtpg.worker.refusals import Isolated, Refusals
-from dtpg.worker.registry import Hosted, Registry
-from dtpg.worker.turns import Turns
+from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.running import Activities
+from dtpg.worker.hosting.registry import Hosted, Registry
+from dtpg.worker.ledger import Budget
+from dtpg.worker.orchestrations.entities import Entities
+from dtpg.worker.orchestrations.failure_log import log_unconfirmed_failure
+from dtpg.worker.orchestrations.history_loader import HistoryLoader
+from dtpg.worker.orchestrations.instances import Instances
+from dtpg.worker.orchestrations.turns import Turns
+from dtpg.worker.scheduler.connection import SchedulerConnection
+from dtpg.worker.scheduler.cursors import Cursors
+from dtpg.worker.scheduler.maintenance import Maintenance
+from dtpg.worker.scheduler.outbox import Entry, Notice, Outbox, Outcome, TurnEntry
+from dtpg.worker.scheduler.planner import Capacity, SlotPlanner
+from dtpg.worker.scheduler.refusals import Isolated, Refusals
+from dtpg.worker.scheduler.sender import BatchSender, InFlight
 
 _LONGEST_WAIT = 60.0
 _SLICE_SECONDS = 0.025
@@ -63,21 +63,25 @@ class Loop:
     turns: Turns[Any]
 
     def __init__(
-        self, link: Link, registry: Registry, declared: Declared, capacity: Capacity
+        self,
+        connection: SchedulerConnection,
+        registry: Registry,
+        declared: Declared,
+        capacity: Capacity,
     ) -> None:
-        self._link, self._registry, self._capacity = link, registry, capacity
+        self._connection, self._registry, self._capacity = connection, registry, capacity
         self._inbound: SimpleQueue[Attempt | Head | Callable[[], object]] = SimpleQueue()
         self._post = self._inbound.put
         self._outbox = Outbox()
-        self._hints = Hints()
-        self._chores = Chores()
-        self._admission = Admission(
-            declared, self._hints, sorted({h.name for h in registry if h.is_transactional})
+        self._cursors = Cursors()
+        self._maintenance = Maintenance()
+        self._planner = SlotPlanner(
+            declared, self._cursors, sorted({h.name for h in registry if h.is_transactional})
         )
-        self._budget = Budget(link.settings.payload_budget_mib * 1024 * 1024)
-        self._refusals = Refusals(self._outbox, self._chores, self._stall)
-        self._courier = Courier(link, self._outbox, self._refusals, self._settle)
-        self._history_loader = HistoryLoader(self._budget, self._courier.read_histories)
+        self._budget = Budget(connection.settings.payload_budget_mib * 1024 * 1024)
+        self._refusals = Refusals(self._outbox, self._maintenance, self._stall)
+        self._sender = BatchSender(connection, self._outbox, self._refusals, self._settle)
+        self._history_loader = HistoryLoader(self._budget, self._sender.read_histories)
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
         self._is_abandoned = self._is_waiting = False
@@ -94,8 +98,8 @@ class Loop:
     def heard_of_listening(self, is_listening: bool) -> None:
         self.turns.hears_of_mail = is_listening
 
-    def heard_of_chores(self) -> None:
-        self._post(partial(self._chores.expect, 0))
+    def heard_of_maintenance(self) -> None:
+        self._post(partial(self._maintenance.expect, 0))
 
     def heard_beat(self, heads: list[Head] | None, due_in: float) -> None:
         self._post(partial(self._take_in_beat, heads, due_in))
@@ -111,13 +115,13 @@ class Loop:
         return (
             self._is_waiting
             and self._inbound.empty()
-            and self._courier.flight is None
-            and self._admission.next_change(time.monotonic()) is None
+            and self._sender.in_flight is None
+            and self._planner.next_change(time.monotonic()) is None
             and self.is_empty_handed()
         )
 
     def stop_claiming(self) -> None:
-        self._post(partial(setattr, self._admission, "is_open", False))
+        self._post(partial(setattr, self._planner, "is_open", False))
 
     def abandon(self) -> None:
         """End without waiting for what is still running."""
@@ -126,8 +130,8 @@ class Loop:
 
     def close(self) -> None:
         """Once the loop has ended, unwind the suspended orchestrators."""
-        if self._courier.flight is not None:
-            self._link.disconnect()
+        if self._sender.in_flight is not None:
+            self._connection.disconnect()
         self._forget_turns()
 
     def is_empty_handed(self) -> bool:
@@ -146,19 +150,19 @@ class Loop:
                 self._receive(wait)
                 self._is_waiting = False
             try:
-                wait = self._round() if self._courier.flight is None else self._await_reply()
+                wait = self._round() if self._sender.in_flight is None else self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
-                self._courier.lose_touch(error)
+                self._sender.lose_touch(error)
                 self._forget_turns()
                 wait = 0.0
 
     def _is_done(self) -> bool:
         return (
-            not self._admission.is_open and self._courier.flight is None and self.is_empty_handed()
+            not self._planner.is_open and self._sender.in_flight is None and self.is_empty_handed()
         )
 
     def _receive(self, wait: float) -> None:
-        inbound, lease, name = self._inbound, self._link.lease, self._link.name
+        inbound, lease, name = self._inbound, self._connection.lease, self._connection.name
         while True:
             try:
                 found = inbound.get(timeout=max(wait, 0))
@@ -168,7 +172,7 @@ class Loop:
                 self._budget.count_result(found)
                 self._instances.finish(found, lease.worker_id, name)
             elif type(found) is Head:
-                self._hints.add(found)
+                self._cursors.add(found)
             elif callable(found):
                 found()
             if inbound.empty():
@@ -176,19 +180,19 @@ class Loop:
 
     def _round(self) -> float:
         """Do what can be done now, and return how long there will be nothing more."""
-        courier, instances, admission = self._courier, self._instances, self._admission
+        sender, instances, planner = self._sender, self._instances, self._planner
         now = time.monotonic()
-        if courier.rejoin_at is not None and now >= courier.rejoin_at:
+        if sender.rejoin_at is not None and now >= sender.rejoin_at:
             self._forget_turns()
-            courier.rejoin([attempt.report() for attempt in self.activities.held])
-        elif not self._link.is_connected:
-            return 0.0 if self._is_done() else (courier.rejoin_at or 0) - now
-        if self._link.pending_call is not None:
-            self._link.run_pending_call()
+            sender.rejoin([attempt.report() for attempt in self.activities.held])
+        elif not self._connection.is_connected:
+            return 0.0 if self._is_done() else (sender.rejoin_at or 0) - now
+        if self._connection.pending_call is not None:
+            self._connection.run_pending_call()
         if (put_off := self._outbox.next_due()) is not None and put_off <= now:
-            courier.report_apart([self._outbox.take_put_off()])
+            sender.report_apart([self._outbox.take_put_off()])
 
-        hold_ends = instances.end_holds(now if admission.is_open else math.inf)
+        hold_ends = instances.end_sticky_waits(now if planner.is_open else math.inf)
         if instances.has_work() and self._outbox.has_room_for_turns():
             self._history_loader.load(instances)
             # Of many, half are left for while the server is busy with the other half.
@@ -197,11 +201,11 @@ class Loop:
             self.turns.run_slice(self._turn_start(), _SLICE_SECONDS, most)
             now = time.monotonic()
 
-        is_sweep_due = now >= self._chores.due_at and admission.is_open
-        may_claim = self._hints or admission.passed_over
+        is_sweep_due = now >= self._maintenance.due_at and planner.is_open
+        may_claim = self._cursors or planner.passed_over
         may_call = is_sweep_due or self._outbox or may_claim or instances.with_mail
         if may_call:
-            isolated = self._refusals.next_isolated(is_sweep_due, self._hints, now)
+            isolated = self._refusals.next_isolated(is_sweep_due, self._cursors, now)
             if (isolated and self._call_isolated(isolated, now)) or self._call(is_sweep_due, now):
                 return 0.0
         if instances.runnable:  # too few for a share, beside entries that are put off
@@ -209,21 +213,21 @@ class Loop:
             return 0.0
         if instances.has_work() or self._is_done() or self._outbox.has_ready():
             return 0.0
-        sweep = self._chores.due_at if admission.is_open else None
+        sweep = self._maintenance.due_at if planner.is_open else None
         moments = (
             hold_ends,
             self._outbox.next_due(),
             sweep,
-            courier.rejoin_at,
-            admission.next_change(now),
+            sender.rejoin_at,
+            planner.next_change(now),
         )
         return min([_LONGEST_WAIT, *(moment - now for moment in moments if moment is not None)])
 
     def _call_isolated(self, isolated: Isolated, now: float) -> bool:
-        batch = self._courier.batch_of([])
+        batch = self._sender.batch_of([])
         if isolated != "claim":
             batch.sweep, batch.chore = True, isolated
-            self._courier.send([], batch)
+            self._sender.send([], batch)
         elif not self._send([], batch, now):
             return False
         self._refusals.sent_isolated(isolated)
@@ -235,7 +239,7 @@ class Loop:
             self._uncount_entities(entries)
         if self._refusals.losses:
             entries = self._refusals.without_suspects(entries)
-        batch = self._courier.batch_of(entries)
+        batch = self._sender.batch_of(entries)
         batch.sweep |= is_sweep_due and not self._refusals.is_sweep_split
         if self._instances.with_mail:
             batch.mail = self._instances.take_mail_keys()
@@ -247,12 +251,12 @@ class Loop:
         unbegun = sum(instance.turns == 0 for instance in instances.runnable)
         is_empty_handed = not entries and self.is_empty_handed()
         room = self._budget.room(instances.large.values())
-        self._admission.ask(batch, self._free(entries), room, unbegun, is_empty_handed, now)
+        self._planner.ask(batch, self._free(entries), room, unbegun, is_empty_handed, now)
         self._refusals.throttle.apply(batch, now)
         if not (entries or batch.wanted or batch.mail or batch.sweep):
             return False
-        self._hints.asked(batch.wanted)
-        self._courier.send(entries, batch)
+        self._cursors.asked(batch.wanted)
+        self._sender.send(entries, batch)
         return True
 
     def _uncount_entities(self, entries: list[Entry]) -> None:
@@ -263,19 +267,19 @@ class Loop:
         instances = self._instances
         may_fold = bool(instances.held) and len(self.activities.held) >= _WORTH_SPLITTING
         may_work = (instances.runnable or may_fold) and self._outbox.has_room_for_turns()
-        if may_work and not self._link.has_reply():
+        if may_work and not self._connection.has_reply():
             if not instances.runnable:
                 return _GLANCE_SECONDS / 2
             self.turns.run_slice(self._turn_start(), _GLANCE_SECONDS, len(instances.runnable))
         else:
-            self._courier.collect()
+            self._sender.collect()
         return 0.0
 
     def _turn_start(self) -> history.OrchestratorStartedEvent:
         then, read_at = self._clock
         now = then + timedelta(seconds=time.monotonic() - read_at)
         return history.OrchestratorStartedEvent(
-            self._link.name, self._link.lease.worker_id, timestamp=now
+            self._connection.name, self._connection.lease.worker_id, timestamp=now
         )
 
     def _free(self, entries: list[Entry]) -> Capacity:
@@ -307,9 +311,9 @@ class Loop:
             self._instances.stalls.log(key, f"The entity with key {key}", reason)
             self._outbox.add(Notice("stalls", Report(key, 0, 0, entry.turn.token, reason)))
 
-    def _settle(self, flight: Flight, reply: Reply | None) -> None:
-        entries, batch = flight
-        self._hints.answered(batch.wanted, None if reply is None else reply.claims or [])
+    def _settle(self, in_flight: InFlight, reply: Reply | None) -> None:
+        entries, batch = in_flight
+        self._cursors.answered(batch.wanted, None if reply is None else reply.claims or [])
         if reply is None:
             if batch.sweep:
                 self._refusals.swept(0, progressed=False)
@@ -343,9 +347,9 @@ class Loop:
         if batch.sweep:
             self._refusals.swept(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (entries or not batch.sweep):
-            self._chores.expect(reply.due_in)
+            self._maintenance.expect(reply.due_in)
         if reply.limited_for is not None:
-            self._chores.expect(reply.limited_for)  # a sweep offers limited queues again
+            self._maintenance.expect(reply.limited_for)  # a sweep offers limited queues again
         if entries or not self.is_empty_handed():
             self.busy_at = now
 
@@ -376,11 +380,11 @@ class Loop:
         entities: dict[int, tuple[Hosted, ClaimedTurn, list[Message]]] = {}
         for claims in reply.claims or ():
             if is_small := claims.kind in small_only:
-                self._admission.pass_over(claims)
+                self._planner.pass_over(claims)
             if len(claims.items) <= len("[]"):
                 continue
             hosted = self._registry.find(claims.kind, claims.name, claims.version)
-            self._admission.claimed(claims, now)
+            self._planner.claimed(claims, now)
             if claims.kind == "activity":
                 attempts += [
                     Attempt(hosted, item, reply.token, reply.now)
@@ -405,8 +409,8 @@ class Loop:
 
     def _take_in_beat(self, heads: list[Head] | None, due_in: float) -> None:
         if heads is not None:
-            self._hints.saw(heads)
-        self._chores.notice(due_in)
+            self._cursors.saw(heads)
+        self._maintenance.notice(due_in)
         self._instances.cache.expire(time.monotonic())
         for attempt in self.activities.running():
             if (details := attempt.heartbeat) is not attempt.saved_heartbeat:
@@ -414,17 +418,17 @@ class Loop:
                 self._outbox.add(Notice("heartbeats", attempt.report(details)))
 
     def _rejoin_soon(self) -> None:
-        self._courier.rejoin_at = self._courier.rejoin_at or time.monotonic()
+        self._sender.rejoin_at = self._sender.rejoin_at or time.monotonic()
 
     def _forget_turns(self) -> None:
-        if (flight := self._courier.flight) is not None:
-            self._hints.answered(flight.batch.wanted, None)
-        for entry in self._courier.last_call.entries if self._courier.last_call else ():
+        if (in_flight := self._sender.in_flight) is not None:
+            self._cursors.answered(in_flight.batch.wanted, None)
+        for entry in self._sender.last_call.entries if self._sender.last_call else ():
             if isinstance(entry, TurnEntry) and entry.instance is not None and entry.turn.failure:
                 execution = entry.instance.execution
                 log_unconfirmed_failure(execution.identity, entry.turn.failure, execution.ending)
         self._instances.drop_all()
-        entries = self._courier.take_back()
+        entries = self._sender.take_back()
         self._uncount_entities(entries)
         for entry in entries:
             if isinstance(entry, TurnEntry) and entry.instance is not None:

@@ -18,12 +18,12 @@ from dtpg.model.filters import Kind, WorkItemFilters
 from dtpg.model.history import HistoryEvent
 from dtpg.model.names import ActivityRef, own_name
 from dtpg.settings import load_settings
-from dtpg.worker.admission import Capacity
-from dtpg.worker.lifespans import check_lifespan
-from dtpg.worker.registry import Hosted, Registry
-from dtpg.worker.replay_check import check_replay
-from dtpg.worker.service import Blueprint, Service
+from dtpg.worker.hosting.lifespans import check_lifespan
+from dtpg.worker.hosting.registry import Hosted, Registry
+from dtpg.worker.hosting.replay_check import check_replay
+from dtpg.worker.scheduler.planner import Capacity
 from dtpg.worker.signals import on_signals
+from dtpg.worker.supervisor import Config, Supervisor
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 In = TypeVar("In")
@@ -62,7 +62,7 @@ class Worker:
         self._drain_timeout = min(_seconds("drain_timeout", drain_timeout), 1e9)
         self._registry = Registry()
         self._filters: WorkItemFilters | EllipsisType | None = ...
-        self._service: Service | None = None
+        self._supervisor: Supervisor | None = None
 
     def add_orchestrator(
         self, fn: Callable[..., Any], *, name: str | None = None, version: str | None = None
@@ -172,12 +172,14 @@ class Worker:
 
         When idle or out of time, stop claiming and let running activities finish, however long.
         """
-        service = self._new_service(**_time_limits(idle_timeout, max_runtime))
-        with on_signals(lambda: service.stop(0 if service.is_stopping else self._drain_timeout)):
-            service.thread.start()
-            while service.thread.is_alive():
-                service.thread.join(1)  # an endless join would keep signals from Windows
-        _raise_error_of(service)
+        supervisor = self._new_supervisor(**_time_limits(idle_timeout, max_runtime))
+        with on_signals(
+            lambda: supervisor.stop(0 if supervisor.is_stopping else self._drain_timeout)
+        ):
+            supervisor.thread.start()
+            while supervisor.thread.is_alive():
+                supervisor.thread.join(1)  # an endless join would keep signals from Windows
+        _raise_error_of(supervisor)
 
     def start(self) -> None:
         """Serve in the background. Returns once the filters are registered."""
@@ -188,12 +190,15 @@ class Worker:
         self._stop(self._drain_timeout)
 
     def _stop(self, drain_timeout: float) -> None:
-        if (service := self._service) is None:
+        if (supervisor := self._supervisor) is None:
             return
-        service.stop(drain_timeout)
+        supervisor.stop(drain_timeout)
         # Waiting on the loop that runs the activities would keep them from finishing.
-        if service.serving is None or service.serving.get_loop() is not asyncio._get_running_loop():
-            service.thread.join()
+        if (
+            supervisor.serving is None
+            or supervisor.serving.get_loop() is not asyncio._get_running_loop()
+        ):
+            supervisor.thread.join()
 
     async def serve(
         self, *, idle_timeout: Seconds | None = None, max_runtime: Seconds | None = None
@@ -205,20 +210,20 @@ class Worker:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 app_loop.call_soon_threadsafe(has_ended.set)
 
-        service = self._new_service(
+        supervisor = self._new_supervisor(
             serving=asyncio.current_task(), on_end=on_end, **_time_limits(idle_timeout, max_runtime)
         )
-        service.thread.start()
+        supervisor.thread.start()
         try:
             await has_ended.wait()
         except asyncio.CancelledError:
-            service.stop(self._drain_timeout)
+            supervisor.stop(self._drain_timeout)
             try:
                 await has_ended.wait()
             finally:
-                service.stop(0)
+                supervisor.stop(0)
             raise
-        _raise_error_of(service)
+        _raise_error_of(supervisor)
 
     def __enter__(self) -> Self:
         return self
@@ -245,32 +250,32 @@ class Worker:
 
     def _start(self, database_url: str | None) -> None:
         _check_not_imported_by_child()
-        blueprint = self._blueprint(database_url)
-        service = self._service = Service(
-            blueprint, connect_timeout=blueprint.settings.start_timeout
+        config = self._config(database_url)
+        supervisor = self._supervisor = Supervisor(
+            config, connect_timeout=config.settings.start_timeout
         )
-        service.thread.start()
+        supervisor.thread.start()
         try:
-            service.is_settled.wait()
+            supervisor.is_settled.wait()
         except BaseException:
-            service.stop(0)
+            supervisor.stop(0)
             raise
-        if service.error is not None:
-            service.thread.join()
-            raise service.error
+        if supervisor.error is not None:
+            supervisor.thread.join()
+            raise supervisor.error
 
-    def _new_service(self, **options: Any) -> Service:
+    def _new_supervisor(self, **options: Any) -> Supervisor:
         _check_not_imported_by_child()
-        self._service = Service(self._blueprint(self._database_url), **options)
-        return self._service
+        self._supervisor = Supervisor(self._config(self._database_url), **options)
+        return self._supervisor
 
-    def _blueprint(self, database_url: str | None) -> Blueprint:
+    def _config(self, database_url: str | None) -> Config:
         self._check_not_serving()
         for hosted in self._registry:
             hosted.prepare()
         custom = self._filters if isinstance(self._filters, WorkItemFilters) else None
         declared = self._registry.declared(custom)
-        return Blueprint(
+        return Config(
             load_settings(database_url),
             self.name,
             self._registry,
@@ -281,7 +286,7 @@ class Worker:
         )
 
     def _check_not_serving(self) -> None:
-        if self._service is not None and not self._service.has_ended:
+        if self._supervisor is not None and not self._supervisor.has_ended:
             raise RuntimeError("The worker is serving. Stop it before changing or starting it.")
 
 
@@ -296,9 +301,9 @@ def _decorate(add: Callable[..., str], given: tuple[Any, ...], options: dict[str
     return register if fn is None else register(fn)
 
 
-def _raise_error_of(service: Service) -> None:
-    if service.error is not None:
-        raise service.error
+def _raise_error_of(supervisor: Supervisor) -> None:
+    if supervisor.error is not None:
+        raise supervisor.error
 
 
 def _check_not_imported_by_child() -> None:

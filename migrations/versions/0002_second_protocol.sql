@@ -10,21 +10,51 @@ create table dtpg.former_routines as
 select oid as routine, proname as name, proowner as owner, proacl as rights
 from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
+        'announce_chores',
+        'claim',
         'claim_from',
         'claim_within_limit',
+        'claimable',
+        'commit_turns',
         'count_routes',
         'current_routes',
         'diagnose',
+        'end_lease',
+        'enter_lease',
+        'find_orchestration',
         'fire_timers',
         'is_new_request',
+        'left_for_others',
         'make_way_for_sdk',
+        'matches',
+        'may_claim',
+        'may_take',
+        'next_chore_in',
+        'next_tick',
+        'rate_wait',
         'read_backlog',
         'read_mail',
+        'recent_claims',
         'reconcile',
+        'record_failures',
+        'record_results',
         'resolve_taken_id',
+        'restart',
+        'resume',
+        'rewind',
+        'room_in',
         'send_event',
         'send_signal',
-        'sweep'
+        'set_limit',
+        'set_schedule',
+        'settle_overlap',
+        'sightings',
+        'slots_in_use',
+        'start_scheduled',
+        'state_of',
+        'suspend',
+        'sweep',
+        'tick_from'
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
@@ -166,7 +196,21 @@ create table dtpg.lost_leases (
 create index lost_leases_by_request on dtpg.lost_leases (request_id);
 create index lost_leases_by_time on dtpg.lost_leases (lost_at);
 
--- migrations/changes/0002/absent_inputs.sql
+-- migrations/changes/0002/2_stuck.sql
+
+create table dtpg.stuck_work (
+    worker_id integer not null references dtpg.leases on delete cascade,
+    kind dtpg.kind not null,
+    since timestamptz not null,
+    name text collate "C" not null,
+    version text collate "C" not null,
+    instance_id text not null,
+    reason text not null                   -- see `StuckWork` in dtpg/model/states.py
+);
+
+create index stuck_work_by_worker on dtpg.stuck_work (worker_id);
+
+-- migrations/changes/0002/3_absent_inputs.sql
 
 -- Schema 1 stored an input of None as no input, and the code got None for both. No input now means
 -- the parameter's default, so what may still run or replay is given the None that it was promised.
@@ -182,19 +226,34 @@ update dtpg.work_items w
   from dtpg.orchestrations o
  where w.kind = 'activity' and w.input is null and o.key = w.key and o.sdk is not true;
 
--- migrations/changes/0002/stuck.sql
+-- migrations/changes/0002/4_table_names.sql
 
-create table dtpg.stuck_work (
-    worker_id integer not null references dtpg.leases on delete cascade,
-    kind dtpg.kind not null,
-    since timestamptz not null,
-    name text collate "C" not null,
-    version text collate "C" not null,
-    instance_id text not null,
-    reason text not null                   -- see `StuckWork` in dtpg/model/states.py
-);
-
-create index stuck_work_by_worker on dtpg.stuck_work (worker_id);
+-- A table that a public view shows is named after that view.
+do $$
+declare
+    v_table record;
+    v_statement text;
+begin
+    for v_table in
+        select * from (values ('orchestrations', '_instances'), ('leases', '_workers'), ('fleet_limits', '_limits'),
+                              ('timetable', '_schedules'), ('undelivered', '_dead_letters'),
+                              ('retention_ages', '_retention')) t (old, new)
+    loop
+        execute format('alter table dtpg.%I rename to %I', v_table.old, v_table.new);
+        for v_statement in
+            select format('alter table dtpg.%I rename constraint %I to %I',
+                          v_table.new, conname, replace(conname, v_table.old, v_table.new))
+            from pg_constraint
+            where connamespace = 'dtpg'::regnamespace and contype not in ('p', 'u')
+              and starts_with(conname, v_table.old || '_')
+            union all
+            select format('alter table dtpg.%I rename to %I', relname, replace(relname, v_table.old, v_table.new))
+            from pg_class where relnamespace = 'dtpg'::regnamespace and starts_with(relname, v_table.old || '_')
+        loop
+            execute v_statement;
+        end loop;
+    end loop;
+end $$;
 
 -- sql/tables/0_clock.sql
 
@@ -255,7 +314,7 @@ begin
     select * from (
         select coalesce(
                    s.target_id,
-                   (select instance_id from dtpg.orchestrations where key = s.target_key),
+                   (select instance_id from dtpg._instances where key = s.target_key),
                    (select min(e collate "C") from unnest(s.entities) e)) as target_id,
                s.target_key, s.type,
                coalesce(s.execution, case when s.task is not null then t.execution end), s.task,
@@ -282,7 +341,7 @@ declare
         left join lateral (
             select key, t.execution, trace,
                    dtpg.execution_id(request_id, key, t.execution) || '.' || rewinds as origin
-            from dtpg.orchestrations where key = t.key and kind = 'orchestration' offset 0) p on true,
+            from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
             tags jsonb, retry jsonb, trace text, start_at timestamptz));
@@ -306,11 +365,11 @@ returns table (key bigint, instance_id text, first_execution integer, through in
     with recursive line as (
         select key, coalesce(former_id, instance_id) as instance_id, first_execution, null::integer as through,
                parent_key, parent_execution
-        from dtpg.orchestrations where key = p_key
+        from dtpg._instances where key = p_key
         union all
         select p.key, coalesce(p.former_id, p.instance_id), p.first_execution, l.parent_execution,
                p.parent_key, p.parent_execution
-        from line l, lateral (select * from dtpg.orchestrations where key = l.parent_key offset 0) p)
+        from line l, lateral (select * from dtpg._instances where key = l.parent_key offset 0) p)
     select key, instance_id, first_execution, through from line
 $$;
 
@@ -331,7 +390,7 @@ declare
     v_keys bigint[] := array(
         select o.key
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
-        lateral (select key from dtpg.orchestrations
+        lateral (select key from dtpg._instances
                  where instance_id = s.instance_id and case
                      when not dtpg.has_ended(status) then false
                      -- One that this very call has ended has yet to tell its parent.
@@ -353,7 +412,7 @@ declare
 begin
     select key, request_id,  (parent_key, parent_execution, parent_task)
                = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
-    into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
+    into v_found from dtpg._instances where instance_id = p_start.instance_id;
     if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
         return;
     end if;
@@ -368,7 +427,7 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure)
         values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
@@ -398,7 +457,7 @@ begin
         continue when found;
         v_messages := v_messages || dtpg.cancel_activity(v_task.key, v_task.execution, v_task.task);
         insert into dtpg.sends (target_id, target_key, type, sender_key)
-        select instance_id, key, 'cancel', v_task.key from dtpg.orchestrations
+        select instance_id, key, 'cancel', v_task.key from dtpg._instances
         where parent_key = v_task.key and parent_task = v_task.task
           and parent_execution = v_task.execution;
     end loop;
@@ -409,7 +468,7 @@ end $$;
 
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create or replace function dtpg.record_results(p_lease dtpg.leases, p_results jsonb) returns dtpg.head[]
+create or replace function dtpg.record_results(p_lease dtpg._workers, p_results jsonb) returns dtpg.head[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
@@ -424,7 +483,7 @@ begin
     return dtpg.deliver(v_messages);
 end $$;
 
-create or replace function dtpg.record_failures(p_lease dtpg.leases, p_failures jsonb) returns dtpg.head[]
+create or replace function dtpg.record_failures(p_lease dtpg._workers, p_failures jsonb) returns dtpg.head[]
 language plpgsql as $$
 declare
     v_claim record;
@@ -538,7 +597,7 @@ create or replace function dtpg.count_routes(p_cap integer) returns table (
 ) language plpgsql stable as $$
 #variable_conflict use_column
 declare
-    v_live integer[] := array(select worker_id from dtpg.leases where dtpg.is_live(seen_at));
+    v_live integer[] := array(select worker_id from dtpg._workers where dtpg.is_live(seen_at));
 begin
     return query
     with parts as (
@@ -583,7 +642,7 @@ begin
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
                count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,
                max(l.seen_at) as seen_at
-        from dtpg.leases l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
+        from dtpg._workers l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
 end $$;
 
 -- sql/functions/basics.sql
@@ -641,10 +700,10 @@ begin
                               group by worker_name order by max(r.last_seen_at) desc) as hosts
             from dtpg.count_routes(p_cap) c) c),
         'workers', (select coalesce(json_object_agg(name, live), '{}') from (
-            select name, count(*) as live from dtpg.leases where dtpg.is_live(seen_at) group by name) l),
+            select name, count(*) as live from dtpg._workers where dtpg.is_live(seen_at) group by name) l),
         'stalled', (select coalesce(json_object_agg(name, stalled), '{}') from (
             select name, count(*) as stalled from (
-                select name from dtpg.orchestrations where stalled_reason is not null
+                select name from dtpg._instances where stalled_reason is not null
                 order by name limit p_cap) o group by name) s));
 end $$;
 
@@ -665,11 +724,11 @@ declare
 begin
     if p_filter ? 'parent' then
         v_keys := array(
-            select key from dtpg.orchestrations
-            where parent_key = (select key from dtpg.orchestrations where instance_id = p_filter ->> 'parent')
+            select key from dtpg._instances
+            where parent_key = (select key from dtpg._instances where instance_id = p_filter ->> 'parent')
             limit p_most);
     elsif p_filter ? 'stalled' then
-        v_keys := array(select key from dtpg.orchestrations where stalled_reason is not null
+        v_keys := array(select key from dtpg._instances where stalled_reason is not null
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
@@ -681,7 +740,7 @@ begin
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then
-        v_keys := array(select key from dtpg.orchestrations
+        v_keys := array(select key from dtpg._instances
                         where instance_id >= v_prefix and instance_id <= v_prefix || chr(1114111)
                         order by instance_id limit p_most);
     end if;
@@ -701,16 +760,16 @@ declare
 begin
     v_keys := array(
         select key from (
-            (select key, parent_id, dtpg.matches(o, p_filter) as is_match from dtpg.orchestrations o
+            (select key, parent_id, dtpg.matches(o, p_filter) as is_match from dtpg._instances o
              where v_candidates is null and key < p_before order by key desc limit p_scan)
             union all
-            (select key, parent_id, dtpg.matches(o, p_filter) from dtpg.orchestrations o
+            (select key, parent_id, dtpg.matches(o, p_filter) from dtpg._instances o
              where key = any (v_candidates) and key < p_before order by key desc)) o
         where is_match and (v_parent is null or parent_id = v_parent)
           and (v_activity is null or dtpg.awaits_activity(key, v_activity))
         limit p_limit + 1);
     if v_candidates is null and cardinality(v_keys) <= p_limit then
-        select key + 1 into v_stopped_at from dtpg.orchestrations
+        select key + 1 into v_stopped_at from dtpg._instances
         where key < p_before order by key desc offset p_scan limit 1;
     end if;
     return json_build_object(
@@ -719,7 +778,7 @@ begin
         'rows', (select coalesce(json_agg(o order by o.key desc), '[]') from (
             select key, instance_id, name, version, status, created_at, updated_at, parent_id,
                    stalled_reason is not null as is_stalled
-            from dtpg.orchestrations where key = any (v_keys[:p_limit])) o));
+            from dtpg._instances where key = any (v_keys[:p_limit])) o));
 end $$;
 
 -- What dtpg.read_states leaves out or gives whole, and a stretch of the history: from the turn
@@ -733,7 +792,7 @@ begin
             'input', dtpg.excerpt(o.input, p_characters), 'output', dtpg.excerpt(o.output, p_characters),
             'custom_status', dtpg.excerpt(o.custom_status, p_characters),
             'first_turn', coalesce(h.first_turn, 0), 'stretch', coalesce(h.events, '[]'))
-        from dtpg.orchestrations o, lateral (
+        from dtpg._instances o, lateral (
             select min(turn) as first_turn, json_agg(events order by turn) as events from (
                 select turn, events, sum(octet_length(events)) over (
                            order by case when p_backwards then -turn else turn end)
@@ -752,10 +811,10 @@ language plpgsql stable security definer set timezone = 'UTC' as $$
 begin
     return (
         select coalesce(json_agg(w), '[]')
-        from dtpg.orchestrations o, jsonb_array_elements_text(p_tasks) t (task), lateral (
+        from dtpg._instances o, jsonb_array_elements_text(p_tasks) t (task), lateral (
             select task, attempt, ready_at, worker_id is not null as is_claimed,
                    position is null as is_delayed,
-                   (select name from dtpg.leases l where l.worker_id = w.worker_id) as worker,
+                   (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
                    dtpg.is_hosted(kind, name, version) as is_hosted
             from dtpg.work_items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
@@ -769,10 +828,10 @@ begin
     return (
         select coalesce(json_agg(e), '[]') from (
             select instance_id as entity_id, name, updated_at, dtpg.excerpt(output, p_characters) as state,
-                   (select instance_id from dtpg.orchestrations where key = o.locked_by) as locked_by,
+                   (select instance_id from dtpg._instances where key = o.locked_by) as locked_by,
                    (select count(*) from (
                        select from dtpg.inbox where key = o.key and type = 'operation' limit p_cap) i) as backlog
-            from dtpg.orchestrations o
+            from dtpg._instances o
             where instance_id >= p_prefix and instance_id <= p_prefix || chr(1114111)
               and instance_id > p_after and kind = 'entity'
             order by instance_id limit p_limit) e);
@@ -785,7 +844,7 @@ begin
         select coalesce(json_agg(d), '[]') from (
             select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
                    dtpg.excerpt(payload, p_characters) as payload, failure::json
-            from dtpg.undelivered where id > p_after order by id limit p_limit) d);
+            from dtpg._dead_letters where id > p_after order by id limit p_limit) d);
 end $$;
 
 -- sql/functions/checks.sql
@@ -883,134 +942,6 @@ begin
     return '@' || lower(p_name collate "C") || '@' || p_key;
 end $$;
 
--- sql/functions/chores.sql
-
--- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
--- Any worker does it.
-
--- Seconds until the next chore is due, at most a minute.
-create or replace function dtpg.next_chore_in() returns float8 language plpgsql stable as $$
-begin
-    return extract(epoch from greatest(dtpg.now(), least(
-        (select due_at from dtpg.timers order by due_at limit 1),
-        (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
-        dtpg.next_send_at(),
-        (select next_at from dtpg.timetable where next_at is not null order by next_at limit 1),
-        (select due_at from dtpg.retention_scan),
-        dtpg.now() + interval '1 minute')) - dtpg.now());
-end $$;
-
--- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
--- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
-create or replace function dtpg.sweep(
-    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
-) language plpgsql as $$
-declare
-    -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
-    v_share integer := ceil(1000 / 10 ^ least(p_refusals, 9));
-    v_messages dtpg.message[] := '{}';
-    v_due tid[] := '{}';
-    v_step record;
-begin
-    heads := '{}';
-    progressed := false;
-    if not pg_try_advisory_xact_lock(hashtext('dtpg sweep'), 0) then
-        return;
-    end if;
-
-    if coalesce(p_only = 'deadlines', true) then
-        v_due := array(
-            select w.ctid
-            from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
-                  order by due_at offset 0) d,
-            lateral (select from dtpg.orchestrations where key = d.key for no key update skip locked) o,
-            lateral (select ctid, due_at from dtpg.work_items
-                     where key = d.key and execution = d.execution and task = d.task
-                     for update skip locked) w
-            where w.due_at <= dtpg.now()  -- again, now that nobody can change it
-            limit v_share);
-    end if;
-    if coalesce(p_only = 'timers', true) then
-        v_messages := dtpg.fire_timers(v_share);
-    end if;
-    if v_due <> '{}' then
-        v_messages := v_messages || dtpg.time_out(v_due);
-        heads := dtpg.unpark(v_due);
-    end if;
-    heads := heads || dtpg.deliver(v_messages);
-    progressed := v_due <> '{}' or v_messages <> '{}';
-
-    if coalesce(p_only = 'retention', true) then
-        progressed := dtpg.apply_retention() or progressed;
-    end if;
-    if coalesce(p_only = 'schedules', true) then
-        v_step := dtpg.fire_schedules();
-        heads := heads || v_step.heads;
-        progressed := progressed or v_step.progressed;
-    end if;
-    if coalesce(p_only = 'sends', true) then
-        v_step := dtpg.relay();
-        heads := heads || v_step.heads;
-        progressed := progressed or v_step.progressed;
-    end if;
-end $$;
-
-create or replace function dtpg.fire_timers(p_share integer) returns dtpg.message[] language plpgsql as $$
-declare
-    v_messages dtpg.message[];
-begin
-    with fired as (
-        delete from dtpg.timers where ctid = any (array(
-            select t.ctid
-            from (select ctid, key from dtpg.timers where due_at <= dtpg.now() order by due_at offset 0) t,
-            lateral (select instance_id from dtpg.orchestrations where key = t.key
-                     for no key update skip locked) o
-            where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
-            limit p_share))
-        returning key, execution, task, due_at)
-    select array(select dtpg.timer_fired(key, execution, task)
-                 from fired order by due_at, task)
-    into v_messages;
-    return v_messages;
-end $$;
-
--- Of these due items, fails the attempts that ran too long and the waits that went unanswered.
-create or replace function dtpg.time_out(p_items tid[]) returns dtpg.message[] language plpgsql as $$
-declare
-    v_item record;
-    v_messages dtpg.message[] := '{}';
-begin
-    for v_item in
-        select ctid, name, worker_id, options from dtpg.work_items
-        where ctid = any (p_items) and position + 0 is not null
-    loop
-        v_messages := v_messages || dtpg.fail_attempt(v_item.ctid, 'timed_out',
-            dtpg.failure('TaskTimeoutError', case
-                when v_item.worker_id is null then format('No worker took activity "%s" within %s s.',
-                                                          v_item.name, (v_item.options -> 'start_timeout')::float8)
-                else format('Activity "%s" did not finish within %s s.',
-                            v_item.name, (v_item.options -> 'timeout')::float8) end),
-            p_retryable => v_item.worker_id is not null);
-    end loop;
-    return v_messages;
-end $$;
-
--- Of these items, makes the parked ones ready.
-create or replace function dtpg.unpark(p_items tid[]) returns dtpg.head[] language plpgsql as $$
-declare
-    v_heads dtpg.head[];
-begin
-    with readied as (
-        update dtpg.work_items w
-        set position = dtpg.next_position(w.priority, dtpg.lane_of(w.kind, w.key)),
-            ready_at = least(w.due_at, dtpg.now()),
-            due_at = dtpg.after(w.options -> 'start_timeout')
-        from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
-        returning w.kind, w.name, w.version, w.position)
-    select array(select (kind, name, version, position)::dtpg.head from readied) into v_heads;
-    return dtpg.earliest(v_heads);
-end $$;
-
 -- sql/functions/claim.sql
 
 -- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
@@ -1060,7 +991,7 @@ begin
                     w.position, w.key, o.execution, o.turns, o.rewinds, o.instance_id, o.request_id,
                     o.trace, o.parent_id,
                     case when o.kind = 'entity' then o.output when o.turns = 0 then o.input end)
-            end from dtpg.orchestrations o where o.key = w.key) as item)
+            end from dtpg._instances o where o.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
@@ -1076,7 +1007,7 @@ begin
     return not exists (
         select from (
             select sum(bytes) over (rows unbounded preceding) as total
-            from (select dtpg.size(input) as bytes from dtpg.orchestrations where key = p_key
+            from (select dtpg.size(input) as bytes from dtpg._instances where key = p_key
                   union all
                   (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
                   union all
@@ -1101,7 +1032,7 @@ end $$;
 -- Shares a worker's free slots among the names of these queues, which it may claim from.
 -- p_slots is `Slots` of dtpg/model/exchange.py.
 create or replace function dtpg.claim(
-    p_lease dtpg.leases, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
+    p_lease dtpg._workers, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
     out claims json[],           -- a queue each: [kind, name, version, position, resume_at, items, deaths]
     out turn_keys bigint[],
     out has_deadlines boolean,
@@ -1197,7 +1128,7 @@ declare
     v_room integer;
     v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
 begin
-    if not exists (select from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name) then
+    if not exists (select from dtpg._limits where kind = p_head.kind and name = p_head.name) then
         return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
     end if;
     v_room := dtpg.enter_limit(p_head.kind, p_head.name);
@@ -1225,7 +1156,7 @@ begin
         select w.key, h.turn, h.events,
                sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
         from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
-        lateral (select o.input from dtpg.orchestrations o
+        lateral (select o.input from dtpg._instances o
                  where o.key = w.key and o.execution = w.execution offset 0) o,
         lateral (select -1 as turn, o.input as events where w.turn < 0
                  union all
@@ -1243,15 +1174,15 @@ end $$;
 
 create or replace function dtpg.id_of(p_key bigint) returns text language plpgsql stable strict as $$
 begin
-    return (select coalesce(former_id, instance_id) from dtpg.orchestrations where key = p_key);
+    return (select coalesce(former_id, instance_id) from dtpg._instances where key = p_key);
 end $$;
 
 -- Keeps the signals that failed in these entities' turns, and forgets the waiting ones that ran.
 create or replace function dtpg.record_signals(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
 begin
-    delete from dtpg.undelivered where id = any (array(
+    delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
-    insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure, awaits_operation)
+    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
            s.awaits_operation is true
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
@@ -1261,8 +1192,8 @@ end $$;
 -- The signals to this entity that wait for one of these operations, oldest first. A locked entity
 -- serves only its holder.
 create or replace function dtpg.waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
-returns setof dtpg.undelivered language sql stable as $$
-    select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
+returns setof dtpg._dead_letters language sql stable as $$
+    select * from (select * from dtpg._dead_letters where target_id = p_entity_id and awaits_operation
                    order by id offset 0) u
     where p_operations -> split_part(p_entity_id, '@', 2) ? name
       and (p_locked_by is null or sender_id = dtpg.id_of(p_locked_by))
@@ -1276,17 +1207,17 @@ end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
 -- Whichever worker has the operation finds them at the head of the entity's mail.
-create or replace function dtpg.wake_for_waiting_signals(p_lease dtpg.leases) returns void language plpgsql as $$
+create or replace function dtpg.wake_for_waiting_signals(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_keys bigint[];
 begin
     v_keys := array(
         select distinct o.key
         from jsonb_each(p_lease.operations) e, jsonb_array_elements_text(e.value) p (operation),
-        lateral (select distinct target_id from dtpg.undelivered
+        lateral (select distinct target_id from dtpg._dead_letters
                  where awaits_operation and split_part(target_id, '@', 2) = e.key and name = p.operation
                  order by target_id limit 1000) u,
-        lateral (select key from dtpg.orchestrations where instance_id = u.target_id and locked_by is null
+        lateral (select key from dtpg._instances where instance_id = u.target_id and locked_by is null
                  for no key update skip locked) o
         where dtpg.declares(p_lease.filters, 'entity', e.key, ''));
     if v_keys <> '{}' then
@@ -1295,15 +1226,15 @@ begin
 end $$;
 
 -- Removes a dead letter, and returns it. Its fields are null if there is none.
-create or replace function dtpg.take_dead_letter(p_id bigint) returns dtpg.undelivered language plpgsql as $$
+create or replace function dtpg.take_dead_letter(p_id bigint) returns dtpg._dead_letters language plpgsql as $$
 declare
-    v_letter dtpg.undelivered;
+    v_letter dtpg._dead_letters;
     v_entity_key bigint;
 begin
-    select key into v_entity_key from dtpg.orchestrations
-    where instance_id = (select target_id from dtpg.undelivered where id = p_id and awaits_operation)
+    select key into v_entity_key from dtpg._instances
+    where instance_id = (select target_id from dtpg._dead_letters where id = p_id and awaits_operation)
     for no key update;
-    delete from dtpg.undelivered where id = p_id returning * into v_letter;
+    delete from dtpg._dead_letters where id = p_id returning * into v_letter;
     if v_entity_key is not null then
         -- A turn that is under way may have been given this signal, and must not count.
         delete from dtpg.work_items where key = v_entity_key and execution = 0 and task = 0;
@@ -1316,7 +1247,7 @@ end $$;
 -- stays. Returns false if there is none.
 create or replace function dtpg.resend_dead_letter(p_id bigint, p_target_id text) returns boolean language plpgsql as $$
 declare
-    v_letter dtpg.undelivered := dtpg.take_dead_letter(p_id);
+    v_letter dtpg._dead_letters := dtpg.take_dead_letter(p_id);
     v_target_id text := coalesce(p_target_id, v_letter.target_id);
 begin
     if v_letter.id is null then
@@ -1345,11 +1276,11 @@ create or replace function dtpg.expire_dead_letters(p_age interval) returns bool
 declare
     v_ids bigint[] := array(
         select u.id
-        from (select id, created_at from dtpg.undelivered where not awaits_operation order by id limit 1000) u,
-        lateral (select from dtpg.undelivered where id = u.id and u.created_at < dtpg.now() - p_age
+        from (select id, created_at from dtpg._dead_letters where not awaits_operation order by id limit 1000) u,
+        lateral (select from dtpg._dead_letters where id = u.id and u.created_at < dtpg.now() - p_age
                  for update skip locked) locked);
 begin
-    delete from dtpg.undelivered where id = any (v_ids);
+    delete from dtpg._dead_letters where id = any (v_ids);
     return cardinality(v_ids) = 1000;
 end $$;
 
@@ -1405,7 +1336,7 @@ create or replace function dtpg.diagnosis_cap() returns integer language sql imm
 create or replace function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text) returns boolean
 language plpgsql stable as $$
 begin
-    return exists (select from dtpg.leases l
+    return exists (select from dtpg._workers l
                    where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version));
 end $$;
 
@@ -1414,10 +1345,10 @@ create or replace function dtpg.obstacle(p_head dtpg.head) returns text language
 begin
     return case
         when not dtpg.is_hosted(p_head.kind, p_head.name, p_head.version) then 'unhosted'
-        when not exists (select from dtpg.leases l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
+        when not exists (select from dtpg._workers l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
             then 'other_engine'
         when dtpg.is_gated(p_head.kind, p_head.position) and (
-            select concurrency = 0 from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name)
+            select concurrency = 0 from dtpg._limits where kind = p_head.kind and name = p_head.name)
             then 'paused' end;
 end $$;
 
@@ -1430,11 +1361,11 @@ begin
             select c.kind, c.name, c.version, c.obstacle, c.pending, c.since,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
-                   (select concurrency = 0 from dtpg.fleet_limits
+                   (select concurrency = 0 from dtpg._limits
                     where kind = c.kind and name = c.name) is true as is_paused,
                    greatest((select max(r.last_seen_at) from dtpg.routes r
                              where r.kind = c.kind and r.name = c.name and dtpg.covers(r.versions, c.version)),
-                            (select max(l.seen_at) from dtpg.leases l
+                            (select max(l.seen_at) from dtpg._workers l
                              where dtpg.declares(l.filters, c.kind, c.name, c.version))) as last_seen_at
             from (select kind, name, version, obstacle, sum(pending) as pending, min(since) as since from (
                       select kind, name, version, 'unhosted' as obstacle, count(*) as pending, min(since) as since
@@ -1460,10 +1391,10 @@ create or replace function dtpg.hoard() returns bigint language plpgsql stable a
 begin
     return (
         select reltuples::bigint from pg_class
-        where oid = 'dtpg.orchestrations'::regclass and reltuples >= 100000 and 500 < (
-            select count(*) from (select status, updated_at from dtpg.orchestrations order by key limit 1000) o
+        where oid = 'dtpg._instances'::regclass and reltuples >= 100000 and 500 < (
+            select count(*) from (select status, updated_at from dtpg._instances order by key limit 1000) o
             where dtpg.has_ended(status) and updated_at < dtpg.now() - interval '30 days'
-              and status not in (select status from dtpg.retention_ages)));
+              and status not in (select status from dtpg._retention)));
 end $$;
 
 create or replace function dtpg.stalled_routes() returns json language plpgsql stable as $$
@@ -1472,7 +1403,7 @@ begin
         select coalesce(json_agg(s), '[]') from (
             select distinct on (name, version) name, version, instance_id, stalled_reason as reason,
                    count(*) over (partition by name, version) as count
-            from (select key, name, version, instance_id, stalled_reason from dtpg.orchestrations
+            from (select key, name, version, instance_id, stalled_reason from dtpg._instances
                   where stalled_reason is not null order by name limit dtpg.diagnosis_cap()) o
             order by name, version, key) s);
 end $$;
@@ -1510,7 +1441,7 @@ begin
         'blocked', dtpg.blocked_routes(),
         'declared', (select coalesce(json_agg(r), '[]') from dtpg.current_routes() r),
         'stalled', dtpg.stalled_routes(),
-        'polling', array(select distinct name from dtpg.leases where dtpg.is_live(seen_at) and not listening),
+        'polling', array(select distinct name from dtpg._workers where dtpg.is_live(seen_at) and not listening),
         'dead_letters', dtpg.dead_letter_groups(),
         'cancelled', dtpg.outlived_cancellations(v_before),
         'lock_deadlocks', dtpg.lock_deadlocks(v_before),
@@ -1518,7 +1449,7 @@ begin
         'stuck', dtpg.stuck_routes(),
         'unended', dtpg.unended_transactions(),
         'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (
-            select name, min(busy_since) as since from dtpg.leases
+            select name, min(busy_since) as since from dtpg._workers
             where dtpg.is_live(seen_at) and busy_since is not null group by name) l),
         'hoard', dtpg.hoard(),
         'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
@@ -1540,7 +1471,7 @@ begin
               and p_filters #> array[kind::text, name] is distinct from versions),
         live as (
             select kind, name, version, count(*) from (
-                select kind, name, version from dtpg.orchestrations where not dtpg.has_ended(status)
+                select kind, name, version from dtpg._instances where not dtpg.has_ended(status)
                 union all
                 select kind, name, version from dtpg.work_items where kind = 'activity') w
             where exists (select from narrowed) group by kind, name, version)
@@ -1557,7 +1488,7 @@ end $$;
 create or replace function dtpg.worker_health(p_name text, p_host text, out live bigint, out polling bigint)
 language plpgsql stable security definer as $$
 begin
-    select count(*), count(*) filter (where not listening) into live, polling from dtpg.leases
+    select count(*), count(*) filter (where not listening) into live, polling from dtpg._workers
     where dtpg.is_live(seen_at) and (p_name is null or name = p_name) and (p_host is null or host = p_host);
 end $$;
 
@@ -1593,14 +1524,14 @@ declare
     v_missing text[] := array(
         select t.id from unnest(p_ids) t (id)
         where case when dtpg.is_entity_id(t.id)
-                    and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+                    and not exists (select from dtpg._instances where instance_id = t.id offset 0)
                    then pg_try_advisory_xact_lock(hashtext('dtpg entities'), hashtext(t.id) & 15) end);
 begin
     if v_missing <> '{}' then
-        insert into dtpg.orchestrations (kind, status, instance_id, name, request_id, created_at, updated_at)
+        insert into dtpg._instances (kind, status, instance_id, name, request_id, created_at, updated_at)
         select 'entity', 'running', t.id, split_part(t.id, '@', 2), gen_random_uuid(), dtpg.now(), dtpg.now()
         from unnest(v_missing) t (id)
-        where not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+        where not exists (select from dtpg._instances where instance_id = t.id offset 0)
           and exists (select from dtpg.sends where target_id = t.id and due_at <= dtpg.now() offset 0);
     end if;
 end $$;
@@ -1616,7 +1547,7 @@ begin
         select k.key, o.is_empty, i.type as next_type
         from unnest(p_keys) k (key)
         cross join lateral (select read_to, locked_by, output is null and locked_by is null as is_empty
-                            from dtpg.orchestrations where key = k.key offset 0) o
+                            from dtpg._instances where key = k.key offset 0) o
         left join lateral (select type from dtpg.inbox
                            where key = k.key and id > o.read_to and dtpg.is_admitted(sender_key, o.locked_by)
                            order by id limit 1) i on true
@@ -1641,7 +1572,7 @@ declare
     v_next record;
 begin
     select instance_id, read_to, locked_by, output is not null as has_state into v_entity
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     loop
         select id, type, sender_key, execution, task into v_next from dtpg.inbox
         where key = p_key and id > v_entity.read_to and dtpg.is_admitted(sender_key, v_entity.locked_by)
@@ -1657,11 +1588,11 @@ begin
     end loop;
 
     if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state and not exists (
-        select from dtpg.undelivered where target_id = v_entity.instance_id and awaits_operation)
+        select from dtpg._dead_letters where target_id = v_entity.instance_id and awaits_operation)
     then
-        delete from dtpg.orchestrations where key = p_key;
+        delete from dtpg._instances where key = p_key;
     else
-        update dtpg.orchestrations set locked_by = v_entity.locked_by where key = p_key;
+        update dtpg._instances set locked_by = v_entity.locked_by where key = p_key;
     end if;
     return v_next.id is not null;
 end $$;
@@ -1673,7 +1604,7 @@ create or replace function dtpg.pass_lock_on(p_entity_id text, p_key bigint, p_e
 returns boolean language plpgsql as $$
 begin
     insert into dtpg.sends (target_id, target_key, type, execution, task, sender_key)
-    select coalesce(n.id, (select instance_id from dtpg.orchestrations where key = p_key)),
+    select coalesce(n.id, (select instance_id from dtpg._instances where key = p_key)),
            case when n.id is null then p_key end,
            case when n.id is null then 'completed' else 'lock' end::dtpg.message_type,
            p_execution, p_task, p_key
@@ -1709,10 +1640,10 @@ declare
     v_entity record;
     v_operation record;
 begin
-    select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
+    select instance_id, locked_by into v_entity from dtpg._instances where key = p_key;
     -- A worker that has its operation is given a waiting signal first.
-    update dtpg.undelivered set awaits_operation = false, failure = p_failure
-    where id = (select min(s.id) from dtpg.leases l,
+    update dtpg._dead_letters set awaits_operation = false, failure = p_failure
+    where id = (select min(s.id) from dtpg._workers l,
                 dtpg.waiting_signals(l.operations, v_entity.instance_id, v_entity.locked_by) s);
     if found then
         return;
@@ -1729,13 +1660,13 @@ begin
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
     if v_operation.task is null then
-        insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
                 v_operation.payload, p_failure);
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
-        from dtpg.orchestrations where key = v_operation.sender_key;
+        from dtpg._instances where key = v_operation.sender_key;
     end if;
 end $$;
 
@@ -1768,7 +1699,7 @@ create or replace function dtpg.hold_off_ending(p_instance_id text) returns void
 declare
     v_sent integer := coalesce(nullif(current_setting('dtpg.events_sent', true), '')::integer, 0);
 begin
-    while (select senders_wait_until from dtpg.orchestrations where instance_id = p_instance_id)
+    while (select senders_wait_until from dtpg._instances where instance_id = p_instance_id)
           > clock_timestamp()
     loop
         perform pg_sleep(0.005);
@@ -1779,7 +1710,7 @@ begin
         perform set_config('dtpg.events_sent', (v_sent + 1)::text, true),
                 pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
     else
-        perform from dtpg.orchestrations where instance_id = p_instance_id for key share;
+        perform from dtpg._instances where instance_id = p_instance_id for key share;
     end if;
 end $$;
 
@@ -1792,7 +1723,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
         select distinct dtpg.event_lock(dtpg.id_of(key)) as id from unnest(p_keys) key
         order by 1) l;  -- so that two workers cannot deadlock
-    perform from dtpg.orchestrations where key = any (p_keys) for update;
+    perform from dtpg._instances where key = any (p_keys) for update;
 end $$;
 
 -- The keys of those turns that must be taken again.
@@ -1820,7 +1751,7 @@ declare
     v_instance record;
     v_names text[];
 begin
-    select execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    select execution, read_to, all_at_once_to into v_instance from dtpg._instances where key = p_key;
     if v_instance.execution > 1 then
         if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
             return true;  -- the reply had no room for its mail
@@ -1849,7 +1780,7 @@ declare
     v_has_sends boolean;
 begin
     select instance_id, coalesce(rejected_endings, 0) < 10 as counts_any_sender into v_instance
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     select max(id) into v_last_missed from dtpg.inbox
     where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event'
       and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender);
@@ -1860,7 +1791,7 @@ begin
         return false;
     end if;
 
-    update dtpg.orchestrations
+    update dtpg._instances
     set all_at_once_to = coalesce(v_last_missed, all_at_once_to),
         rejected_endings = coalesce(rejected_endings, 0) + 1,
         senders_wait_until = clock_timestamp() + make_interval(secs => least(1 + (p_looked -> 'more')::float8 / 5000, 20))
@@ -1885,7 +1816,7 @@ begin
     restored as (
         insert into dtpg.inbox (key, id, type, name, payload) overriding system value
         select p_key, id, 'event', name, payload from taken)
-    update dtpg.orchestrations
+    update dtpg._instances
     set read_to = least(read_to, r.first_id - 1),
         all_at_once_to = greatest(r.last_id, case when all_at_once_to > read_to then all_at_once_to end)
     from (select min(id) as first_id, max(id) as last_id from taken) r
@@ -1901,7 +1832,7 @@ declare
 begin
     if not (p_unread ? 'events' or exists (select from dtpg.inbox where key = p_key)
             or exists (select from dtpg.saved_events where key = p_key)) then
-        update dtpg.orchestrations set all_at_once_to = null where key = p_key and all_at_once_to is not null;
+        update dtpg._instances set all_at_once_to = null where key = p_key and all_at_once_to is not null;
         return;
     end if;
     delete from dtpg.inbox where key = p_key and id = any (array(
@@ -1909,11 +1840,11 @@ begin
     if p_unread ? 'is_dropped' then
         delete from dtpg.saved_events where key = p_key;
         delete from dtpg.inbox where key = p_key and type = 'event'
-          and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
+          and id <= (select all_at_once_to from dtpg._instances where key = p_key);
     end if;
     if p_unread ? 'is_dropped' then
         -- What no execution has been given yet stays in the inbox.
-        update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+        update dtpg._instances set all_at_once_to = null where key = p_key;
         return;
     end if;
 
@@ -1929,7 +1860,7 @@ begin
         select * from waiting) e;
     select max(id), array_agg(dtpg.casefolded(name)) into v_last_left, v_names_left
     from dtpg.inbox where key = p_key and type = 'event';
-    update dtpg.orchestrations set all_at_once_to = v_last_left where key = p_key;
+    update dtpg._instances set all_at_once_to = v_last_left where key = p_key;
 
     v_names := array(select n from jsonb_array_elements_text(p_unread -> 'names') n
                      where dtpg.casefolded(n) <> all (coalesce(v_names_left, '{}')));
@@ -1945,7 +1876,7 @@ begin
     with unread as (
         select lower(name collate "C") as name, sum(count) as count from (
             select key as name, value::bigint as count
-            from jsonb_each((select unread_events from dtpg.orchestrations where key = p_key))
+            from jsonb_each((select unread_events from dtpg._instances where key = p_key))
             union all
             select name, -1 from dtpg.inbox where key = p_key and type = 'event'
             union all
@@ -1968,7 +1899,7 @@ end $$;
 
 create or replace function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
 begin
-    update dtpg.orchestrations set unread_events = (
+    update dtpg._instances set unread_events = (
         select jsonb_object_agg(name, count) from (
             select name, sum(count) as count from (
                 select key as name, value::bigint as count from jsonb_each(unread_events)
@@ -1985,7 +1916,7 @@ declare
     v_instance record;
 begin
     for v_instance in
-        select key, status, turns from dtpg.orchestrations o where key = any (p_keys)
+        select key, status, turns from dtpg._instances o where key = any (p_keys)
           and (exists (select from dtpg.inbox where key = o.key and type = 'event' offset 0)
                or exists (select from dtpg.saved_events where key = o.key offset 0))
     loop
@@ -2008,7 +1939,7 @@ begin
                   from (select * from waiting union all select * from saved) e) e
             group by part
             returning turn)
-        update dtpg.orchestrations set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
+        update dtpg._instances set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
     end loop;
 end $$;
 
@@ -2022,13 +1953,13 @@ begin
         with late as materialized (
             select s.*, o.key, o.status, coalesce(o.status = 'failed' or s.created_at <= o.updated_at, false) as is_kept
             from unnest(p_sends) s left join lateral (
-                select key, status, updated_at from dtpg.orchestrations
+                select key, status, updated_at from dtpg._instances
                 where instance_id = s.target_id and coalesce(key = s.target_key, true) and dtpg.has_ended(status)
                 for no key update skip locked) o on true),
         kept as (
             insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
         lost as (
-            insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
             select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
                 when key is not null then dtpg.failure('OrchestrationFinishedError',
                     format('The orchestration "%s" is %s, and takes no more events.', target_id, status))
@@ -2079,7 +2010,7 @@ end $$;
 create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, p_epoch);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
     v_ready dtpg.head[] := '{}';  -- the work that this call has made ready
     v_committed record;
@@ -2093,7 +2024,7 @@ declare
     v_claimed record;
     v_claims json[];
     v_mail json;
-    v_has_limits boolean := exists (select from dtpg.fleet_limits);
+    v_has_limits boolean := exists (select from dtpg._limits);
     v_limited_for float8;
 begin
     if p_batch ?| array['turns', 'results', 'failures', 'heartbeats', 'stalls', 'releases'] then
@@ -2103,7 +2034,7 @@ begin
         end if;
         -- The only place where a call waits for instances: once, in key order, so that calls cannot
         -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        perform from dtpg.orchestrations
+        perform from dtpg._instances
         where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
         order by key for no key update;
     end if;
@@ -2180,12 +2111,12 @@ begin
         'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
         'limited_for', v_limited_for,
         'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
-                       then dtpg.next_chore_in() end);
+                       then dtpg.next_maintenance_in() end);
 end $$;
 
 -- Of the queues that the worker asks for and those that it has just filled, the ones that its
 -- filters allow, and null if there are none. No other is ever probed.
-create or replace function dtpg.claimable(p_lease dtpg.leases, p_wanted jsonb, p_ready dtpg.head[])
+create or replace function dtpg.claimable(p_lease dtpg._workers, p_wanted jsonb, p_ready dtpg.head[])
 returns dtpg.head[] language plpgsql as $$
 declare
     v_heads dtpg.head[];
@@ -2204,7 +2135,7 @@ begin
 end $$;
 
 -- What the worker has just taken for itself is not announced.
-create or replace function dtpg.left_for_others(p_lease dtpg.leases, p_ready dtpg.head[], p_unfinished dtpg.head[])
+create or replace function dtpg.left_for_others(p_lease dtpg._workers, p_ready dtpg.head[], p_unfinished dtpg.head[])
 returns dtpg.head[] language plpgsql as $$
 begin
     return array(
@@ -2234,12 +2165,12 @@ $$;
 create or replace function dtpg.register_worker(p_worker jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
     perform dtpg.check_name('worker name', p_worker ->> 'name');
     perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
-    insert into dtpg.leases
+    insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
          started_at, seen_at, steady_since)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
@@ -2260,7 +2191,7 @@ begin
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
         select w.ctid from (
-            select key from dtpg.orchestrations
+            select key from dtpg._instances
             where stalled_reason is not null and dtpg.hosts(v_lease.filters, v_lease.refused, kind, name, version)
             for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
@@ -2290,13 +2221,13 @@ end $$;
 
 -- Keeps the reaper and the worker's other calls out for the rest of the transaction.
 -- A null epoch accepts any.
-create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg.leases
+create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
-    select * into v_lease from dtpg.leases where worker_id = p_worker_id;
+    select * into v_lease from dtpg._workers where worker_id = p_worker_id;
     if not found or v_lease.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
@@ -2307,11 +2238,11 @@ end $$;
 create or replace function dtpg.extend_lease(
     p_worker_id integer, p_request_id uuid, p_backend_pid bigint,
     p_is_first boolean, p_is_busy boolean, p_is_listening boolean
-) returns dtpg.leases language plpgsql as $$
+) returns dtpg._workers language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
-    update dtpg.leases
+    update dtpg._workers
     set seen_at = greatest(seen_at, dtpg.now()),
         direct = dtpg.hold_alive_lock(worker_id, p_backend_pid)
                  -- A renewer may go through a pooler while the worker's own connection has the lock.
@@ -2334,7 +2265,7 @@ end $$;
 create or replace function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
 returns float8 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.extend_lease(
+    v_lease dtpg._workers := dtpg.extend_lease(
         p_worker_id, p_request_id, p_backend_pid,
         p_is_first => false, p_is_busy => true, p_is_listening => null);
 begin
@@ -2346,8 +2277,8 @@ end $$;
 create or replace function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases;
-    v_busy_since timestamptz := (select busy_since from dtpg.leases where worker_id = p_worker_id);
+    v_lease dtpg._workers;
+    v_busy_since timestamptz := (select busy_since from dtpg._workers where worker_id = p_worker_id);
 begin
     v_lease := dtpg.extend_lease(
         p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
@@ -2360,20 +2291,20 @@ begin
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    if v_lease.operations <> '{}' and exists (select from dtpg.undelivered where awaits_operation) then
+    if v_lease.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
         perform dtpg.wake_for_waiting_signals(v_lease);
     end if;
 
     return json_build_object(
-        'due_in', dtpg.next_chore_in(),
+        'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
         'unhosted', case when p_beat ? 'survey' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
             from (select distinct kind, name, version from dtpg.queue_heads()) h
-            where not exists (select from dtpg.leases l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
+            where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
-            select from dtpg.leases l, lateral (
+            select from dtpg._workers l, lateral (
                 select kind, name, version from dtpg.work_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
               and dtpg.may_take(v_lease, w.kind, w.name, w.version)),
@@ -2390,11 +2321,11 @@ end $$;
 create or replace function dtpg.poll(p_worker_id integer) returns text language plpgsql security definer as $$
 begin
     return json_build_object(
-        'due_in', dtpg.next_chore_in(),
-        'heads', (select dtpg.sightings(l) from dtpg.leases l where l.worker_id = p_worker_id));
+        'due_in', dtpg.next_maintenance_in(),
+        'heads', (select dtpg.sightings(l) from dtpg._workers l where l.worker_id = p_worker_id));
 end $$;
 
-create or replace function dtpg.sightings(p_lease dtpg.leases) returns json language plpgsql as $$
+create or replace function dtpg.sightings(p_lease dtpg._workers) returns json language plpgsql as $$
 declare
     -- Then it is cheaper to look at each name than at every queue of the hub.
     v_is_few boolean := p_lease.filtered and pg_column_size(p_lease.filters || '{}') < 2000;
@@ -2422,7 +2353,7 @@ begin
           where worker_id = p_worker_id and ctid <> all (v_kept) offset 0) h
     left join lateral (
         select w.ctid
-        from (select key from dtpg.orchestrations where key = h.key for no key update skip locked) o,
+        from (select key from dtpg._instances where key = h.key for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
                  for update skip locked) w
@@ -2435,11 +2366,11 @@ end $$;
 create or replace function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
 begin
     -- A restored backup can give the same id to another worker.
-    update dtpg.leases set epoch = epoch + 1 where worker_id = p_worker_id and request_id = p_request_id;
+    update dtpg._workers set epoch = epoch + 1 where worker_id = p_worker_id and request_id = p_request_id;
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
@@ -2452,7 +2383,7 @@ end $$;
 create or replace function dtpg.unregister_worker(p_worker_id integer) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, null);
 begin
     perform dtpg.announce(dtpg.unclaim(v_held.items));
@@ -2462,9 +2393,9 @@ begin
     return to_json(v_held.skipped is null);
 end $$;
 
-create or replace function dtpg.end_lease(p_lease dtpg.leases) returns void language plpgsql as $$
+create or replace function dtpg.end_lease(p_lease dtpg._workers) returns void language plpgsql as $$
 begin
-    delete from dtpg.leases where worker_id = p_lease.worker_id;
+    delete from dtpg._workers where worker_id = p_lease.worker_id;
     perform dtpg.touch_routes(p_lease);
 end $$;
 
@@ -2480,9 +2411,9 @@ begin
     with numbered as materialized (
         -- Looking first spares a wait for whoever is updating an instance of that id.
         select nextval('dtpg.keys') as key, s.* from unnest(p_starts) s
-        where not exists (select from dtpg.orchestrations where instance_id = s.instance_id offset 0)),
+        where not exists (select from dtpg._instances where instance_id = s.instance_id offset 0)),
     made as (
-        insert into dtpg.orchestrations
+        insert into dtpg._instances
             (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
              tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
              trace)
@@ -2508,7 +2439,7 @@ begin
     delete from dtpg.inbox where key = p_key and execution is not null;
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
     insert into dtpg.history (key, turn, events) select p_key, 0, p_events where p_events is not null;
-    update dtpg.orchestrations
+    update dtpg._instances
     set status = 'running', execution = execution + 1, turns = (p_events is not null)::integer,
         input = p_input, version = coalesce(p_version, version), output = null, failure = null,
         rewind = null, awaited_events = null, unread_events = null, updated_at = dtpg.now(),
@@ -2521,7 +2452,7 @@ end $$;
 create or replace function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
 begin
     perform dtpg.save_unread_history(p_key);
-    update dtpg.orchestrations set first_execution = execution + 1, all_at_once_to = null where key = p_key;
+    update dtpg._instances set first_execution = execution + 1, all_at_once_to = null where key = p_key;
     perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 
@@ -2541,15 +2472,15 @@ begin
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key, execution, cancelled_at from dtpg.orchestrations where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at from dtpg._instances where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
-        update dtpg.orchestrations set cancelled_at = null
+        update dtpg._instances set cancelled_at = null
         where key = any (v_has_leftovers) and cancelled_at is not null;
         perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
-        v_has_leftovers := array(select key from dtpg.orchestrations
+        v_has_leftovers := array(select key from dtpg._instances
                                  where key = any (v_has_leftovers) and status <> 'failed');
         delete from dtpg.inbox where key = any (v_has_leftovers);
         delete from dtpg.timers where key = any (v_has_leftovers);
@@ -2568,12 +2499,12 @@ declare
     v_child record;
 begin
     for v_child in
-        select key, retry, dtpg.retry_at(retry, attempt, created_at) as retry_at from dtpg.orchestrations
+        select key, retry, dtpg.retry_at(retry, attempt, created_at) as retry_at from dtpg._instances
         where key = any (p_keys) and status = 'failed' and retry is not null and not cancelled
           and (rewind -> 'retryable')::boolean
     loop
         continue when v_child.retry_at is null;
-        update dtpg.orchestrations set attempt = attempt + 1, start_at = v_child.retry_at
+        update dtpg._instances set attempt = attempt + 1, start_at = v_child.retry_at
         where key = v_child.key;
         perform dtpg.start_over(v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version');
     end loop;
@@ -2589,14 +2520,14 @@ begin
            case status when 'completed' then output when 'failed' then failure
                 else dtpg.failure('OrchestrationTerminatedError',
                                   format('The orchestration "%s" was terminated.', instance_id)) end
-    from dtpg.orchestrations where key = any (p_keys) and dtpg.has_ended(status);
+    from dtpg._instances where key = any (p_keys) and dtpg.has_ended(status);
 end $$;
 
 -- Adds a turn to the history for something that the scheduler itself has done.
 create or replace function dtpg.record_event(p_key bigint, p_type text, p_reason text) returns void
 language plpgsql as $$
 begin
-    with moved as (update dtpg.orchestrations set turns = turns + 1 where key = p_key returning turns)
+    with moved as (update dtpg._instances set turns = turns + 1 where key = p_key returning turns)
     insert into dtpg.history (key, turn, events)
     select p_key, turns - 1, json_strip_nulls(json_build_array(json_build_object(
         'type', p_type, 'timestamp', dtpg.now(), 'reason', p_reason)))::text
@@ -2609,8 +2540,8 @@ returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
     perform dtpg.announce_instances('dtpg_started', array[key])  -- a wait for its start is over too
-    from dtpg.orchestrations where key = p_key and status = 'pending';
-    update dtpg.orchestrations
+    from dtpg._instances where key = p_key and status = 'pending';
+    update dtpg._instances
     set status = p_status, output = p_output, failure = p_failure, awaited_events = null,
         stalled_reason = null, suspended_reason = null, updated_at = dtpg.now()
     where key = p_key;
@@ -2623,18 +2554,18 @@ returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
-        update dtpg.orchestrations set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
+        update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
         where key = p_key and status = 'failed';
     end if;
-    if not dtpg.has_ended((select status from dtpg.orchestrations where key = p_key)) then
+    if not dtpg.has_ended((select status from dtpg._instances where key = p_key)) then
         perform dtpg.force_end(p_key, 'terminated', p_output, null);
         perform dtpg.record_event(p_key, 'ExecutionTerminated', null);
     end if;
     insert into dtpg.sends (target_id, target_key, type)
-    select c.instance_id, c.key, 'terminate' from dtpg.orchestrations c
+    select c.instance_id, c.key, 'terminate' from dtpg._instances c
     where p_recursive and c.parent_key = p_key and (
         not dtpg.has_ended(c.status)
-        or exists (select from dtpg.orchestrations where parent_key = c.key offset 0)
+        or exists (select from dtpg._instances where parent_key = c.key offset 0)
         or exists (select from dtpg.work_items where key = c.key offset 0));
     perform dtpg.delete_retired(array[p_key]);
 end $$;
@@ -2644,13 +2575,13 @@ create or replace function dtpg.cancel_instance(p_key bigint, p_reason text) ret
 declare
     v_instance record;
 begin
-    update dtpg.orchestrations set cancelled = true, cancelled_at = dtpg.now(), start_at = null
+    update dtpg._instances set cancelled = true, cancelled_at = dtpg.now(), start_at = null
     where key = p_key and not dtpg.has_ended(status)
     returning execution = 1 and turns = 0 as has_not_begun into v_instance;
     if not found then
         return;
     elsif v_instance.has_not_begun then  -- so there is nothing to compensate, and no worker is needed
-        update dtpg.orchestrations set rewind = '{"obstacle": "cancelled"}' where key = p_key;
+        update dtpg._instances set rewind = '{"obstacle": "cancelled"}' where key = p_key;
         perform dtpg.force_end(p_key, 'failed', null, dtpg.failure('OrchestrationCancelledError',
             concat_ws(': ', 'The orchestration was cancelled', p_reason)));
     else
@@ -2664,7 +2595,7 @@ end $$;
 -- Reopens a failed instance. The worker that replays it finds the marker, and reruns what failed.
 create or replace function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 begin
-    update dtpg.orchestrations
+    update dtpg._instances
     set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
         updated_at = dtpg.now()
     where key = p_key;
@@ -2678,7 +2609,7 @@ declare
     v_child record;
 begin
     select name, status, input, rewind ->> 'obstacle' as obstacle into v_child
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     update dtpg.admitted set reserved_by = null where name = v_child.name and key = p_key;
     if v_child.status = 'completed' then
         perform dtpg.tell_parents(array[p_key]);
@@ -2701,31 +2632,31 @@ language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_p
 
 create or replace function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
-    return exists (select from dtpg.orchestrations where key = p_key and not dtpg.has_ended(status));
+    return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
 end $$;
 
-create or replace function dtpg.slots_in_use(p_limit dtpg.fleet_limits) returns bigint language plpgsql stable as $$
+create or replace function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
         return (select count(*) from (select kind, name from dtpg.work_items where worker_id is not null offset 0) w
                 where w.kind = p_limit.kind and w.name = p_limit.name);
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
-                select status, sdk from dtpg.orchestrations where key = a.key offset 0) o
+                select status, sdk from dtpg._instances where key = a.key offset 0) o
             where a.name = p_limit.name and case
                 when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
                 else o.sdk is not null or (select worker_id from dtpg.work_items
                                            where key = a.key and execution = 0 and task = 0) is not null end);
 end $$;
 
-create or replace function dtpg.recent_claims(p_limit dtpg.fleet_limits) returns table (at float8, count integer)
+create or replace function dtpg.recent_claims(p_limit dtpg._limits) returns table (at float8, count integer)
 language sql stable as $$
     select (c -> 0)::float8, (c -> 1)::integer from jsonb_array_elements((p_limit).recent) c
     where (c -> 0)::float8 > date_part('epoch', dtpg.now() - (p_limit).per)
 $$;
 
 -- How many more claims the limit allows now.
-create or replace function dtpg.room_in(p_limit dtpg.fleet_limits) returns integer language plpgsql stable as $$
+create or replace function dtpg.room_in(p_limit dtpg._limits) returns integer language plpgsql stable as $$
 begin
     return greatest(0, least(
         case when p_limit.concurrency > 0 then p_limit.concurrency - dtpg.slots_in_use(p_limit)
@@ -2737,22 +2668,22 @@ end $$;
 create or replace function dtpg.room_for(p_kind dtpg.kind, p_name text) returns integer
 language plpgsql stable security definer as $$
 begin
-    return (select dtpg.room_in(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+    return (select dtpg.room_in(l) from dtpg._limits l where l.kind = p_kind and l.name = p_name);
 end $$;
 
 -- Takes the limit for the rest of the transaction, and only then counts. Returns null if another
 -- claim has it just now.
 create or replace function dtpg.enter_limit(p_kind dtpg.kind, p_name text) returns integer language plpgsql as $$
 declare
-    v_limit dtpg.fleet_limits;
+    v_limit dtpg._limits;
 begin
-    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name
+    select * into v_limit from dtpg._limits where kind = p_kind and name = p_name
     for update skip locked;
     if not found then
         return null;
     elsif p_kind = 'orchestration' then
         delete from dtpg.admitted a where a.name = p_name and coalesce(
-            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true)
+            (select dtpg.has_ended(status) from dtpg._instances where key = a.key), true)
             and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
@@ -2762,7 +2693,7 @@ end $$;
 create or replace function dtpg.admit(p_name text, p_keys bigint[]) returns void language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key)
-    select l.name, unnest(p_keys) from dtpg.fleet_limits l where l.kind = 'orchestration' and l.name = p_name
+    select l.name, unnest(p_keys) from dtpg._limits l where l.kind = 'orchestration' and l.name = p_name
     on conflict do nothing;
 end $$;
 
@@ -2771,9 +2702,9 @@ end $$;
 create or replace function dtpg.name_without_slots(p_names text[]) returns text language plpgsql as $$
 begin
     perform dtpg.hold_limits_steady();
-    perform from dtpg.fleet_limits where kind = 'orchestration' and name = any (p_names)
+    perform from dtpg._limits where kind = 'orchestration' and name = any (p_names)
     order by name for update;
-    return (select min(l.name) from dtpg.fleet_limits l
+    return (select min(l.name) from dtpg._limits l
             where l.kind = 'orchestration' and l.name = any (p_names)
               and dtpg.slots_in_use(l) + cardinality(array_positions(p_names, l.name)) > l.concurrency);
 end $$;
@@ -2785,12 +2716,12 @@ language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key, reserved_by)
     select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where exists (select from dtpg.fleet_limits where kind = 'orchestration' and name = r.name)
+    where exists (select from dtpg._limits where kind = 'orchestration' and name = r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
 -- Seconds until a rate that is used up allows more, and otherwise null.
-create or replace function dtpg.rate_wait(p_limit dtpg.fleet_limits) returns float8 language plpgsql stable as $$
+create or replace function dtpg.rate_wait(p_limit dtpg._limits) returns float8 language plpgsql stable as $$
 begin
     return (select min(at) - date_part('epoch', dtpg.now() - p_limit.per)
             from dtpg.recent_claims(p_limit) having sum(count) >= p_limit.rate);
@@ -2800,12 +2731,12 @@ end $$;
 create or replace function dtpg.charge_limit(p_kind dtpg.kind, p_name text, p_keys bigint[]) returns float8
 language plpgsql as $$
 declare
-    v_limit dtpg.fleet_limits;
+    v_limit dtpg._limits;
     -- The statement's time may be long past, after a wait for a lock.
     v_now float8 := date_part('epoch', dtpg.now() + (clock_timestamp() - statement_timestamp()));
     v_per float8;
 begin
-    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    select * into v_limit from dtpg._limits where kind = p_kind and name = p_name;
     if v_limit.rate is null then
         return null;
     end if;
@@ -2813,7 +2744,7 @@ begin
     v_per := date_part('epoch', v_limit.per);
     if cardinality(p_keys) > 0 then
         -- A group expires with its last claim, so no window of that length ever holds too many.
-        update dtpg.fleet_limits set recent = (
+        update dtpg._limits set recent = (
             select jsonb_agg(jsonb_build_array(at, count)) from (
                 select max(at) as at, sum(count) as count
                 from (select * from dtpg.recent_claims(v_limit)
@@ -2831,7 +2762,7 @@ create or replace function dtpg.limited_heads(p_filters jsonb default null, p_un
 returns dtpg.head[] language plpgsql as $$
 begin
     return array(
-        select unnest(q.heads) from dtpg.fleet_limits l, lateral (
+        select unnest(q.heads) from dtpg._limits l, lateral (
             select array(select h from dtpg.queue_heads(l.kind, l.name) h
                          where dtpg.is_gated(h.kind, h.position)) as heads offset 0) q
         where coalesce(p_filters -> l.kind::text ? l.name, p_filters is null)
@@ -2847,27 +2778,27 @@ begin
     perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
 end $$;
 
-create or replace function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
+create or replace function dtpg.set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
 declare
     -- A start that has its key may commit only after the first search, so a second one covers the
     -- latest keys. An older straggler is counted from its next turn.
     v_recent_keys constant integer := 100000;
-    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - v_recent_keys;
+    v_recent bigint := coalesce((select key from dtpg._instances order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     if p_limit.kind = 'orchestration'
-       and not exists (select from dtpg.fleet_limits where kind = p_limit.kind and name = p_limit.name)
+       and not exists (select from dtpg._limits where kind = p_limit.kind and name = p_limit.name)
     then
         -- The long search comes before the workers are held up.
-        v_live := array(select key from dtpg.orchestrations
+        v_live := array(select key from dtpg._instances
                         where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
     end if;
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
-    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg.leases;
-    insert into dtpg.fleet_limits (kind, name, concurrency, rate, per)
+    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
+    insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
     set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
@@ -2875,8 +2806,8 @@ begin
     if v_live is not null then
         insert into dtpg.admitted (name, key)
         select o.name, o.key
-        from (select * from dtpg.orchestrations where key = any (v_live)
-              union all select * from dtpg.orchestrations where key > v_recent) o
+        from (select * from dtpg._instances where key = any (v_live)
+              union all select * from dtpg._instances where key > v_recent) o
         where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
             o.sdk is not null or (select worker_id from dtpg.work_items
                                   where key = o.key and execution = 0 and task = 0) is not null)
@@ -2888,7 +2819,7 @@ end $$;
 create or replace function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    delete from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    delete from dtpg._limits where kind = p_kind and name = p_name;
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
     perform dtpg.announce(array(select h from dtpg.queue_heads(p_kind, p_name) h));
 end $$;
@@ -2896,7 +2827,7 @@ end $$;
 create or replace function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint
 language plpgsql stable security definer as $$
 begin
-    return (select dtpg.slots_in_use(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+    return (select dtpg.slots_in_use(l) from dtpg._limits l where l.kind = p_kind and l.name = p_name);
 end $$;
 
 -- sql/functions/mail.sql
@@ -2912,7 +2843,7 @@ $$;
 
 -- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
 -- possibly an empty one: what does not fit is left for its next turn.
-create or replace function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
+create or replace function dtpg.read_mail(p_lease dtpg._workers, p_keys bigint[]) returns json language plpgsql as $$
 declare
     v_mail json[];
     v_with_mail_ahead bigint[];
@@ -2929,7 +2860,7 @@ begin
                           when p_lease.operations ? name
                               then dtpg.has_waiting_signals(p_lease.operations, instance_id, locked_by)
                      end as has_mail_ahead
-              from dtpg.orchestrations where key = k.key offset 0) o
+              from dtpg._instances where key = k.key offset 0) o
           left join lateral (
               select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
               where o.has_mail_ahead is not true and i.key = k.key and i.id > o.read_to
@@ -2949,12 +2880,12 @@ end $$;
 
 -- What must come before any other mail: an entity's signals that have waited for this worker's
 -- operations, and the messages that an orchestration's turn must see together.
-create or replace function dtpg.read_mail_ahead(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+create or replace function dtpg.read_mail_ahead(p_lease dtpg._workers, p_keys bigint[]) returns json[]
 language plpgsql as $$
 begin
     return array(
         select dtpg.as_mail(i.message) from unnest(p_keys) k (key),
-        lateral (select read_to, all_at_once_to from dtpg.orchestrations where key = k.key offset 0) o,
+        lateral (select read_to, all_at_once_to from dtpg._instances where key = k.key offset 0) o,
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
@@ -2962,9 +2893,137 @@ begin
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select instance_id, locked_by from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
               lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id, o.locked_by) limit 100) s) s
         where before < dtpg.batch_bytes());
+end $$;
+
+-- sql/functions/maintenance.sql
+
+-- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
+-- Any worker does it.
+
+-- Seconds until the next chore is due, at most a minute.
+create or replace function dtpg.next_maintenance_in() returns float8 language plpgsql stable as $$
+begin
+    return extract(epoch from greatest(dtpg.now(), least(
+        (select due_at from dtpg.timers order by due_at limit 1),
+        (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
+        dtpg.next_send_at(),
+        (select next_at from dtpg._schedules where next_at is not null order by next_at limit 1),
+        (select due_at from dtpg.retention_scan),
+        dtpg.now() + interval '1 minute')) - dtpg.now());
+end $$;
+
+-- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
+-- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
+create or replace function dtpg.sweep(
+    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
+) language plpgsql as $$
+declare
+    -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
+    v_share integer := ceil(1000 / 10 ^ least(p_refusals, 9));
+    v_messages dtpg.message[] := '{}';
+    v_due tid[] := '{}';
+    v_step record;
+begin
+    heads := '{}';
+    progressed := false;
+    if not pg_try_advisory_xact_lock(hashtext('dtpg sweep'), 0) then
+        return;
+    end if;
+
+    if coalesce(p_only = 'deadlines', true) then
+        v_due := array(
+            select w.ctid
+            from (select key, execution, task from dtpg.work_items where due_at <= dtpg.now()
+                  order by due_at offset 0) d,
+            lateral (select from dtpg._instances where key = d.key for no key update skip locked) o,
+            lateral (select ctid, due_at from dtpg.work_items
+                     where key = d.key and execution = d.execution and task = d.task
+                     for update skip locked) w
+            where w.due_at <= dtpg.now()  -- again, now that nobody can change it
+            limit v_share);
+    end if;
+    if coalesce(p_only = 'timers', true) then
+        v_messages := dtpg.fire_timers(v_share);
+    end if;
+    if v_due <> '{}' then
+        v_messages := v_messages || dtpg.time_out(v_due);
+        heads := dtpg.unpark(v_due);
+    end if;
+    heads := heads || dtpg.deliver(v_messages);
+    progressed := v_due <> '{}' or v_messages <> '{}';
+
+    if coalesce(p_only = 'retention', true) then
+        progressed := dtpg.apply_retention() or progressed;
+    end if;
+    if coalesce(p_only = 'schedules', true) then
+        v_step := dtpg.fire_schedules();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
+    if coalesce(p_only = 'sends', true) then
+        v_step := dtpg.relay();
+        heads := heads || v_step.heads;
+        progressed := progressed or v_step.progressed;
+    end if;
+end $$;
+
+create or replace function dtpg.fire_timers(p_share integer) returns dtpg.message[] language plpgsql as $$
+declare
+    v_messages dtpg.message[];
+begin
+    with fired as (
+        delete from dtpg.timers where ctid = any (array(
+            select t.ctid
+            from (select ctid, key from dtpg.timers where due_at <= dtpg.now() order by due_at offset 0) t,
+            lateral (select instance_id from dtpg._instances where key = t.key
+                     for no key update skip locked) o
+            where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
+            limit p_share))
+        returning key, execution, task, due_at)
+    select array(select dtpg.timer_fired(key, execution, task)
+                 from fired order by due_at, task)
+    into v_messages;
+    return v_messages;
+end $$;
+
+-- Of these due items, fails the attempts that ran too long and the waits that went unanswered.
+create or replace function dtpg.time_out(p_items tid[]) returns dtpg.message[] language plpgsql as $$
+declare
+    v_item record;
+    v_messages dtpg.message[] := '{}';
+begin
+    for v_item in
+        select ctid, name, worker_id, options from dtpg.work_items
+        where ctid = any (p_items) and position + 0 is not null
+    loop
+        v_messages := v_messages || dtpg.fail_attempt(v_item.ctid, 'timed_out',
+            dtpg.failure('TaskTimeoutError', case
+                when v_item.worker_id is null then format('No worker took activity "%s" within %s s.',
+                                                          v_item.name, (v_item.options -> 'start_timeout')::float8)
+                else format('Activity "%s" did not finish within %s s.',
+                            v_item.name, (v_item.options -> 'timeout')::float8) end),
+            p_retryable => v_item.worker_id is not null);
+    end loop;
+    return v_messages;
+end $$;
+
+-- Of these items, makes the parked ones ready.
+create or replace function dtpg.unpark(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+declare
+    v_heads dtpg.head[];
+begin
+    with readied as (
+        update dtpg.work_items w
+        set position = dtpg.next_position(w.priority, dtpg.lane_of(w.kind, w.key)),
+            ready_at = least(w.due_at, dtpg.now()),
+            due_at = dtpg.after(w.options -> 'start_timeout')
+        from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
+        returning w.kind, w.name, w.version, w.position)
+    select array(select (kind, name, version, position)::dtpg.head from readied) into v_heads;
+    return dtpg.earliest(v_heads);
 end $$;
 
 -- sql/functions/managing.sql
@@ -2972,14 +3031,14 @@ end $$;
 -- What a client does to an instance. None of it needs a worker, and all of it is safe to repeat.
 
 create or replace function dtpg.find_orchestration(p_instance_id text, p_lock boolean default false)
-returns dtpg.orchestrations language plpgsql as $$
+returns dtpg._instances language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
 begin
     loop
-        select * into v_instance from dtpg.orchestrations where instance_id = p_instance_id;
+        select * into v_instance from dtpg._instances where instance_id = p_instance_id;
         exit when not found or not p_lock;
-        select * into v_instance from dtpg.orchestrations where key = v_instance.key for no key update;
+        select * into v_instance from dtpg._instances where key = v_instance.key for no key update;
         exit when found;  -- else it was deleted during the wait, perhaps to make way for a successor
     end loop;
     if v_instance.kind is distinct from 'orchestration' or v_instance.former_id is not null then
@@ -3000,13 +3059,13 @@ declare
 begin
     if p_recursive then
         insert into dtpg.sends (target_id, target_key, type)
-        select instance_id, key, 'terminate' from dtpg.orchestrations where former_id = p_instance_id;
+        select instance_id, key, 'terminate' from dtpg._instances where former_id = p_instance_id;
         v_has_more := found;
     end if;
-    if not v_has_more or exists (select from dtpg.orchestrations where instance_id = p_instance_id) then
+    if not v_has_more or exists (select from dtpg._instances where instance_id = p_instance_id) then
         v_key := (dtpg.find_orchestration(p_instance_id, p_lock => true)).key;
         perform dtpg.terminate_instance(v_key, p_output, p_recursive);
-        v_has_more := v_has_more or p_recursive and exists (select from dtpg.orchestrations where parent_key = v_key);
+        v_has_more := v_has_more or p_recursive and exists (select from dtpg._instances where parent_key = v_key);
     end if;
     -- Without children, whatever remains is someone else's cascade.
     return dtpg.continue_termination() and v_has_more;
@@ -3017,26 +3076,26 @@ create or replace function dtpg.continue_termination() returns boolean language 
 begin
     perform dtpg.announce((dtpg.relay()).heads);
     if dtpg.next_send_at() <= dtpg.now() then
-        perform dtpg.announce_chores();
+        perform dtpg.announce_maintenance();
     end if;
     return exists (select from dtpg.sends where type = 'terminate');
 end $$;
 
 -- Activities that are scheduled go on, and their results wait in the inbox.
-create or replace function dtpg.suspend(p_instance dtpg.orchestrations, p_reason text) returns void language plpgsql as $$
+create or replace function dtpg.suspend(p_instance dtpg._instances, p_reason text) returns void language plpgsql as $$
 begin
     if p_instance.status in ('pending', 'running') then
         delete from dtpg.work_items where key = p_instance.key and execution = 0 and task = 0;
-        update dtpg.orchestrations set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
+        update dtpg._instances set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
         where key = p_instance.key;
         perform dtpg.announce_instances('dtpg_started', array[p_instance.key]);
     end if;
 end $$;
 
-create or replace function dtpg.resume(p_instance dtpg.orchestrations) returns void language plpgsql as $$
+create or replace function dtpg.resume(p_instance dtpg._instances) returns void language plpgsql as $$
 begin
     if p_instance.status = 'suspended' then
-        update dtpg.orchestrations
+        update dtpg._instances
         set status = case when execution = 1 and turns = 0 then 'pending' else 'running' end::dtpg.status,
             suspended_reason = null, updated_at = dtpg.now()
         where key = p_instance.key;
@@ -3044,7 +3103,7 @@ begin
     end if;
 end $$;
 
-create or replace function dtpg.rewind(p_instance dtpg.orchestrations, p_reason text, p_force boolean)
+create or replace function dtpg.rewind(p_instance dtpg._instances, p_reason text, p_force boolean)
 returns void language plpgsql as $$
 declare
     v_obstacle text := p_instance.rewind ->> 'obstacle';
@@ -3071,7 +3130,7 @@ begin
                p_instance.name collate "C" as name, p_instance.status, p_instance.rewind
         union all
         select c.* from failed f, jsonb_array_elements(f.rewind -> 'tasks') t (task), lateral (
-            select key, execution, instance_id, name, status, rewind from dtpg.orchestrations
+            select key, execution, instance_id, name, status, rewind from dtpg._instances
             where parent_key = f.key and parent_task = t.task::integer
               and parent_execution = f.execution offset 0) c)
     select (array_agg(instance_id) filter (where status = 'terminated' or rewind ? 'obstacle'))[1],
@@ -3091,7 +3150,7 @@ begin
     perform dtpg.rewind_instance(p_instance.key, p_reason);
 end $$;
 
-create or replace function dtpg.restart(p_instance dtpg.orchestrations, p_new_id text, p_request_id uuid)
+create or replace function dtpg.restart(p_instance dtpg._instances, p_new_id text, p_request_id uuid)
 returns void language plpgsql as $$
 begin
     if not dtpg.has_ended(p_instance.status) then
@@ -3102,7 +3161,7 @@ begin
         'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
         'priority', p_instance.priority, 'tags', p_instance.tags, 'reuse_id_policy', 'if_finished',
         'instances', jsonb_build_array(jsonb_build_array(
-            p_new_id, (select input from dtpg.orchestrations where key = p_instance.key)))));
+            p_new_id, (select input from dtpg._instances where key = p_instance.key)))));
 end $$;
 
 -- sql/functions/messages.sql
@@ -3120,7 +3179,7 @@ begin
     end if;
     with accepted as materialized (
         select m.*, o.kind, o.former_id is not null as is_retired from unnest(p_messages) m, lateral (
-            select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
+            select kind, status, execution, former_id from dtpg._instances where key = m.key offset 0) o
         where o.kind = 'entity' or o.former_id is not null
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
@@ -3156,9 +3215,9 @@ begin
                 from (select target_id from dtpg.sends where id > 0 and due_at <= dtpg.now()
                       order by due_at, id offset 0) s
                 where coalesce(
-                    (select true from dtpg.orchestrations where instance_id = s.target_id
+                    (select true from dtpg._instances where instance_id = s.target_id
                      for no key update skip locked),
-                    not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0))
+                    not exists (select from dtpg._instances where instance_id = s.target_id offset 0))
                 limit 1000) s);
         exit when v_targets = '{}';
         v_round := dtpg.relay_to(v_targets);
@@ -3186,7 +3245,7 @@ begin
     perform dtpg.create_entities(p_targets);
     select array_agg(t.id), array_agg(o.key), array_agg(dtpg.has_ended(o.status)) into v_ids, v_keys, v_ended
     from unnest(p_targets) t (id), lateral (
-        select key, status from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
+        select key, status from dtpg._instances where instance_id = t.id for no key update skip locked) o;
 
     with due as (
         select t.key, t.has_ended, s.item,
@@ -3227,7 +3286,7 @@ begin
                 select s.ctid from unnest(p_targets) t (id), lateral (
                     select ctid from dtpg.sends where target_id = t.id for update skip locked) s
                 where not dtpg.is_entity_id(t.id)
-                  and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)))
+                  and not exists (select from dtpg._instances where instance_id = t.id offset 0)))
             returning d as send)
         select moved + count(*), v_late || array_agg(send) filter (where (send).type = 'event')
         into moved, v_late from unaddressed;
@@ -3273,7 +3332,7 @@ create or replace function dtpg.relay_now(p_target_id text) returns void languag
 begin
     perform dtpg.announce((dtpg.relay_to(array[p_target_id])).heads);
     if dtpg.next_send_at() <= dtpg.now() + interval '2 seconds' then
-        perform dtpg.announce_chores();
+        perform dtpg.announce_maintenance();
     end if;
 end $$;
 
@@ -3328,9 +3387,9 @@ begin
 end $$;
 
 -- Tells every worker that a sweep has something to do, or will soon.
-create or replace function dtpg.announce_chores() returns void language plpgsql as $$
+create or replace function dtpg.announce_maintenance() returns void language plpgsql as $$
 begin
-    perform dtpg.notify('dtpg_chores', '');
+    perform dtpg.notify('dtpg_maintenance', '');
 end $$;
 
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
@@ -3353,7 +3412,7 @@ begin
     if v_place < 0 or v_place >= 2 << 20 then  -- a new period, or the clock was set back
         v_place := setval('dtpg.flood', v_period << 20);
     elsif v_place = 25 then
-        perform dtpg.notify('dtpg_chores', 'flood');
+        perform dtpg.notify('dtpg_maintenance', 'flood');
     elsif v_place between 26 and (1 << 20) - 1 then
         return to_timestamp((v_period + 1) / 20.0);
     end if;
@@ -3406,17 +3465,17 @@ begin
     delete from dtpg.saved_events where key = any (p_keys);
     delete from dtpg.history where key = any (p_keys);
     with deleted as (
-        delete from dtpg.orchestrations o where key = any (p_keys) and not dtpg.is_referred_to(o.key)
+        delete from dtpg._instances o where key = any (p_keys) and not dtpg.is_referred_to(o.key)
         returning parent_key)
     select array(select distinct parent_key from deleted where parent_key is not null) into v_parents;
 
     -- A termination that is on its way must still reach the descendants.
     update dtpg.sends set target_id = '@@' || target_key where ctid = any (array(
-        select s.ctid from dtpg.orchestrations o, lateral (
+        select s.ctid from dtpg._instances o, lateral (
             select ctid from dtpg.sends
             where target_id = o.instance_id and target_key = o.key and type = 'terminate' offset 0) s
         where o.key = any (p_keys)));
-    update dtpg.orchestrations
+    update dtpg._instances
     set former_id = instance_id, instance_id = '@@' || key, status = 'completed', parent_task = null,
         input = null, output = null, failure = null, custom_status = null, unread_events = null,
         rewind = null, retry = null, tags = null
@@ -3427,7 +3486,7 @@ end $$;
 create or replace function dtpg.is_referred_to(p_key bigint) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg.work_items where key = p_key)
-        or exists (select from dtpg.orchestrations where parent_key = p_key);
+        or exists (select from dtpg._instances where parent_key = p_key);
 end $$;
 
 -- Of these instances and their ancestors, deletes the retired that nothing refers to any more.
@@ -3435,9 +3494,9 @@ create or replace function dtpg.delete_retired(p_keys bigint[]) returns void lan
 begin
     while p_keys <> '{}' loop
         with deleted as (
-            delete from dtpg.orchestrations where key = any (array(
+            delete from dtpg._instances where key = any (array(
                 select o.key from unnest(p_keys) k (key), lateral (
-                    select key from dtpg.orchestrations
+                    select key from dtpg._instances
                     where key = k.key and case when former_id is not null then not dtpg.is_referred_to(key) end
                     for update skip locked) o))
             returning parent_key)
@@ -3449,9 +3508,9 @@ end $$;
 create or replace function dtpg.ended_runs(p_instance_id text) returns bigint[] language plpgsql as $$
 begin
     return (select case when bool_and(dtpg.has_ended(status)) then array_agg(key) end from (
-        select key, status from dtpg.orchestrations where instance_id = p_instance_id
+        select key, status from dtpg._instances where instance_id = p_instance_id
         union all
-        select key, status from dtpg.orchestrations where former_id = p_instance_id) r);
+        select key, status from dtpg._instances where former_id = p_instance_id) r);
 end $$;
 
 -- Deletes up to 1000 of these ended instances and, if asked, of their ended descendants. The
@@ -3463,21 +3522,21 @@ declare
     v_keys bigint[];
 begin
     with recursive tree as (
-        select key, former_id, 0 as depth from dtpg.orchestrations
+        select key, former_id, 0 as depth from dtpg._instances
         where key = any (p_roots) and dtpg.has_ended(status)
         union all
         select c.key, c.former_id, t.depth + 1 from tree t, lateral (
             -- A step's worth of children is enough: they fill it, and keep their parent out of it.
-            (select key, former_id from dtpg.orchestrations
+            (select key, former_id from dtpg._instances
              where parent_key = t.key and parent_task is not null and dtpg.has_ended(status) limit 1000)
             union all
-            select key, former_id from dtpg.orchestrations where parent_key = t.key and parent_task is null) c
+            select key, former_id from dtpg._instances where parent_key = t.key and parent_task is null) c
         where p_recursive)
     select array(select key from tree where former_id is null
                  group by key order by max(depth) desc, key limit 1000)
     into v_candidates;
 
-    v_keys := array(select key from dtpg.orchestrations
+    v_keys := array(select key from dtpg._instances
                     where key = any (v_candidates) and dtpg.has_ended(status) and former_id is null
                     order by key for update);
     perform dtpg.delete_instances(v_keys);
@@ -3497,10 +3556,10 @@ begin
     select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter)),
            array_agg(o.key) filter (where (o.instance).former_id is not null)
     into v_last, v_roots, v_retired
-    from (select key, o as instance from dtpg.orchestrations o where key > v_after order by key limit 900) o;
+    from (select key, o as instance from dtpg._instances o where key > v_after order by key limit 900) o;
     if p_filter ? 'recursive' then
         v_roots := array(select distinct unnest(dtpg.ended_runs(instance_id))
-                         from dtpg.orchestrations where key = any (v_roots));
+                         from dtpg._instances where key = any (v_roots));
     end if;
     v_step := dtpg.purge_step(v_roots, p_filter ? 'recursive');
     perform dtpg.delete_retired(v_retired);  -- one may be left if two calls each took a last reference
@@ -3535,7 +3594,7 @@ $$;
 create or replace function dtpg.lane_of(p_kind dtpg.kind, p_key bigint) returns integer language plpgsql stable as $$
 begin
     return dtpg.lane_for(p_kind, case when p_kind = 'orchestration'
-                                      then (select sdk from dtpg.orchestrations where key = p_key) end);
+                                      then (select sdk from dtpg._instances where key = p_key) end);
 end $$;
 
 create or replace function dtpg.queue_end(p_position bigint) returns bigint
@@ -3615,7 +3674,7 @@ begin
             select kind, name, version, priority, sdk,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg.orchestrations where key = k.key and status in ('pending', 'running') offset 0) o
+            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) o
         returning kind, name, version, position)
     select array(select (kind, name, version, position)::dtpg.head from made where position is not null)
     into v_heads;
@@ -3634,7 +3693,7 @@ returns table (waits json) language sql stable as $$
         (select kind::text, name, nullif(version, '') as version, created_at as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
-                     when exists (select from dtpg.fleet_limits) and dtpg.is_gated(kind, position)
+                     when exists (select from dtpg._limits) and dtpg.is_gated(kind, position)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
@@ -3650,7 +3709,7 @@ returns table (waits json) language sql stable as $$
         union all
         (select 'orchestration', name, nullif(version, ''), created_at, status::text, start_at,
                 attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version))
-         from dtpg.orchestrations
+         from dtpg._instances
          where parent_key = p_key and parent_execution = p_execution and not dtpg.has_ended(status)
          limit 100)
         union all
@@ -3663,12 +3722,12 @@ returns table (waits json) language sql stable as $$
                  and (type = 'operation'  -- a withdrawn lock request stays until its turn comes
                       or task = (select task from dtpg.critical_sections where key = p_key))
                limit 100) i,
-         lateral (select name, instance_id from dtpg.orchestrations where key = i.key offset 0) e)
+         lateral (select name, instance_id from dtpg._instances where key = i.key offset 0) e)
     ) w
 $$;
 
 -- An instance's state, in the order of `StateRow` in dtpg/client/states.py.
-create or replace function dtpg.state_of(p_instance dtpg.orchestrations, p_payloads boolean, p_waits json)
+create or replace function dtpg.state_of(p_instance dtpg._instances, p_payloads boolean, p_waits json)
 returns text language sql stable as $$
     select json_build_array(
         (p_instance).instance_id, (p_instance).key, (p_instance).execution, (p_instance).turns,
@@ -3697,7 +3756,7 @@ begin
         return query
         select i.id, o.key, o.state from jsonb_array_elements_text(p_ids) i (id), lateral (
             select o.key, case when dtpg.has_ended(o.status) then dtpg.state_of(o, p_payloads, null) end as state
-            from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+            from dtpg._instances o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
         return;
     end if;
     return query
@@ -3705,10 +3764,10 @@ begin
         select o.key, case when p_until is null or o.status <> 'pending' then dtpg.state_of(o, p_payloads, (
                    select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
                end as state
-        from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+        from dtpg._instances o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
 end $$;
 
-create or replace function dtpg.matches(p_instance dtpg.orchestrations, p_filter jsonb) returns boolean
+create or replace function dtpg.matches(p_instance dtpg._instances, p_filter jsonb) returns boolean
 language sql stable as $$
     select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
@@ -3728,7 +3787,7 @@ begin
     return query
     select dtpg.state_of(o, p_payloads, (
         select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
-    from dtpg.orchestrations o
+    from dtpg._instances o
     where o.key > p_after and dtpg.matches(o, p_filter) order by o.key limit p_limit;
 end $$;
 
@@ -3742,9 +3801,9 @@ begin
     return query
     select json_build_array(
                o.instance_id, o.updated_at, case when p_filter ? 'include_state' then o.output end,
-               (select instance_id from dtpg.orchestrations where key = o.locked_by),
+               (select instance_id from dtpg._instances where key = o.locked_by),
                (select count(*) from dtpg.inbox where key = o.key and type = 'operation'))::text
-    from dtpg.orchestrations o
+    from dtpg._instances o
     where o.instance_id >= v_prefix and o.instance_id <= v_last and o.instance_id > p_after
       and o.kind = 'entity' and (o.output is not null or p_filter ? 'include_transient')
       and coalesce(o.updated_at >= (p_filter ->> 'modified_from')::timestamptz, true)
@@ -3758,11 +3817,11 @@ end $$;
 -- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create or replace function dtpg.reap() returns void language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
     v_held record;
 begin
     for v_lease in
-        select * from dtpg.leases where seen_at < dtpg.now() - interval '4 seconds'
+        select * from dtpg._workers where seen_at < dtpg.now() - interval '4 seconds'
         for update skip locked
     loop
         continue when v_lease.seen_at >= dtpg.now() - interval '1 minute' and not (
@@ -3803,7 +3862,7 @@ begin
         select jsonb_agg(w) from (
             select key, execution, task, attempt, dtpg.is_lone_death(deaths, p_was_alone) as is_lone
             from dtpg.work_items where ctid = any (p_items)) w)
-    from dtpg.leases where worker_id = p_worker_id;
+    from dtpg._workers where worker_id = p_worker_id;
 end $$;
 
 -- The worker that lost this lease is alive, so none of its items has killed it.
@@ -3814,7 +3873,7 @@ begin
         select w.ctid as item, d.is_lone
         from lost, jsonb_to_recordset(lost.items)
             d (key bigint, execution integer, task integer, attempt integer, is_lone boolean),
-        lateral (select key from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+        lateral (select key from dtpg._instances where key = d.key for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
                  where key = o.key and execution = d.execution and task = d.task
                    and attempt = d.attempt and deaths > 0
@@ -3853,7 +3912,7 @@ begin
         v_survivors := v_survivors || v_item.ctid;
         if v_item.kind = 'entity' and v_item.deaths >= 2 then
             -- Any operation of its batch may be the cause.
-            update dtpg.orchestrations set one_by_one_to = (
+            update dtpg._instances set one_by_one_to = (
                 select max(id) from (select id from dtpg.inbox where key = v_item.key order by id limit 1000) i)
             where key = v_item.key;
         end if;
@@ -3916,7 +3975,7 @@ end $$;
 create or replace function dtpg.settle_receipts(p_keys bigint[]) returns void language plpgsql as $$
 begin
     with leaving as materialized (
-        select instance_id, request_id, created_at, parent_key from dtpg.orchestrations where key = any (p_keys)),
+        select instance_id, request_id, created_at, parent_key from dtpg._instances where key = any (p_keys)),
     forgotten as (
         delete from dtpg.receipts where ctid = any (array(
             select r.ctid from leaving l, lateral (
@@ -3945,7 +4004,7 @@ $$;
 -- Shows what the database keeps refusing a worker, as the stall of the instance that it belongs to.
 -- Each refusal names a claim whose outcome the worker still has, or a queue whose first item it
 -- cannot claim. A locked instance is skipped, since the worker will say it again.
-create or replace function dtpg.record_refusals(p_lease dtpg.leases, p_refusals jsonb) returns void
+create or replace function dtpg.record_refusals(p_lease dtpg._workers, p_refusals jsonb) returns void
 language plpgsql as $$
 declare
     v_refusal record;
@@ -3959,14 +4018,14 @@ begin
         else
             v_key := dtpg.park_first(p_lease, v_refusal.queue, v_refusal.pause);
         end if;
-        update dtpg.orchestrations set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
-        where ctid = (select ctid from dtpg.orchestrations
+        update dtpg._instances set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
+        where ctid = (select ctid from dtpg._instances
                       where key = v_key and not dtpg.has_ended(status) for no key update skip locked);
     end loop;
 end $$;
 
 -- Sets a queue's first item aside, so that those behind it can run. Returns its instance's key.
-create or replace function dtpg.park_first(p_lease dtpg.leases, p_head dtpg.head, p_seconds float8)
+create or replace function dtpg.park_first(p_lease dtpg._workers, p_head dtpg.head, p_seconds float8)
 returns bigint language plpgsql as $$
 declare
     v_key bigint;
@@ -3981,7 +4040,7 @@ begin
                 and worker_id is null
                 and position >= p_head.position and position < dtpg.queue_end(p_head.position)
               order by position limit 1 for update skip locked) w,
-        lateral (select from dtpg.orchestrations where key = w.key for no key update skip locked) o
+        lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
         where dtpg.may_claim(p_lease, p_head))
     returning key into v_key;
     return v_key;
@@ -4030,7 +4089,7 @@ create or replace function dtpg.apply_request(p_operation text, p_request jsonb)
 declare
     v_id text := p_request ->> 'instance_id';
     v_request_id uuid := p_request ->> 'request_id';
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
     v_step record;
 begin
     if p_operation in ('cancel', 'suspend', 'resume', 'rewind', 'restart') then
@@ -4078,11 +4137,11 @@ begin
         when 'drop_dead_letter' then
             return to_json((dtpg.take_dead_letter((p_request -> 'id')::bigint)).id is not null);
         when 'set_limit' then
-            perform dtpg.set_limit(jsonb_populate_record(null::dtpg.fleet_limits, p_request));
+            perform dtpg.set_limit(jsonb_populate_record(null::dtpg._limits, p_request));
         when 'remove_limit' then
             perform dtpg.remove_limit((p_request ->> 'kind')::dtpg.kind, p_request ->> 'name');
         when 'set_schedule' then
-            perform dtpg.set_schedule(jsonb_populate_record(null::dtpg.timetable, p_request));
+            perform dtpg.set_schedule(jsonb_populate_record(null::dtpg._schedules, p_request));
         when 'change_schedule' then
             return dtpg.change_schedule(p_request ->> 'schedule_id', p_request ->> 'change', v_request_id);
         when 'set_retention' then
@@ -4093,7 +4152,7 @@ begin
 
     if p_operation in ('event', 'signal', 'cancel') then
         if p_request ? 'in_transaction' then
-            perform dtpg.announce_chores();  -- relaying would lock the target until the caller commits
+            perform dtpg.announce_maintenance();  -- relaying would lock the target until the caller commits
         else
             perform dtpg.relay_now(v_id);
         end if;
@@ -4123,12 +4182,12 @@ create or replace function dtpg.set_retention(p_statuses dtpg.status[], p_age in
 language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg retention'), 0);
-    delete from dtpg.retention_ages where status = any (p_statuses);
-    insert into dtpg.retention_ages select distinct unnest(p_statuses), p_age where p_age is not null;
+    delete from dtpg._retention where status = any (p_statuses);
+    insert into dtpg._retention select distinct unnest(p_statuses), p_age where p_age is not null;
     delete from dtpg.retention_scan;
     insert into dtpg.retention_scan (after_key, began_at, due_at)
-    select 0, dtpg.now(), dtpg.now() where exists (select from dtpg.retention_ages);
-    perform dtpg.announce_chores();
+    select 0, dtpg.now(), dtpg.now() where exists (select from dtpg._retention);
+    perform dtpg.announce_maintenance();
 end $$;
 
 -- Says whether it did anything.
@@ -4143,7 +4202,7 @@ begin
     if not found then
         return false;
     end if;
-    v_youngest := (select min(age) from dtpg.retention_ages);
+    v_youngest := (select min(age) from dtpg._retention);
     if v_scan.after_key = 0 then
         v_scan.began_at := dtpg.now();
     end if;
@@ -4155,16 +4214,16 @@ begin
     into v_step
     from (select *, coalesce(sum(turns) filter (where is_old) over earlier, 0) < 20000 as fits
           from (select key, created_at, turns, dtpg.is_past_retention(status, updated_at) as is_old
-                from dtpg.orchestrations where key > v_scan.after_key order by key limit 1000) o
+                from dtpg._instances where key > v_scan.after_key order by key limit 1000) o
           window earlier as (order by key rows between unbounded preceding and 1 preceding)) o;
 
     perform dtpg.delete_instances(array(
-        select key from dtpg.orchestrations o
+        select key from dtpg._instances o
         where key = any (v_step.keys) and dtpg.is_past_retention(status, updated_at)
           -- So that an activity which it did not wait for can still be looked up.
           and not exists (select from dtpg.work_items where key = o.key offset 0)
         for update skip locked));
-    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg.retention_ages where status = 'failed'));
+    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg._retention where status = 'failed'));
 
     -- Between passes it rests for longer than a pass took, but not for long beside the age.
     update dtpg.retention_scan
@@ -4180,7 +4239,7 @@ create or replace function dtpg.is_past_retention(p_status dtpg.status, p_ended_
 language plpgsql stable as $$
 begin
     return dtpg.has_ended(p_status)
-       and p_ended_at < dtpg.now() - (select age from dtpg.retention_ages where status = p_status);
+       and p_ended_at < dtpg.now() - (select age from dtpg._retention where status = p_status);
 end $$;
 
 -- sql/functions/routes.sql
@@ -4194,14 +4253,14 @@ end $$;
 create or replace function dtpg.declaration_of(p_filters jsonb) returns uuid
 language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
 
-create or replace function dtpg.record_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+create or replace function dtpg.record_routes(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_declaration uuid := dtpg.declaration_of(p_lease.filters);
     v_live uuid[];
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
     if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
-        v_live := array(select dtpg.declaration_of(filters) from dtpg.leases
+        v_live := array(select dtpg.declaration_of(filters) from dtpg._workers
                         where name = p_lease.name and dtpg.is_live(seen_at));
         -- What is declared again in the same way needs no second row.
         delete from dtpg.routes
@@ -4220,7 +4279,7 @@ begin
 end $$;
 
 -- Notes when a worker that is leaving was last seen.
-create or replace function dtpg.touch_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+create or replace function dtpg.touch_routes(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_declaration uuid := dtpg.declaration_of(p_lease.filters);
 begin
@@ -4244,7 +4303,7 @@ language sql stable as $$
         from dtpg.routes where not superseded
         union all
         select l.name, f.kind, f.name, f.versions, true
-        from dtpg.leases l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
+        from dtpg._workers l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
     group by r.worker_name, r.kind, r.name, r.versions
 $$;
 
@@ -4274,7 +4333,7 @@ begin
 end $$;
 
 -- The routing rule. With filtering off, a worker also takes what nobody has ever declared.
-create or replace function dtpg.may_take(p_lease dtpg.leases, p_kind dtpg.kind, p_name text, p_version text)
+create or replace function dtpg.may_take(p_lease dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
 returns boolean language sql stable as $$
     select dtpg.hosts((p_lease).filters, (p_lease).refused, p_kind, p_name, p_version)
         or not ((p_lease).filtered or (p_lease).sdk) and not dtpg.was_ever_declared(p_kind, p_name)
@@ -4284,7 +4343,7 @@ $$;
 create or replace function dtpg.can_replay(p_sdk boolean, p_kind dtpg.kind, p_lane integer) returns boolean
 language sql immutable as $$ select p_kind <> 'orchestration' or p_lane = 2 or p_lane = p_sdk::integer $$;
 
-create or replace function dtpg.may_claim(p_lease dtpg.leases, p_head dtpg.head) returns boolean
+create or replace function dtpg.may_claim(p_lease dtpg._workers, p_head dtpg.head) returns boolean
 language sql stable as $$
     select dtpg.can_replay((p_lease).sdk, (p_head).kind, dtpg.lane((p_head).position))
        and dtpg.may_take(p_lease, (p_head).kind, (p_head).name, (p_head).version)
@@ -4294,7 +4353,7 @@ $$;
 create or replace function dtpg.refuse_route(p_worker_id integer, p_kind text, p_name text, p_version text)
 returns void language plpgsql security definer as $$
 begin
-    update dtpg.leases
+    update dtpg._workers
     set refused = jsonb_set(refused, array[p_kind, p_name],
                             coalesce(refused #> array[p_kind, p_name], '[]') || to_jsonb(p_version))
     where worker_id = p_worker_id and not dtpg.declares(refused, p_kind::dtpg.kind, p_name, p_version);
@@ -4312,7 +4371,7 @@ language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $
 
 create or replace function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
 returns setof integer language sql stable as $$
-    select worker_id from dtpg.leases
+    select worker_id from dtpg._workers
     where dtpg.is_live(seen_at) and dtpg.hosts(filters, refused, p_kind, p_name, p_version)
 $$;
 
@@ -4323,14 +4382,14 @@ $$;
 
 create or replace function dtpg.fire_schedules(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
 declare
-    v_schedule dtpg.timetable;
+    v_schedule dtpg._schedules;
     v_ticks timestamptz[];
     v_next timestamptz;
 begin
     heads := '{}';
     progressed := false;
     for v_schedule in
-        select * from dtpg.timetable where next_at <= dtpg.now() order by next_at limit 100
+        select * from dtpg._schedules where next_at <= dtpg.now() order by next_at limit 100
         for update skip locked
     loop
         progressed := true;
@@ -4345,7 +4404,7 @@ begin
             end if;
             v_next := dtpg.next_tick(v_schedule, v_next);
         end loop;
-        update dtpg.timetable set next_at = v_next where schedule_id = v_schedule.schedule_id;
+        update dtpg._schedules set next_at = v_next where schedule_id = v_schedule.schedule_id;
         if v_ticks <> '{}' and dtpg.settle_overlap(v_schedule, v_ticks[1]) then
             heads := heads || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
                 select v_schedule.schedule_id || ':' || replace(
@@ -4356,15 +4415,15 @@ begin
 end $$;
 
 -- The runs that a tick could overlap, triggered ones included.
-create or replace function dtpg.live_runs(p_schedule dtpg.timetable) returns table (instance_id text, key bigint)
+create or replace function dtpg.live_runs(p_schedule dtpg._schedules) returns table (instance_id text, key bigint)
 language sql stable as $$
     select r.id, o.key from unnest((p_schedule).live_ids) r (id), lateral (
-        select key, status from dtpg.orchestrations where instance_id = r.id offset 0) o
+        select key, status from dtpg._instances where instance_id = r.id offset 0) o
     where not dtpg.has_ended(o.status)
 $$;
 
 -- Says whether a tick may start. Ticks that are made up for together do not overlap each other.
-create or replace function dtpg.settle_overlap(p_schedule dtpg.timetable, p_tick timestamptz) returns boolean
+create or replace function dtpg.settle_overlap(p_schedule dtpg._schedules, p_tick timestamptz) returns boolean
 language plpgsql as $$
 begin
     if p_schedule.overlap = 'allow' or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick then
@@ -4377,10 +4436,10 @@ begin
     return not exists (select from dtpg.live_runs(p_schedule));
 end $$;
 
-create or replace function dtpg.start_scheduled(p_schedule dtpg.timetable, p_at timestamptz, p_ids text[])
+create or replace function dtpg.start_scheduled(p_schedule dtpg._schedules, p_at timestamptz, p_ids text[])
 returns dtpg.head[] language plpgsql as $$
 begin
-    update dtpg.timetable
+    update dtpg._schedules
     set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),
         live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
@@ -4393,7 +4452,7 @@ end $$;
 
 -- Creates or updates. With its timing unchanged a schedule keeps its next tick, and one that is
 -- paused stays so: every deploy may call this.
-create or replace function dtpg.set_schedule(p_new dtpg.timetable) returns void language plpgsql as $$
+create or replace function dtpg.set_schedule(p_new dtpg._schedules) returns void language plpgsql as $$
 begin
     if p_new.timezone <> 'UTC' and not exists (
         -- Not an abbreviation or an offset, which PostgreSQL would read without daylight saving.
@@ -4412,12 +4471,12 @@ begin
     p_new.next_at := coalesce(case when p_new.every is not null then p_new.start_at end,
                               dtpg.next_tick(p_new, dtpg.now()));
 
-    insert into dtpg.timetable as old select (p_new).*
+    insert into dtpg._schedules as old select (p_new).*
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
         catch_up = excluded.catch_up;
-    update dtpg.timetable
+    update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,
         next_at = case when not paused then dtpg.next_tick(p_new, dtpg.now()) end
@@ -4425,34 +4484,34 @@ begin
       and (cron, timezone, every, start_at) is distinct from
           (p_new.cron, p_new.timezone, p_new.every, p_new.start_at);
     -- A new end alone moves no tick.
-    p_new.anchor := (select anchor from dtpg.timetable where schedule_id = p_new.schedule_id);
-    update dtpg.timetable
+    p_new.anchor := (select anchor from dtpg._schedules where schedule_id = p_new.schedule_id);
+    update dtpg._schedules
     set end_at = p_new.end_at,
         next_at = case when paused or next_at > p_new.end_at then null
                        else coalesce(next_at, dtpg.next_tick(p_new, dtpg.now())) end
     where schedule_id = p_new.schedule_id and end_at is distinct from p_new.end_at;
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 
 create or replace function dtpg.change_schedule(p_schedule_id text, p_change text, p_request_id uuid) returns text
 language plpgsql as $$
 declare
-    v_schedule dtpg.timetable;
+    v_schedule dtpg._schedules;
     v_id text := p_schedule_id || ':' || replace(p_request_id::text, '-', '');
 begin
-    select * into v_schedule from dtpg.timetable where schedule_id = p_schedule_id for update;
+    select * into v_schedule from dtpg._schedules where schedule_id = p_schedule_id for update;
     if not found and p_change <> 'delete' then
         raise exception 'No schedule has the id "%".', p_schedule_id using errcode = 'DT406';
     end if;
     case p_change
         when 'delete' then
-            delete from dtpg.timetable where schedule_id = p_schedule_id;
+            delete from dtpg._schedules where schedule_id = p_schedule_id;
         when 'pause' then
-            update dtpg.timetable set paused = true, next_at = null where schedule_id = p_schedule_id;
+            update dtpg._schedules set paused = true, next_at = null where schedule_id = p_schedule_id;
         when 'resume' then  -- the ticks of the pause are not made up for
-            update dtpg.timetable set paused = false, next_at = dtpg.next_tick(v_schedule, dtpg.now())
+            update dtpg._schedules set paused = false, next_at = dtpg.next_tick(v_schedule, dtpg.now())
             where schedule_id = p_schedule_id and paused;
-            perform dtpg.announce_chores();
+            perform dtpg.announce_maintenance();
         when 'trigger' then
             perform dtpg.announce(dtpg.start_scheduled(v_schedule, dtpg.now(), array[v_id]));
             return to_json(v_id);
@@ -4477,8 +4536,8 @@ begin
                    'parent_request_id', p.request_id, 'parent_name', p.name,
                    'parent_version', p.version))), '{}')
         from jsonb_array_elements(p_keys) k (key)
-        cross join lateral (select * from dtpg.orchestrations where key = k.key::bigint offset 0) o
-        left join lateral (select request_id, name, version from dtpg.orchestrations
+        cross join lateral (select * from dtpg._instances where key = k.key::bigint offset 0) o
+        left join lateral (select request_id, name, version from dtpg._instances
                            where key = o.parent_key offset 0) p on true);
 end $$;
 
@@ -4497,7 +4556,7 @@ create or replace function dtpg.query_ended(
 language plpgsql stable security definer as $$
 begin
     return query
-    select o.instance_id::text collate "default", o.updated_at, o.key from dtpg.orchestrations o
+    select o.instance_id::text collate "default", o.updated_at, o.key from dtpg._instances o
     where o.key > 0 and dtpg.has_ended(o.status) and dtpg.matches(o, p_filter)
       and coalesce(o.updated_at >= (p_filter ->> 'ended_from')::timestamptz, true)
       and coalesce(o.updated_at < (p_filter ->> 'ended_to')::timestamptz, true)
@@ -4515,7 +4574,7 @@ create or replace function dtpg.send_event(
     p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_is_refusable boolean default true
 ) returns void language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
 begin
     perform dtpg.check_name('event name', p_name);
     perform dtpg.hold_off_ending(p_instance_id);
@@ -4549,7 +4608,7 @@ create or replace function dtpg.raise_event(
 begin
     perform dtpg.check_instance_id(instance_id);
     perform dtpg.send_event(instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key);
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 comment on function dtpg.raise_event is 'Raises an event to a live orchestration.';
 
@@ -4561,7 +4620,7 @@ begin
     perform dtpg.check_time('signal_time', signal_time);
     perform dtpg.send_signal(dtpg.entity_id(entity_name, entity_key), operation,
         dtpg.checked_payload('input', input), signal_time, idempotency_key);
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';
 
@@ -4659,7 +4718,7 @@ begin
     return (
         select coalesce(json_agg(json_build_object('pid', m.pid, 'role', a.usename) order by m.pid), '[]')
         from dtpg.marked_transactions() m join pg_stat_activity a using (pid)
-        where not exists (select from dtpg.leases l where l.worker_id = m.worker_id));
+        where not exists (select from dtpg._workers l where l.worker_id = m.worker_id));
 end $$;
 
 -- sql/functions/standstills.sql
@@ -4672,10 +4731,10 @@ begin
     return (
         select coalesce(json_agg(g), '[]') from (
             select type, name, entity, awaits_operation, count(*), min(created_at) as since,
-                   (select failure from dtpg.undelivered where id = min(u.id)) as failure
+                   (select failure from dtpg._dead_letters where id = min(u.id)) as failure
             from (select id, type, name, awaits_operation, created_at,
                          case when type = 'signal' then split_part(target_id, '@', 2) end as entity
-                  from dtpg.undelivered order by id limit dtpg.diagnosis_cap()) u
+                  from dtpg._dead_letters order by id limit dtpg.diagnosis_cap()) u
             group by type, name, entity, awaits_operation order by min(id) limit 20) g);
 end $$;
 
@@ -4686,7 +4745,7 @@ begin
         select coalesce(json_agg(c), '[]') from (
             select distinct on (name, version) name, version, instance_id, cancelled_at as since,
                    count(*) over (partition by name, version) as count
-            from (select name, version, instance_id, cancelled_at from dtpg.orchestrations
+            from (select name, version, instance_id, cancelled_at from dtpg._instances
                   where cancelled_at <= p_before order by cancelled_at limit dtpg.diagnosis_cap()) o
             order by name, version, cancelled_at) c);
 end $$;
@@ -4699,7 +4758,7 @@ begin
             select key as holder_key, key from dtpg.critical_sections where created_at <= p_before
             union all
             select f.holder_key, c.key from family f, lateral (
-                select key from dtpg.orchestrations
+                select key from dtpg._instances
                 where parent_key = f.key and not dtpg.has_ended(status) offset 0) c)
         select coalesce(json_agg(d), '[]') from (
             select distinct on (f.holder_key) dtpg.id_of(f.holder_key) as holder_id,
@@ -4707,7 +4766,7 @@ begin
             from (select * from family limit dtpg.diagnosis_cap()) f,
             lateral (select key from dtpg.inbox
                      where sender_key = f.key and type in ('operation', 'lock') and task is not null offset 0) i,
-            lateral (select instance_id, locked_by from dtpg.orchestrations where key = i.key offset 0) e
+            lateral (select instance_id, locked_by from dtpg._instances where key = i.key offset 0) e
             where f.key <> f.holder_key and e.locked_by = f.holder_key
             order by f.holder_key limit 20) d);
 end $$;
@@ -4717,12 +4776,12 @@ end $$;
 create or replace function dtpg.limit_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
 begin
     return (
-        select coalesce(json_agg(l.name), '[]') from dtpg.fleet_limits l, lateral (
+        select coalesce(json_agg(l.name), '[]') from dtpg._limits l, lateral (
             select count(*) filter (where dtpg.is_unfinished(a.key) and c.is_held_back is not null) as parents,
                    bool_or(c.is_held_back) as is_held_back
             from (select key from dtpg.admitted where name = l.name limit dtpg.diagnosis_cap()) a, lateral (
                 select bool_or(status = 'pending' and created_at <= p_before) as is_held_back from (
-                    select name, status, created_at from dtpg.orchestrations where parent_key = a.key
+                    select name, status, created_at from dtpg._instances where parent_key = a.key
                     limit dtpg.diagnosis_cap()) c
                 where name = l.name and not dtpg.has_ended(status)) c) s
         where l.kind = 'orchestration' and l.concurrency > 0 and s.parents >= l.concurrency and s.is_held_back);
@@ -4771,7 +4830,7 @@ begin
 
     perform dtpg.announce(dtpg.enqueue(v_keys));
     if v_request.start_at <= dtpg.now() + interval '2 seconds' then
-        perform dtpg.announce_chores();  -- sooner than the next heartbeat would find it
+        perform dtpg.announce_maintenance();  -- sooner than the next heartbeat would find it
     end if;
 end $$;
 
@@ -4791,7 +4850,7 @@ begin
     if cardinality(v_keys) < cardinality(p_starts) and p_policy is distinct from 'use_existing' then
         -- The same request_id means that this is a retry, and the first try got through.
         select s.instance_id into v_taken from unnest(p_starts) s
-        where (select request_id from dtpg.orchestrations where instance_id = s.instance_id)
+        where (select request_id from dtpg._instances where instance_id = s.instance_id)
               is distinct from s.request_id
         limit 1;
         if found then
@@ -4823,13 +4882,13 @@ declare
     v_keys bigint[] := '{}';
 begin
     for v_old in
-        select key, status from dtpg.orchestrations
-        where key = any (array(select key from dtpg.orchestrations where instance_id = any (p_ids)))
+        select key, status from dtpg._instances
+        where key = any (array(select key from dtpg._instances where instance_id = any (p_ids)))
           and request_id <> p_request_id and status = any (p_statuses)
         order by key for update
     loop
         if not dtpg.has_ended(v_old.status) then
-            perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_chores();
+            perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_maintenance();
         end if;
         v_keys := v_keys || v_old.key;
     end loop;
@@ -4864,7 +4923,7 @@ begin
     insert into dtpg.stuck_work (worker_id, kind, since, name, version, instance_id, reason)
     select l.worker_id, s.kind, dtpg.now() - make_interval(secs => s.seconds), s.name, s.version,
            s.instance_id, s.reason
-    from (select worker_id from dtpg.leases where worker_id = p_worker_id for key share) l,
+    from (select worker_id from dtpg._workers where worker_id = p_worker_id for key share) l,
          jsonb_to_recordset(p_stuck)
              s (kind dtpg.kind, name text, version text, instance_id text, reason text, seconds float8);
 end $$;
@@ -4876,7 +4935,7 @@ begin
         select coalesce(json_agg(g), '[]') from (
             select s.kind, s.name, s.version, s.reason, l.name as worker, count(*) as count,
                    min(s.since) as since, (array_agg(s.instance_id order by s.since))[1] as instance_id
-            from dtpg.stuck_work s join dtpg.leases l using (worker_id)
+            from dtpg.stuck_work s join dtpg._workers l using (worker_id)
             where dtpg.is_live(l.seen_at)
             group by s.kind, s.name, s.version, s.reason, l.name
             order by min(s.since) limit 100) g);
@@ -4929,7 +4988,7 @@ begin
 end $$;
 
 -- With p_step 1, the first tick after p_from. With -1, the last one up to it.
-create or replace function dtpg.tick_from(p_schedule dtpg.timetable, p_from timestamptz, p_step integer)
+create or replace function dtpg.tick_from(p_schedule dtpg._schedules, p_from timestamptz, p_step integer)
 returns timestamptz language plpgsql stable as $$
 declare
     -- Near a change of the clocks, wall time and real time may be out of order by this much.
@@ -4975,7 +5034,7 @@ begin
 end $$;
 
 -- The first tick after that moment that lies within the schedule's own start and end.
-create or replace function dtpg.next_tick(p_schedule dtpg.timetable, p_after timestamptz) returns timestamptz
+create or replace function dtpg.next_tick(p_schedule dtpg._schedules, p_after timestamptz) returns timestamptz
 language plpgsql stable as $$
 declare
     v_tick timestamptz := dtpg.tick_from(
@@ -5008,9 +5067,9 @@ begin
         returning key, execution, task, attempt, ready_at)
     insert into dtpg.sends
         (target_id, target_key, type, execution, task, payload, worker_id, worker, attempt, started_at)
-    select (select instance_id from dtpg.orchestrations where key = f.key), f.key, 'completed',
+    select (select instance_id from dtpg._instances where key = f.key), f.key, 'completed',
            f.execution, f.task, p_report ->> 'payload', p_worker_id,
-           (select name from dtpg.leases where worker_id = p_worker_id), f.attempt, f.ready_at
+           (select name from dtpg._workers where worker_id = p_worker_id), f.attempt, f.ready_at
     from finished f;
     if not found then
         raise exception 'The activity is no longer this worker''s.' using errcode = 'DT419';
@@ -5025,7 +5084,7 @@ end $$;
 -- is an activity's result that went straight into the turn and never through the inbox. Nor
 -- does it count if it has missed an event: see events.sql.
 create or replace function dtpg.commit_turns(
-    p_lease dtpg.leases, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
+    p_lease dtpg._workers, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
     out heads dtpg.head[],
     out rejected json,       -- [key, token] of the turns that did not count
     out refused json,        -- [key, task] of activities that the worker asked to keep and may not
@@ -5045,7 +5104,7 @@ declare
     v_has_sends boolean := false;
 begin
     if p_has_limits then
-        v_limited := array(select name from dtpg.fleet_limits where kind = 'activity');
+        v_limited := array(select name from dtpg._limits where kind = 'activity');
     end if;
     if p_folded is not null then
         v_folded_items := array(select c.item from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
@@ -5079,7 +5138,7 @@ begin
                            where key = t.key and execution = 0 and task = 0 offset 0) w on true
         left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
                                   locked_by, status as old_status, read_to as old_read_to
-                           from dtpg.orchestrations where key = t.key offset 0) o on true),
+                           from dtpg._instances where key = t.key offset 0) o on true),
     turn as not materialized (select * from reported where valid),
     recorded as (
         insert into dtpg.history (key, turn, events)
@@ -5092,7 +5151,7 @@ begin
                   and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i
             where t.read_to > t.old_read_to))),
     moved as (
-        update dtpg.orchestrations o
+        update dtpg._instances o
         set status = coalesce(t.status, 'running'), sdk = p_lease.sdk,
             turns = o.turns + (t.events is not null)::integer,
             -- A locked entity skips other senders' messages, and must come back to them.
@@ -5180,7 +5239,7 @@ begin
         set worker_id = null, token = null, position = null, attempt = attempt + 1,
             due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))
         where ctid = v_claim.item;
-        update dtpg.orchestrations set stalled_reason = v_claim.payload, updated_at = dtpg.now()
+        update dtpg._instances set stalled_reason = v_claim.payload, updated_at = dtpg.now()
         where key = v_claim.key;
     end loop;
 end $$;
@@ -5222,7 +5281,7 @@ select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), f
 from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
 -- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
-where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
+where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg._instances where key = w.key)
 union all
 select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
 from (select key, min(since) as since from (
@@ -5230,21 +5289,21 @@ from (select key, min(since) as since from (
           union all
           select key, due_at from dtpg.work_items where due_at <= dtpg.now() and position is not null
           union all
-          select (select key from dtpg.orchestrations where instance_id = s.target_id),
+          select (select key from dtpg._instances where instance_id = s.target_id),
                  greatest(s.due_at, s.created_at)
           from dtpg.sends s where s.id > 0 and s.due_at <= dtpg.now()) d
       group by key) d,
-lateral (select kind, name, version, status, sdk from dtpg.orchestrations where key = d.key offset 0) o
+lateral (select kind, name, version, status, sdk from dtpg._instances where key = d.key offset 0) o
 where o.status = 'running'
   and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
 union all
 select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
 from dtpg.sends s
 where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
-  and not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0)
+  and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
-select 'orchestration', name, version, next_at, null, 2, false from dtpg.timetable where next_at <= dtpg.now();
+select 'orchestration', name, version, next_at, null, 2, false from dtpg._schedules where next_at <= dtpg.now();
 
 -- sql/views/2_backlog.sql
 
@@ -5273,7 +5332,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
             select kind, name, nullif(version, '') as version, instance_id, reason, since
             from dtpg.stuck_work where worker_id = l.worker_id) s) as stuck,
        l.busy_since as unresponsive_since
-from dtpg.leases l;
+from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
 
 -- sql/views/3_instances.sql
@@ -5285,7 +5344,7 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        input::json, output::json, custom_status::json, failure::json, tags, priority,
        parent_id as parent_instance_id, stalled_reason, suspended_reason,
        case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at
-from dtpg.orchestrations where kind = 'orchestration' and former_id is null;
+from dtpg._instances where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 
 create or replace view dtpg.history_events as
@@ -5297,7 +5356,7 @@ select o.instance_id, h.turn, e.ordinality::integer as position,
             when 'ExecutionCompleted' then case when e.event ->> 'failure' is null then o.output end
             else coalesce(e.event ->> 'input', e.event ->> 'result') end::json as payload,
        (e.event ->> 'failure')::json as failure, e.event ->> 'worker' as worker, e.event
-from dtpg.orchestrations o
+from dtpg._instances o
 join dtpg.history h using (key),
 lateral (select (h.events::json -> 0 ->> 'timestamp')::timestamptz as at offset 0) t,
 json_array_elements(h.events::json) with ordinality e (event, ordinality);
@@ -5306,32 +5365,32 @@ comment on view dtpg.history_events is 'The history of each instance''s current 
 create or replace view dtpg.entities as
 select e.name, split_part(e.instance_id, '@', 3) as key, e.instance_id as entity_id,
        e.output::json as state, e.updated_at as last_modified,
-       (select instance_id from dtpg.orchestrations where key = e.locked_by) as locked_by,
+       (select instance_id from dtpg._instances where key = e.locked_by) as locked_by,
        (select count(*) from dtpg.inbox i where i.key = e.key and i.type = 'operation') as backlog
-from dtpg.orchestrations e where e.kind = 'entity';
+from dtpg._instances e where e.kind = 'entity';
 comment on view dtpg.entities is 'Every entity that has a state, mail or a holder.';
 
 create or replace view dtpg.dead_letters as
 select id, type, target_id, name, nullif(version, '') as version, payload::json, failure::json,
        sender_id, created_at, awaits_operation
-from dtpg.undelivered;
+from dtpg._dead_letters;
 comment on view dtpg.dead_letters is 'Failed signals, undeliverable events and refused starts.';
 
 -- sql/views/4_policies.sql
 
 create or replace view dtpg.limits as
 select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use
-from dtpg.fleet_limits;
+from dtpg._limits;
 comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of each are in use.';
 
 create or replace view dtpg.schedules as
 select schedule_id, name, nullif(version, '') as version, cron, every as "interval", timezone,
        input::json, priority, tags, overlap, catch_up, start_at, end_at, paused,
        next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id
-from dtpg.timetable;
+from dtpg._schedules;
 comment on view dtpg.schedules is 'The schedules, with their next and last runs.';
 
-create or replace view dtpg.retention as select status::text, age from dtpg.retention_ages;
+create or replace view dtpg.retention as select status::text, age from dtpg._retention;
 comment on view dtpg.retention is 'How long ended instances are kept. A status with no row is kept for ever.';
 
 -- sql/access/1_entry_points.sql

@@ -49,7 +49,7 @@ begin
     select * from (
         select coalesce(
                    s.target_id,
-                   (select instance_id from dtpg.orchestrations where key = s.target_key),
+                   (select instance_id from dtpg._instances where key = s.target_key),
                    (select min(e collate "C") from unnest(s.entities) e)) as target_id,
                s.target_key, s.type,
                coalesce(s.execution, case when s.task is not null then t.execution end), s.task,
@@ -76,7 +76,7 @@ declare
         left join lateral (
             select key, t.execution, trace,
                    dtpg.execution_id(request_id, key, t.execution) || '.' || rewinds as origin
-            from dtpg.orchestrations where key = t.key and kind = 'orchestration' offset 0) p on true,
+            from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
             tags jsonb, retry jsonb, trace text, start_at timestamptz));
@@ -100,11 +100,11 @@ returns table (key bigint, instance_id text, first_execution integer, through in
     with recursive line as (
         select key, coalesce(former_id, instance_id) as instance_id, first_execution, null::integer as through,
                parent_key, parent_execution
-        from dtpg.orchestrations where key = p_key
+        from dtpg._instances where key = p_key
         union all
         select p.key, coalesce(p.former_id, p.instance_id), p.first_execution, l.parent_execution,
                p.parent_key, p.parent_execution
-        from line l, lateral (select * from dtpg.orchestrations where key = l.parent_key offset 0) p)
+        from line l, lateral (select * from dtpg._instances where key = l.parent_key offset 0) p)
     select key, instance_id, first_execution, through from line
 $$;
 
@@ -125,7 +125,7 @@ declare
     v_keys bigint[] := array(
         select o.key
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'starts') s (instance_id text, replaces boolean),
-        lateral (select key from dtpg.orchestrations
+        lateral (select key from dtpg._instances
                  where instance_id = s.instance_id and case
                      when not dtpg.has_ended(status) then false
                      -- One that this very call has ended has yet to tell its parent.
@@ -147,7 +147,7 @@ declare
 begin
     select key, request_id,  (parent_key, parent_execution, parent_task)
                = (p_start.parent_key, p_start.parent_execution, p_start.parent_task) as is_own
-    into v_found from dtpg.orchestrations where instance_id = p_start.instance_id;
+    into v_found from dtpg._instances where instance_id = p_start.instance_id;
     if v_found.request_id = p_start.request_id and v_found.key = any (p_created) then
         return;
     end if;
@@ -162,7 +162,7 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg.undelivered (type, target_id, name, version, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure)
         values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
@@ -192,7 +192,7 @@ begin
         continue when found;
         v_messages := v_messages || dtpg.cancel_activity(v_task.key, v_task.execution, v_task.task);
         insert into dtpg.sends (target_id, target_key, type, sender_key)
-        select instance_id, key, 'cancel', v_task.key from dtpg.orchestrations
+        select instance_id, key, 'cancel', v_task.key from dtpg._instances
         where parent_key = v_task.key and parent_task = v_task.task
           and parent_execution = v_task.execution;
     end loop;

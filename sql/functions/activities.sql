@@ -1,6 +1,6 @@
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create function dtpg.record_results(p_lease dtpg.leases, p_results jsonb) returns dtpg.head[]
+create function dtpg.record_results(p_lease dtpg._workers, p_results jsonb) returns dtpg.head[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
@@ -15,7 +15,7 @@ begin
     return dtpg.deliver(v_messages);
 end $$;
 
-create function dtpg.record_failures(p_lease dtpg.leases, p_failures jsonb) returns dtpg.head[]
+create function dtpg.record_failures(p_lease dtpg._workers, p_failures jsonb) returns dtpg.head[]
 language plpgsql as $$
 declare
     v_claim record;

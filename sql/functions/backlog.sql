@@ -7,7 +7,7 @@ create function dtpg.count_routes(p_cap integer) returns table (
 ) language plpgsql stable as $$
 #variable_conflict use_column
 declare
-    v_live integer[] := array(select worker_id from dtpg.leases where dtpg.is_live(seen_at));
+    v_live integer[] := array(select worker_id from dtpg._workers where dtpg.is_live(seen_at));
 begin
     return query
     with parts as (
@@ -52,5 +52,5 @@ begin
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
                count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,
                max(l.seen_at) as seen_at
-        from dtpg.leases l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
+        from dtpg._workers l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
 end $$;

@@ -25,10 +25,10 @@ begin
                               group by worker_name order by max(r.last_seen_at) desc) as hosts
             from dtpg.count_routes(p_cap) c) c),
         'workers', (select coalesce(json_object_agg(name, live), '{}') from (
-            select name, count(*) as live from dtpg.leases where dtpg.is_live(seen_at) group by name) l),
+            select name, count(*) as live from dtpg._workers where dtpg.is_live(seen_at) group by name) l),
         'stalled', (select coalesce(json_object_agg(name, stalled), '{}') from (
             select name, count(*) as stalled from (
-                select name from dtpg.orchestrations where stalled_reason is not null
+                select name from dtpg._instances where stalled_reason is not null
                 order by name limit p_cap) o group by name) s));
 end $$;
 
@@ -49,11 +49,11 @@ declare
 begin
     if p_filter ? 'parent' then
         v_keys := array(
-            select key from dtpg.orchestrations
-            where parent_key = (select key from dtpg.orchestrations where instance_id = p_filter ->> 'parent')
+            select key from dtpg._instances
+            where parent_key = (select key from dtpg._instances where instance_id = p_filter ->> 'parent')
             limit p_most);
     elsif p_filter ? 'stalled' then
-        v_keys := array(select key from dtpg.orchestrations where stalled_reason is not null
+        v_keys := array(select key from dtpg._instances where stalled_reason is not null
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
@@ -65,7 +65,7 @@ begin
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then
-        v_keys := array(select key from dtpg.orchestrations
+        v_keys := array(select key from dtpg._instances
                         where instance_id >= v_prefix and instance_id <= v_prefix || chr(1114111)
                         order by instance_id limit p_most);
     end if;
@@ -85,16 +85,16 @@ declare
 begin
     v_keys := array(
         select key from (
-            (select key, parent_id, dtpg.matches(o, p_filter) as is_match from dtpg.orchestrations o
+            (select key, parent_id, dtpg.matches(o, p_filter) as is_match from dtpg._instances o
              where v_candidates is null and key < p_before order by key desc limit p_scan)
             union all
-            (select key, parent_id, dtpg.matches(o, p_filter) from dtpg.orchestrations o
+            (select key, parent_id, dtpg.matches(o, p_filter) from dtpg._instances o
              where key = any (v_candidates) and key < p_before order by key desc)) o
         where is_match and (v_parent is null or parent_id = v_parent)
           and (v_activity is null or dtpg.awaits_activity(key, v_activity))
         limit p_limit + 1);
     if v_candidates is null and cardinality(v_keys) <= p_limit then
-        select key + 1 into v_stopped_at from dtpg.orchestrations
+        select key + 1 into v_stopped_at from dtpg._instances
         where key < p_before order by key desc offset p_scan limit 1;
     end if;
     return json_build_object(
@@ -103,7 +103,7 @@ begin
         'rows', (select coalesce(json_agg(o order by o.key desc), '[]') from (
             select key, instance_id, name, version, status, created_at, updated_at, parent_id,
                    stalled_reason is not null as is_stalled
-            from dtpg.orchestrations where key = any (v_keys[:p_limit])) o));
+            from dtpg._instances where key = any (v_keys[:p_limit])) o));
 end $$;
 
 -- What dtpg.read_states leaves out or gives whole, and a stretch of the history: from the turn
@@ -117,7 +117,7 @@ begin
             'input', dtpg.excerpt(o.input, p_characters), 'output', dtpg.excerpt(o.output, p_characters),
             'custom_status', dtpg.excerpt(o.custom_status, p_characters),
             'first_turn', coalesce(h.first_turn, 0), 'stretch', coalesce(h.events, '[]'))
-        from dtpg.orchestrations o, lateral (
+        from dtpg._instances o, lateral (
             select min(turn) as first_turn, json_agg(events order by turn) as events from (
                 select turn, events, sum(octet_length(events)) over (
                            order by case when p_backwards then -turn else turn end)
@@ -136,10 +136,10 @@ language plpgsql stable security definer set timezone = 'UTC' as $$
 begin
     return (
         select coalesce(json_agg(w), '[]')
-        from dtpg.orchestrations o, jsonb_array_elements_text(p_tasks) t (task), lateral (
+        from dtpg._instances o, jsonb_array_elements_text(p_tasks) t (task), lateral (
             select task, attempt, ready_at, worker_id is not null as is_claimed,
                    position is null as is_delayed,
-                   (select name from dtpg.leases l where l.worker_id = w.worker_id) as worker,
+                   (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
                    dtpg.is_hosted(kind, name, version) as is_hosted
             from dtpg.work_items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
@@ -153,10 +153,10 @@ begin
     return (
         select coalesce(json_agg(e), '[]') from (
             select instance_id as entity_id, name, updated_at, dtpg.excerpt(output, p_characters) as state,
-                   (select instance_id from dtpg.orchestrations where key = o.locked_by) as locked_by,
+                   (select instance_id from dtpg._instances where key = o.locked_by) as locked_by,
                    (select count(*) from (
                        select from dtpg.inbox where key = o.key and type = 'operation' limit p_cap) i) as backlog
-            from dtpg.orchestrations o
+            from dtpg._instances o
             where instance_id >= p_prefix and instance_id <= p_prefix || chr(1114111)
               and instance_id > p_after and kind = 'entity'
             order by instance_id limit p_limit) e);
@@ -169,5 +169,5 @@ begin
         select coalesce(json_agg(d), '[]') from (
             select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
                    dtpg.excerpt(payload, p_characters) as payload, failure::json
-            from dtpg.undelivered where id > p_after order by id limit p_limit) d);
+            from dtpg._dead_letters where id > p_after order by id limit p_limit) d);
 end $$;

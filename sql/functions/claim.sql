@@ -45,7 +45,7 @@ begin
                     w.position, w.key, o.execution, o.turns, o.rewinds, o.instance_id, o.request_id,
                     o.trace, o.parent_id,
                     case when o.kind = 'entity' then o.output when o.turns = 0 then o.input end)
-            end from dtpg.orchestrations o where o.key = w.key) as item)
+            end from dtpg._instances o where o.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
@@ -61,7 +61,7 @@ begin
     return not exists (
         select from (
             select sum(bytes) over (rows unbounded preceding) as total
-            from (select dtpg.size(input) as bytes from dtpg.orchestrations where key = p_key
+            from (select dtpg.size(input) as bytes from dtpg._instances where key = p_key
                   union all
                   (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
                   union all
@@ -86,7 +86,7 @@ end $$;
 -- Shares a worker's free slots among the names of these queues, which it may claim from.
 -- p_slots is `Slots` of dtpg/model/exchange.py.
 create function dtpg.claim(
-    p_lease dtpg.leases, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
+    p_lease dtpg._workers, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
     out claims json[],           -- a queue each: [kind, name, version, position, resume_at, items, deaths]
     out turn_keys bigint[],
     out has_deadlines boolean,
@@ -182,7 +182,7 @@ declare
     v_room integer;
     v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
 begin
-    if not exists (select from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name) then
+    if not exists (select from dtpg._limits where kind = p_head.kind and name = p_head.name) then
         return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
     end if;
     v_room := dtpg.enter_limit(p_head.kind, p_head.name);
@@ -210,7 +210,7 @@ begin
         select w.key, h.turn, h.events,
                sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
         from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
-        lateral (select o.input from dtpg.orchestrations o
+        lateral (select o.input from dtpg._instances o
                  where o.key = w.key and o.execution = w.execution offset 0) o,
         lateral (select -1 as turn, o.input as events where w.turn < 0
                  union all

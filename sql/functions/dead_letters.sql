@@ -3,15 +3,15 @@
 
 create function dtpg.id_of(p_key bigint) returns text language plpgsql stable strict as $$
 begin
-    return (select coalesce(former_id, instance_id) from dtpg.orchestrations where key = p_key);
+    return (select coalesce(former_id, instance_id) from dtpg._instances where key = p_key);
 end $$;
 
 -- Keeps the signals that failed in these entities' turns, and forgets the waiting ones that ran.
 create function dtpg.record_signals(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
 begin
-    delete from dtpg.undelivered where id = any (array(
+    delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
-    insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure, awaits_operation)
+    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
            s.awaits_operation is true
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
@@ -21,8 +21,8 @@ end $$;
 -- The signals to this entity that wait for one of these operations, oldest first. A locked entity
 -- serves only its holder.
 create function dtpg.waiting_signals(p_operations jsonb, p_entity_id text, p_locked_by bigint)
-returns setof dtpg.undelivered language sql stable as $$
-    select * from (select * from dtpg.undelivered where target_id = p_entity_id and awaits_operation
+returns setof dtpg._dead_letters language sql stable as $$
+    select * from (select * from dtpg._dead_letters where target_id = p_entity_id and awaits_operation
                    order by id offset 0) u
     where p_operations -> split_part(p_entity_id, '@', 2) ? name
       and (p_locked_by is null or sender_id = dtpg.id_of(p_locked_by))
@@ -36,17 +36,17 @@ end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
 -- Whichever worker has the operation finds them at the head of the entity's mail.
-create function dtpg.wake_for_waiting_signals(p_lease dtpg.leases) returns void language plpgsql as $$
+create function dtpg.wake_for_waiting_signals(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_keys bigint[];
 begin
     v_keys := array(
         select distinct o.key
         from jsonb_each(p_lease.operations) e, jsonb_array_elements_text(e.value) p (operation),
-        lateral (select distinct target_id from dtpg.undelivered
+        lateral (select distinct target_id from dtpg._dead_letters
                  where awaits_operation and split_part(target_id, '@', 2) = e.key and name = p.operation
                  order by target_id limit 1000) u,
-        lateral (select key from dtpg.orchestrations where instance_id = u.target_id and locked_by is null
+        lateral (select key from dtpg._instances where instance_id = u.target_id and locked_by is null
                  for no key update skip locked) o
         where dtpg.declares(p_lease.filters, 'entity', e.key, ''));
     if v_keys <> '{}' then
@@ -55,15 +55,15 @@ begin
 end $$;
 
 -- Removes a dead letter, and returns it. Its fields are null if there is none.
-create function dtpg.take_dead_letter(p_id bigint) returns dtpg.undelivered language plpgsql as $$
+create function dtpg.take_dead_letter(p_id bigint) returns dtpg._dead_letters language plpgsql as $$
 declare
-    v_letter dtpg.undelivered;
+    v_letter dtpg._dead_letters;
     v_entity_key bigint;
 begin
-    select key into v_entity_key from dtpg.orchestrations
-    where instance_id = (select target_id from dtpg.undelivered where id = p_id and awaits_operation)
+    select key into v_entity_key from dtpg._instances
+    where instance_id = (select target_id from dtpg._dead_letters where id = p_id and awaits_operation)
     for no key update;
-    delete from dtpg.undelivered where id = p_id returning * into v_letter;
+    delete from dtpg._dead_letters where id = p_id returning * into v_letter;
     if v_entity_key is not null then
         -- A turn that is under way may have been given this signal, and must not count.
         delete from dtpg.work_items where key = v_entity_key and execution = 0 and task = 0;
@@ -76,7 +76,7 @@ end $$;
 -- stays. Returns false if there is none.
 create function dtpg.resend_dead_letter(p_id bigint, p_target_id text) returns boolean language plpgsql as $$
 declare
-    v_letter dtpg.undelivered := dtpg.take_dead_letter(p_id);
+    v_letter dtpg._dead_letters := dtpg.take_dead_letter(p_id);
     v_target_id text := coalesce(p_target_id, v_letter.target_id);
 begin
     if v_letter.id is null then
@@ -105,10 +105,10 @@ create function dtpg.expire_dead_letters(p_age interval) returns boolean languag
 declare
     v_ids bigint[] := array(
         select u.id
-        from (select id, created_at from dtpg.undelivered where not awaits_operation order by id limit 1000) u,
-        lateral (select from dtpg.undelivered where id = u.id and u.created_at < dtpg.now() - p_age
+        from (select id, created_at from dtpg._dead_letters where not awaits_operation order by id limit 1000) u,
+        lateral (select from dtpg._dead_letters where id = u.id and u.created_at < dtpg.now() - p_age
                  for update skip locked) locked);
 begin
-    delete from dtpg.undelivered where id = any (v_ids);
+    delete from dtpg._dead_letters where id = any (v_ids);
     return cardinality(v_ids) = 1000;
 end $$;

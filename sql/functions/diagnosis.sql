@@ -6,7 +6,7 @@ create function dtpg.diagnosis_cap() returns integer language sql immutable as '
 create function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text) returns boolean
 language plpgsql stable as $$
 begin
-    return exists (select from dtpg.leases l
+    return exists (select from dtpg._workers l
                    where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version));
 end $$;
 
@@ -15,10 +15,10 @@ create function dtpg.obstacle(p_head dtpg.head) returns text language plpgsql st
 begin
     return case
         when not dtpg.is_hosted(p_head.kind, p_head.name, p_head.version) then 'unhosted'
-        when not exists (select from dtpg.leases l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
+        when not exists (select from dtpg._workers l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
             then 'other_engine'
         when dtpg.is_gated(p_head.kind, p_head.position) and (
-            select concurrency = 0 from dtpg.fleet_limits where kind = p_head.kind and name = p_head.name)
+            select concurrency = 0 from dtpg._limits where kind = p_head.kind and name = p_head.name)
             then 'paused' end;
 end $$;
 
@@ -31,11 +31,11 @@ begin
             select c.kind, c.name, c.version, c.obstacle, c.pending, c.since,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
-                   (select concurrency = 0 from dtpg.fleet_limits
+                   (select concurrency = 0 from dtpg._limits
                     where kind = c.kind and name = c.name) is true as is_paused,
                    greatest((select max(r.last_seen_at) from dtpg.routes r
                              where r.kind = c.kind and r.name = c.name and dtpg.covers(r.versions, c.version)),
-                            (select max(l.seen_at) from dtpg.leases l
+                            (select max(l.seen_at) from dtpg._workers l
                              where dtpg.declares(l.filters, c.kind, c.name, c.version))) as last_seen_at
             from (select kind, name, version, obstacle, sum(pending) as pending, min(since) as since from (
                       select kind, name, version, 'unhosted' as obstacle, count(*) as pending, min(since) as since
@@ -61,10 +61,10 @@ create function dtpg.hoard() returns bigint language plpgsql stable as $$
 begin
     return (
         select reltuples::bigint from pg_class
-        where oid = 'dtpg.orchestrations'::regclass and reltuples >= 100000 and 500 < (
-            select count(*) from (select status, updated_at from dtpg.orchestrations order by key limit 1000) o
+        where oid = 'dtpg._instances'::regclass and reltuples >= 100000 and 500 < (
+            select count(*) from (select status, updated_at from dtpg._instances order by key limit 1000) o
             where dtpg.has_ended(status) and updated_at < dtpg.now() - interval '30 days'
-              and status not in (select status from dtpg.retention_ages)));
+              and status not in (select status from dtpg._retention)));
 end $$;
 
 create function dtpg.stalled_routes() returns json language plpgsql stable as $$
@@ -73,7 +73,7 @@ begin
         select coalesce(json_agg(s), '[]') from (
             select distinct on (name, version) name, version, instance_id, stalled_reason as reason,
                    count(*) over (partition by name, version) as count
-            from (select key, name, version, instance_id, stalled_reason from dtpg.orchestrations
+            from (select key, name, version, instance_id, stalled_reason from dtpg._instances
                   where stalled_reason is not null order by name limit dtpg.diagnosis_cap()) o
             order by name, version, key) s);
 end $$;
@@ -111,7 +111,7 @@ begin
         'blocked', dtpg.blocked_routes(),
         'declared', (select coalesce(json_agg(r), '[]') from dtpg.current_routes() r),
         'stalled', dtpg.stalled_routes(),
-        'polling', array(select distinct name from dtpg.leases where dtpg.is_live(seen_at) and not listening),
+        'polling', array(select distinct name from dtpg._workers where dtpg.is_live(seen_at) and not listening),
         'dead_letters', dtpg.dead_letter_groups(),
         'cancelled', dtpg.outlived_cancellations(v_before),
         'lock_deadlocks', dtpg.lock_deadlocks(v_before),
@@ -119,7 +119,7 @@ begin
         'stuck', dtpg.stuck_routes(),
         'unended', dtpg.unended_transactions(),
         'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (
-            select name, min(busy_since) as since from dtpg.leases
+            select name, min(busy_since) as since from dtpg._workers
             where dtpg.is_live(seen_at) and busy_since is not null group by name) l),
         'hoard', dtpg.hoard(),
         'snapshots', dtpg.old_snapshots(make_interval(secs => p_snapshot_seconds)));
@@ -141,7 +141,7 @@ begin
               and p_filters #> array[kind::text, name] is distinct from versions),
         live as (
             select kind, name, version, count(*) from (
-                select kind, name, version from dtpg.orchestrations where not dtpg.has_ended(status)
+                select kind, name, version from dtpg._instances where not dtpg.has_ended(status)
                 union all
                 select kind, name, version from dtpg.work_items where kind = 'activity') w
             where exists (select from narrowed) group by kind, name, version)
@@ -158,6 +158,6 @@ end $$;
 create function dtpg.worker_health(p_name text, p_host text, out live bigint, out polling bigint)
 language plpgsql stable security definer as $$
 begin
-    select count(*), count(*) filter (where not listening) into live, polling from dtpg.leases
+    select count(*), count(*) filter (where not listening) into live, polling from dtpg._workers
     where dtpg.is_live(seen_at) and (p_name is null or name = p_name) and (p_host is null or host = p_host);
 end $$;

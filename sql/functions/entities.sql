@@ -28,14 +28,14 @@ declare
     v_missing text[] := array(
         select t.id from unnest(p_ids) t (id)
         where case when dtpg.is_entity_id(t.id)
-                    and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+                    and not exists (select from dtpg._instances where instance_id = t.id offset 0)
                    then pg_try_advisory_xact_lock(hashtext('dtpg entities'), hashtext(t.id) & 15) end);
 begin
     if v_missing <> '{}' then
-        insert into dtpg.orchestrations (kind, status, instance_id, name, request_id, created_at, updated_at)
+        insert into dtpg._instances (kind, status, instance_id, name, request_id, created_at, updated_at)
         select 'entity', 'running', t.id, split_part(t.id, '@', 2), gen_random_uuid(), dtpg.now(), dtpg.now()
         from unnest(v_missing) t (id)
-        where not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)
+        where not exists (select from dtpg._instances where instance_id = t.id offset 0)
           and exists (select from dtpg.sends where target_id = t.id and due_at <= dtpg.now() offset 0);
     end if;
 end $$;
@@ -51,7 +51,7 @@ begin
         select k.key, o.is_empty, i.type as next_type
         from unnest(p_keys) k (key)
         cross join lateral (select read_to, locked_by, output is null and locked_by is null as is_empty
-                            from dtpg.orchestrations where key = k.key offset 0) o
+                            from dtpg._instances where key = k.key offset 0) o
         left join lateral (select type from dtpg.inbox
                            where key = k.key and id > o.read_to and dtpg.is_admitted(sender_key, o.locked_by)
                            order by id limit 1) i on true
@@ -76,7 +76,7 @@ declare
     v_next record;
 begin
     select instance_id, read_to, locked_by, output is not null as has_state into v_entity
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     loop
         select id, type, sender_key, execution, task into v_next from dtpg.inbox
         where key = p_key and id > v_entity.read_to and dtpg.is_admitted(sender_key, v_entity.locked_by)
@@ -92,11 +92,11 @@ begin
     end loop;
 
     if v_next.id is null and v_entity.locked_by is null and not v_entity.has_state and not exists (
-        select from dtpg.undelivered where target_id = v_entity.instance_id and awaits_operation)
+        select from dtpg._dead_letters where target_id = v_entity.instance_id and awaits_operation)
     then
-        delete from dtpg.orchestrations where key = p_key;
+        delete from dtpg._instances where key = p_key;
     else
-        update dtpg.orchestrations set locked_by = v_entity.locked_by where key = p_key;
+        update dtpg._instances set locked_by = v_entity.locked_by where key = p_key;
     end if;
     return v_next.id is not null;
 end $$;
@@ -108,7 +108,7 @@ create function dtpg.pass_lock_on(p_entity_id text, p_key bigint, p_execution in
 returns boolean language plpgsql as $$
 begin
     insert into dtpg.sends (target_id, target_key, type, execution, task, sender_key)
-    select coalesce(n.id, (select instance_id from dtpg.orchestrations where key = p_key)),
+    select coalesce(n.id, (select instance_id from dtpg._instances where key = p_key)),
            case when n.id is null then p_key end,
            case when n.id is null then 'completed' else 'lock' end::dtpg.message_type,
            p_execution, p_task, p_key
@@ -144,10 +144,10 @@ declare
     v_entity record;
     v_operation record;
 begin
-    select instance_id, locked_by into v_entity from dtpg.orchestrations where key = p_key;
+    select instance_id, locked_by into v_entity from dtpg._instances where key = p_key;
     -- A worker that has its operation is given a waiting signal first.
-    update dtpg.undelivered set awaits_operation = false, failure = p_failure
-    where id = (select min(s.id) from dtpg.leases l,
+    update dtpg._dead_letters set awaits_operation = false, failure = p_failure
+    where id = (select min(s.id) from dtpg._workers l,
                 dtpg.waiting_signals(l.operations, v_entity.instance_id, v_entity.locked_by) s);
     if found then
         return;
@@ -164,12 +164,12 @@ begin
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
     if v_operation.task is null then
-        insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
                 v_operation.payload, p_failure);
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
-        from dtpg.orchestrations where key = v_operation.sender_key;
+        from dtpg._instances where key = v_operation.sender_key;
     end if;
 end $$;

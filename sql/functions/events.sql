@@ -25,7 +25,7 @@ create function dtpg.hold_off_ending(p_instance_id text) returns void language p
 declare
     v_sent integer := coalesce(nullif(current_setting('dtpg.events_sent', true), '')::integer, 0);
 begin
-    while (select senders_wait_until from dtpg.orchestrations where instance_id = p_instance_id)
+    while (select senders_wait_until from dtpg._instances where instance_id = p_instance_id)
           > clock_timestamp()
     loop
         perform pg_sleep(0.005);
@@ -36,7 +36,7 @@ begin
         perform set_config('dtpg.events_sent', (v_sent + 1)::text, true),
                 pg_advisory_xact_lock_shared(hashtext('dtpg events'), dtpg.event_lock(p_instance_id));
     else
-        perform from dtpg.orchestrations where instance_id = p_instance_id for key share;
+        perform from dtpg._instances where instance_id = p_instance_id for key share;
     end if;
 end $$;
 
@@ -49,7 +49,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg events'), l.id) from (
         select distinct dtpg.event_lock(dtpg.id_of(key)) as id from unnest(p_keys) key
         order by 1) l;  -- so that two workers cannot deadlock
-    perform from dtpg.orchestrations where key = any (p_keys) for update;
+    perform from dtpg._instances where key = any (p_keys) for update;
 end $$;
 
 -- The keys of those turns that must be taken again.
@@ -77,7 +77,7 @@ declare
     v_instance record;
     v_names text[];
 begin
-    select execution, read_to, all_at_once_to into v_instance from dtpg.orchestrations where key = p_key;
+    select execution, read_to, all_at_once_to into v_instance from dtpg._instances where key = p_key;
     if v_instance.execution > 1 then
         if v_instance.all_at_once_to > greatest(v_instance.read_to, (p_looked -> 'seen_to')::bigint) then
             return true;  -- the reply had no room for its mail
@@ -106,7 +106,7 @@ declare
     v_has_sends boolean;
 begin
     select instance_id, coalesce(rejected_endings, 0) < 10 as counts_any_sender into v_instance
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     select max(id) into v_last_missed from dtpg.inbox
     where key = p_key and id > (p_looked -> 'seen_to')::bigint and type = 'event'
       and dtpg.casefolded(name) = any (v_names) and (sender_key is null or v_instance.counts_any_sender);
@@ -117,7 +117,7 @@ begin
         return false;
     end if;
 
-    update dtpg.orchestrations
+    update dtpg._instances
     set all_at_once_to = coalesce(v_last_missed, all_at_once_to),
         rejected_endings = coalesce(rejected_endings, 0) + 1,
         senders_wait_until = clock_timestamp() + make_interval(secs => least(1 + (p_looked -> 'more')::float8 / 5000, 20))
@@ -142,7 +142,7 @@ begin
     restored as (
         insert into dtpg.inbox (key, id, type, name, payload) overriding system value
         select p_key, id, 'event', name, payload from taken)
-    update dtpg.orchestrations
+    update dtpg._instances
     set read_to = least(read_to, r.first_id - 1),
         all_at_once_to = greatest(r.last_id, case when all_at_once_to > read_to then all_at_once_to end)
     from (select min(id) as first_id, max(id) as last_id from taken) r
@@ -158,7 +158,7 @@ declare
 begin
     if not (p_unread ? 'events' or exists (select from dtpg.inbox where key = p_key)
             or exists (select from dtpg.saved_events where key = p_key)) then
-        update dtpg.orchestrations set all_at_once_to = null where key = p_key and all_at_once_to is not null;
+        update dtpg._instances set all_at_once_to = null where key = p_key and all_at_once_to is not null;
         return;
     end if;
     delete from dtpg.inbox where key = p_key and id = any (array(
@@ -166,11 +166,11 @@ begin
     if p_unread ? 'is_dropped' then
         delete from dtpg.saved_events where key = p_key;
         delete from dtpg.inbox where key = p_key and type = 'event'
-          and id <= (select all_at_once_to from dtpg.orchestrations where key = p_key);
+          and id <= (select all_at_once_to from dtpg._instances where key = p_key);
     end if;
     if p_unread ? 'is_dropped' then
         -- What no execution has been given yet stays in the inbox.
-        update dtpg.orchestrations set all_at_once_to = null where key = p_key;
+        update dtpg._instances set all_at_once_to = null where key = p_key;
         return;
     end if;
 
@@ -186,7 +186,7 @@ begin
         select * from waiting) e;
     select max(id), array_agg(dtpg.casefolded(name)) into v_last_left, v_names_left
     from dtpg.inbox where key = p_key and type = 'event';
-    update dtpg.orchestrations set all_at_once_to = v_last_left where key = p_key;
+    update dtpg._instances set all_at_once_to = v_last_left where key = p_key;
 
     v_names := array(select n from jsonb_array_elements_text(p_unread -> 'names') n
                      where dtpg.casefolded(n) <> all (coalesce(v_names_left, '{}')));
@@ -202,7 +202,7 @@ begin
     with unread as (
         select lower(name collate "C") as name, sum(count) as count from (
             select key as name, value::bigint as count
-            from jsonb_each((select unread_events from dtpg.orchestrations where key = p_key))
+            from jsonb_each((select unread_events from dtpg._instances where key = p_key))
             union all
             select name, -1 from dtpg.inbox where key = p_key and type = 'event'
             union all
@@ -225,7 +225,7 @@ end $$;
 
 create function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
 begin
-    update dtpg.orchestrations set unread_events = (
+    update dtpg._instances set unread_events = (
         select jsonb_object_agg(name, count) from (
             select name, sum(count) as count from (
                 select key as name, value::bigint as count from jsonb_each(unread_events)
@@ -242,7 +242,7 @@ declare
     v_instance record;
 begin
     for v_instance in
-        select key, status, turns from dtpg.orchestrations o where key = any (p_keys)
+        select key, status, turns from dtpg._instances o where key = any (p_keys)
           and (exists (select from dtpg.inbox where key = o.key and type = 'event' offset 0)
                or exists (select from dtpg.saved_events where key = o.key offset 0))
     loop
@@ -265,7 +265,7 @@ begin
                   from (select * from waiting union all select * from saved) e) e
             group by part
             returning turn)
-        update dtpg.orchestrations set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
+        update dtpg._instances set turns = (select max(turn) + 1 from recorded) where key = v_instance.key;
     end loop;
 end $$;
 
@@ -279,13 +279,13 @@ begin
         with late as materialized (
             select s.*, o.key, o.status, coalesce(o.status = 'failed' or s.created_at <= o.updated_at, false) as is_kept
             from unnest(p_sends) s left join lateral (
-                select key, status, updated_at from dtpg.orchestrations
+                select key, status, updated_at from dtpg._instances
                 where instance_id = s.target_id and coalesce(key = s.target_key, true) and dtpg.has_ended(status)
                 for no key update skip locked) o on true),
         kept as (
             insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
         lost as (
-            insert into dtpg.undelivered (type, target_id, name, sender_id, payload, failure)
+            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
             select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
                 when key is not null then dtpg.failure('OrchestrationFinishedError',
                     format('The orchestration "%s" is %s, and takes no more events.', target_id, status))

@@ -28,7 +28,7 @@ end $$;
 create function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, p_epoch);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
     v_ready dtpg.head[] := '{}';  -- the work that this call has made ready
     v_committed record;
@@ -42,7 +42,7 @@ declare
     v_claimed record;
     v_claims json[];
     v_mail json;
-    v_has_limits boolean := exists (select from dtpg.fleet_limits);
+    v_has_limits boolean := exists (select from dtpg._limits);
     v_limited_for float8;
 begin
     if p_batch ?| array['turns', 'results', 'failures', 'heartbeats', 'stalls', 'releases'] then
@@ -52,7 +52,7 @@ begin
         end if;
         -- The only place where a call waits for instances: once, in key order, so that calls cannot
         -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        perform from dtpg.orchestrations
+        perform from dtpg._instances
         where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
         order by key for no key update;
     end if;
@@ -129,12 +129,12 @@ begin
         'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
         'limited_for', v_limited_for,
         'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
-                       then dtpg.next_chore_in() end);
+                       then dtpg.next_maintenance_in() end);
 end $$;
 
 -- Of the queues that the worker asks for and those that it has just filled, the ones that its
 -- filters allow, and null if there are none. No other is ever probed.
-create function dtpg.claimable(p_lease dtpg.leases, p_wanted jsonb, p_ready dtpg.head[])
+create function dtpg.claimable(p_lease dtpg._workers, p_wanted jsonb, p_ready dtpg.head[])
 returns dtpg.head[] language plpgsql as $$
 declare
     v_heads dtpg.head[];
@@ -153,7 +153,7 @@ begin
 end $$;
 
 -- What the worker has just taken for itself is not announced.
-create function dtpg.left_for_others(p_lease dtpg.leases, p_ready dtpg.head[], p_unfinished dtpg.head[])
+create function dtpg.left_for_others(p_lease dtpg._workers, p_ready dtpg.head[], p_unfinished dtpg.head[])
 returns dtpg.head[] language plpgsql as $$
 begin
     return array(

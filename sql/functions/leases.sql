@@ -4,12 +4,12 @@
 create function dtpg.register_worker(p_worker jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
     perform dtpg.check_name('worker name', p_worker ->> 'name');
     perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
-    insert into dtpg.leases
+    insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
          started_at, seen_at, steady_since)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
@@ -30,7 +30,7 @@ begin
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
         select w.ctid from (
-            select key from dtpg.orchestrations
+            select key from dtpg._instances
             where stalled_reason is not null and dtpg.hosts(v_lease.filters, v_lease.refused, kind, name, version)
             for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
@@ -60,13 +60,13 @@ end $$;
 
 -- Keeps the reaper and the worker's other calls out for the rest of the transaction.
 -- A null epoch accepts any.
-create function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg.leases
+create function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
-    select * into v_lease from dtpg.leases where worker_id = p_worker_id;
+    select * into v_lease from dtpg._workers where worker_id = p_worker_id;
     if not found or v_lease.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
@@ -77,11 +77,11 @@ end $$;
 create function dtpg.extend_lease(
     p_worker_id integer, p_request_id uuid, p_backend_pid bigint,
     p_is_first boolean, p_is_busy boolean, p_is_listening boolean
-) returns dtpg.leases language plpgsql as $$
+) returns dtpg._workers language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
 begin
-    update dtpg.leases
+    update dtpg._workers
     set seen_at = greatest(seen_at, dtpg.now()),
         direct = dtpg.hold_alive_lock(worker_id, p_backend_pid)
                  -- A renewer may go through a pooler while the worker's own connection has the lock.
@@ -104,7 +104,7 @@ end $$;
 create function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
 returns float8 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.extend_lease(
+    v_lease dtpg._workers := dtpg.extend_lease(
         p_worker_id, p_request_id, p_backend_pid,
         p_is_first => false, p_is_busy => true, p_is_listening => null);
 begin
@@ -116,8 +116,8 @@ end $$;
 create function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases;
-    v_busy_since timestamptz := (select busy_since from dtpg.leases where worker_id = p_worker_id);
+    v_lease dtpg._workers;
+    v_busy_since timestamptz := (select busy_since from dtpg._workers where worker_id = p_worker_id);
 begin
     v_lease := dtpg.extend_lease(
         p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
@@ -130,20 +130,20 @@ begin
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    if v_lease.operations <> '{}' and exists (select from dtpg.undelivered where awaits_operation) then
+    if v_lease.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
         perform dtpg.wake_for_waiting_signals(v_lease);
     end if;
 
     return json_build_object(
-        'due_in', dtpg.next_chore_in(),
+        'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
         'unhosted', case when p_beat ? 'survey' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
             from (select distinct kind, name, version from dtpg.queue_heads()) h
-            where not exists (select from dtpg.leases l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
+            where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
-            select from dtpg.leases l, lateral (
+            select from dtpg._workers l, lateral (
                 select kind, name, version from dtpg.work_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
               and dtpg.may_take(v_lease, w.kind, w.name, w.version)),
@@ -160,11 +160,11 @@ end $$;
 create function dtpg.poll(p_worker_id integer) returns text language plpgsql security definer as $$
 begin
     return json_build_object(
-        'due_in', dtpg.next_chore_in(),
-        'heads', (select dtpg.sightings(l) from dtpg.leases l where l.worker_id = p_worker_id));
+        'due_in', dtpg.next_maintenance_in(),
+        'heads', (select dtpg.sightings(l) from dtpg._workers l where l.worker_id = p_worker_id));
 end $$;
 
-create function dtpg.sightings(p_lease dtpg.leases) returns json language plpgsql as $$
+create function dtpg.sightings(p_lease dtpg._workers) returns json language plpgsql as $$
 declare
     -- Then it is cheaper to look at each name than at every queue of the hub.
     v_is_few boolean := p_lease.filtered and pg_column_size(p_lease.filters || '{}') < 2000;
@@ -192,7 +192,7 @@ begin
           where worker_id = p_worker_id and ctid <> all (v_kept) offset 0) h
     left join lateral (
         select w.ctid
-        from (select key from dtpg.orchestrations where key = h.key for no key update skip locked) o,
+        from (select key from dtpg._instances where key = h.key for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
                  for update skip locked) w
@@ -205,11 +205,11 @@ end $$;
 create function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
 begin
     -- A restored backup can give the same id to another worker.
-    update dtpg.leases set epoch = epoch + 1 where worker_id = p_worker_id and request_id = p_request_id;
+    update dtpg._workers set epoch = epoch + 1 where worker_id = p_worker_id and request_id = p_request_id;
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
@@ -222,7 +222,7 @@ end $$;
 create function dtpg.unregister_worker(p_worker_id integer) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg.leases := dtpg.enter_lease(p_worker_id, null);
+    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, null);
 begin
     perform dtpg.announce(dtpg.unclaim(v_held.items));
@@ -232,8 +232,8 @@ begin
     return to_json(v_held.skipped is null);
 end $$;
 
-create function dtpg.end_lease(p_lease dtpg.leases) returns void language plpgsql as $$
+create function dtpg.end_lease(p_lease dtpg._workers) returns void language plpgsql as $$
 begin
-    delete from dtpg.leases where worker_id = p_lease.worker_id;
+    delete from dtpg._workers where worker_id = p_lease.worker_id;
     perform dtpg.touch_routes(p_lease);
 end $$;

@@ -8,9 +8,9 @@ begin
     with numbered as materialized (
         -- Looking first spares a wait for whoever is updating an instance of that id.
         select nextval('dtpg.keys') as key, s.* from unnest(p_starts) s
-        where not exists (select from dtpg.orchestrations where instance_id = s.instance_id offset 0)),
+        where not exists (select from dtpg._instances where instance_id = s.instance_id offset 0)),
     made as (
-        insert into dtpg.orchestrations
+        insert into dtpg._instances
             (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
              tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
              trace)
@@ -36,7 +36,7 @@ begin
     delete from dtpg.inbox where key = p_key and execution is not null;
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
     insert into dtpg.history (key, turn, events) select p_key, 0, p_events where p_events is not null;
-    update dtpg.orchestrations
+    update dtpg._instances
     set status = 'running', execution = execution + 1, turns = (p_events is not null)::integer,
         input = p_input, version = coalesce(p_version, version), output = null, failure = null,
         rewind = null, awaited_events = null, unread_events = null, updated_at = dtpg.now(),
@@ -49,7 +49,7 @@ end $$;
 create function dtpg.start_over(p_key bigint, p_input text, p_version text) returns void language plpgsql as $$
 begin
     perform dtpg.save_unread_history(p_key);
-    update dtpg.orchestrations set first_execution = execution + 1, all_at_once_to = null where key = p_key;
+    update dtpg._instances set first_execution = execution + 1, all_at_once_to = null where key = p_key;
     perform dtpg.announce(dtpg.begin_execution(p_key, p_input, p_version, null));
 end $$;
 
@@ -69,15 +69,15 @@ begin
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key, execution, cancelled_at from dtpg.orchestrations where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at from dtpg._instances where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
-        update dtpg.orchestrations set cancelled_at = null
+        update dtpg._instances set cancelled_at = null
         where key = any (v_has_leftovers) and cancelled_at is not null;
         perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
-        v_has_leftovers := array(select key from dtpg.orchestrations
+        v_has_leftovers := array(select key from dtpg._instances
                                  where key = any (v_has_leftovers) and status <> 'failed');
         delete from dtpg.inbox where key = any (v_has_leftovers);
         delete from dtpg.timers where key = any (v_has_leftovers);
@@ -96,12 +96,12 @@ declare
     v_child record;
 begin
     for v_child in
-        select key, retry, dtpg.retry_at(retry, attempt, created_at) as retry_at from dtpg.orchestrations
+        select key, retry, dtpg.retry_at(retry, attempt, created_at) as retry_at from dtpg._instances
         where key = any (p_keys) and status = 'failed' and retry is not null and not cancelled
           and (rewind -> 'retryable')::boolean
     loop
         continue when v_child.retry_at is null;
-        update dtpg.orchestrations set attempt = attempt + 1, start_at = v_child.retry_at
+        update dtpg._instances set attempt = attempt + 1, start_at = v_child.retry_at
         where key = v_child.key;
         perform dtpg.start_over(v_child.key, v_child.retry ->> 'input', v_child.retry ->> 'version');
     end loop;
@@ -117,14 +117,14 @@ begin
            case status when 'completed' then output when 'failed' then failure
                 else dtpg.failure('OrchestrationTerminatedError',
                                   format('The orchestration "%s" was terminated.', instance_id)) end
-    from dtpg.orchestrations where key = any (p_keys) and dtpg.has_ended(status);
+    from dtpg._instances where key = any (p_keys) and dtpg.has_ended(status);
 end $$;
 
 -- Adds a turn to the history for something that the scheduler itself has done.
 create function dtpg.record_event(p_key bigint, p_type text, p_reason text) returns void
 language plpgsql as $$
 begin
-    with moved as (update dtpg.orchestrations set turns = turns + 1 where key = p_key returning turns)
+    with moved as (update dtpg._instances set turns = turns + 1 where key = p_key returning turns)
     insert into dtpg.history (key, turn, events)
     select p_key, turns - 1, json_strip_nulls(json_build_array(json_build_object(
         'type', p_type, 'timestamp', dtpg.now(), 'reason', p_reason)))::text
@@ -137,8 +137,8 @@ returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
     perform dtpg.announce_instances('dtpg_started', array[key])  -- a wait for its start is over too
-    from dtpg.orchestrations where key = p_key and status = 'pending';
-    update dtpg.orchestrations
+    from dtpg._instances where key = p_key and status = 'pending';
+    update dtpg._instances
     set status = p_status, output = p_output, failure = p_failure, awaited_events = null,
         stalled_reason = null, suspended_reason = null, updated_at = dtpg.now()
     where key = p_key;
@@ -151,18 +151,18 @@ returns void language plpgsql as $$
 begin
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
-        update dtpg.orchestrations set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
+        update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
         where key = p_key and status = 'failed';
     end if;
-    if not dtpg.has_ended((select status from dtpg.orchestrations where key = p_key)) then
+    if not dtpg.has_ended((select status from dtpg._instances where key = p_key)) then
         perform dtpg.force_end(p_key, 'terminated', p_output, null);
         perform dtpg.record_event(p_key, 'ExecutionTerminated', null);
     end if;
     insert into dtpg.sends (target_id, target_key, type)
-    select c.instance_id, c.key, 'terminate' from dtpg.orchestrations c
+    select c.instance_id, c.key, 'terminate' from dtpg._instances c
     where p_recursive and c.parent_key = p_key and (
         not dtpg.has_ended(c.status)
-        or exists (select from dtpg.orchestrations where parent_key = c.key offset 0)
+        or exists (select from dtpg._instances where parent_key = c.key offset 0)
         or exists (select from dtpg.work_items where key = c.key offset 0));
     perform dtpg.delete_retired(array[p_key]);
 end $$;
@@ -172,13 +172,13 @@ create function dtpg.cancel_instance(p_key bigint, p_reason text) returns void l
 declare
     v_instance record;
 begin
-    update dtpg.orchestrations set cancelled = true, cancelled_at = dtpg.now(), start_at = null
+    update dtpg._instances set cancelled = true, cancelled_at = dtpg.now(), start_at = null
     where key = p_key and not dtpg.has_ended(status)
     returning execution = 1 and turns = 0 as has_not_begun into v_instance;
     if not found then
         return;
     elsif v_instance.has_not_begun then  -- so there is nothing to compensate, and no worker is needed
-        update dtpg.orchestrations set rewind = '{"obstacle": "cancelled"}' where key = p_key;
+        update dtpg._instances set rewind = '{"obstacle": "cancelled"}' where key = p_key;
         perform dtpg.force_end(p_key, 'failed', null, dtpg.failure('OrchestrationCancelledError',
             concat_ws(': ', 'The orchestration was cancelled', p_reason)));
     else
@@ -192,7 +192,7 @@ end $$;
 -- Reopens a failed instance. The worker that replays it finds the marker, and reruns what failed.
 create function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 begin
-    update dtpg.orchestrations
+    update dtpg._instances
     set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
         updated_at = dtpg.now()
     where key = p_key;
@@ -206,7 +206,7 @@ declare
     v_child record;
 begin
     select name, status, input, rewind ->> 'obstacle' as obstacle into v_child
-    from dtpg.orchestrations where key = p_key;
+    from dtpg._instances where key = p_key;
     update dtpg.admitted set reserved_by = null where name = v_child.name and key = p_key;
     if v_child.status = 'completed' then
         perform dtpg.tell_parents(array[p_key]);

@@ -7,31 +7,31 @@ language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_p
 
 create function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
-    return exists (select from dtpg.orchestrations where key = p_key and not dtpg.has_ended(status));
+    return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
 end $$;
 
-create function dtpg.slots_in_use(p_limit dtpg.fleet_limits) returns bigint language plpgsql stable as $$
+create function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
         return (select count(*) from (select kind, name from dtpg.work_items where worker_id is not null offset 0) w
                 where w.kind = p_limit.kind and w.name = p_limit.name);
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
-                select status, sdk from dtpg.orchestrations where key = a.key offset 0) o
+                select status, sdk from dtpg._instances where key = a.key offset 0) o
             where a.name = p_limit.name and case
                 when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
                 else o.sdk is not null or (select worker_id from dtpg.work_items
                                            where key = a.key and execution = 0 and task = 0) is not null end);
 end $$;
 
-create function dtpg.recent_claims(p_limit dtpg.fleet_limits) returns table (at float8, count integer)
+create function dtpg.recent_claims(p_limit dtpg._limits) returns table (at float8, count integer)
 language sql stable as $$
     select (c -> 0)::float8, (c -> 1)::integer from jsonb_array_elements((p_limit).recent) c
     where (c -> 0)::float8 > date_part('epoch', dtpg.now() - (p_limit).per)
 $$;
 
 -- How many more claims the limit allows now.
-create function dtpg.room_in(p_limit dtpg.fleet_limits) returns integer language plpgsql stable as $$
+create function dtpg.room_in(p_limit dtpg._limits) returns integer language plpgsql stable as $$
 begin
     return greatest(0, least(
         case when p_limit.concurrency > 0 then p_limit.concurrency - dtpg.slots_in_use(p_limit)
@@ -43,22 +43,22 @@ end $$;
 create function dtpg.room_for(p_kind dtpg.kind, p_name text) returns integer
 language plpgsql stable security definer as $$
 begin
-    return (select dtpg.room_in(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+    return (select dtpg.room_in(l) from dtpg._limits l where l.kind = p_kind and l.name = p_name);
 end $$;
 
 -- Takes the limit for the rest of the transaction, and only then counts. Returns null if another
 -- claim has it just now.
 create function dtpg.enter_limit(p_kind dtpg.kind, p_name text) returns integer language plpgsql as $$
 declare
-    v_limit dtpg.fleet_limits;
+    v_limit dtpg._limits;
 begin
-    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name
+    select * into v_limit from dtpg._limits where kind = p_kind and name = p_name
     for update skip locked;
     if not found then
         return null;
     elsif p_kind = 'orchestration' then
         delete from dtpg.admitted a where a.name = p_name and coalesce(
-            (select dtpg.has_ended(status) from dtpg.orchestrations where key = a.key), true)
+            (select dtpg.has_ended(status) from dtpg._instances where key = a.key), true)
             and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
@@ -68,7 +68,7 @@ end $$;
 create function dtpg.admit(p_name text, p_keys bigint[]) returns void language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key)
-    select l.name, unnest(p_keys) from dtpg.fleet_limits l where l.kind = 'orchestration' and l.name = p_name
+    select l.name, unnest(p_keys) from dtpg._limits l where l.kind = 'orchestration' and l.name = p_name
     on conflict do nothing;
 end $$;
 
@@ -77,9 +77,9 @@ end $$;
 create function dtpg.name_without_slots(p_names text[]) returns text language plpgsql as $$
 begin
     perform dtpg.hold_limits_steady();
-    perform from dtpg.fleet_limits where kind = 'orchestration' and name = any (p_names)
+    perform from dtpg._limits where kind = 'orchestration' and name = any (p_names)
     order by name for update;
-    return (select min(l.name) from dtpg.fleet_limits l
+    return (select min(l.name) from dtpg._limits l
             where l.kind = 'orchestration' and l.name = any (p_names)
               and dtpg.slots_in_use(l) + cardinality(array_positions(p_names, l.name)) > l.concurrency);
 end $$;
@@ -91,12 +91,12 @@ language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key, reserved_by)
     select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where exists (select from dtpg.fleet_limits where kind = 'orchestration' and name = r.name)
+    where exists (select from dtpg._limits where kind = 'orchestration' and name = r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
 -- Seconds until a rate that is used up allows more, and otherwise null.
-create function dtpg.rate_wait(p_limit dtpg.fleet_limits) returns float8 language plpgsql stable as $$
+create function dtpg.rate_wait(p_limit dtpg._limits) returns float8 language plpgsql stable as $$
 begin
     return (select min(at) - date_part('epoch', dtpg.now() - p_limit.per)
             from dtpg.recent_claims(p_limit) having sum(count) >= p_limit.rate);
@@ -106,12 +106,12 @@ end $$;
 create function dtpg.charge_limit(p_kind dtpg.kind, p_name text, p_keys bigint[]) returns float8
 language plpgsql as $$
 declare
-    v_limit dtpg.fleet_limits;
+    v_limit dtpg._limits;
     -- The statement's time may be long past, after a wait for a lock.
     v_now float8 := date_part('epoch', dtpg.now() + (clock_timestamp() - statement_timestamp()));
     v_per float8;
 begin
-    select * into v_limit from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    select * into v_limit from dtpg._limits where kind = p_kind and name = p_name;
     if v_limit.rate is null then
         return null;
     end if;
@@ -119,7 +119,7 @@ begin
     v_per := date_part('epoch', v_limit.per);
     if cardinality(p_keys) > 0 then
         -- A group expires with its last claim, so no window of that length ever holds too many.
-        update dtpg.fleet_limits set recent = (
+        update dtpg._limits set recent = (
             select jsonb_agg(jsonb_build_array(at, count)) from (
                 select max(at) as at, sum(count) as count
                 from (select * from dtpg.recent_claims(v_limit)
@@ -137,7 +137,7 @@ create function dtpg.limited_heads(p_filters jsonb default null, p_unless_full b
 returns dtpg.head[] language plpgsql as $$
 begin
     return array(
-        select unnest(q.heads) from dtpg.fleet_limits l, lateral (
+        select unnest(q.heads) from dtpg._limits l, lateral (
             select array(select h from dtpg.queue_heads(l.kind, l.name) h
                          where dtpg.is_gated(h.kind, h.position)) as heads offset 0) q
         where coalesce(p_filters -> l.kind::text ? l.name, p_filters is null)
@@ -153,27 +153,27 @@ begin
     perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
 end $$;
 
-create function dtpg.set_limit(p_limit dtpg.fleet_limits) returns void language plpgsql as $$
+create function dtpg.set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
 declare
     -- A start that has its key may commit only after the first search, so a second one covers the
     -- latest keys. An older straggler is counted from its next turn.
     v_recent_keys constant integer := 100000;
-    v_recent bigint := coalesce((select key from dtpg.orchestrations order by key desc limit 1), 0) - v_recent_keys;
+    v_recent bigint := coalesce((select key from dtpg._instances order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     if p_limit.kind = 'orchestration'
-       and not exists (select from dtpg.fleet_limits where kind = p_limit.kind and name = p_limit.name)
+       and not exists (select from dtpg._limits where kind = p_limit.kind and name = p_limit.name)
     then
         -- The long search comes before the workers are held up.
-        v_live := array(select key from dtpg.orchestrations
+        v_live := array(select key from dtpg._instances
                         where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
     end if;
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
-    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg.leases;
-    insert into dtpg.fleet_limits (kind, name, concurrency, rate, per)
+    perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
+    insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
     set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
@@ -181,8 +181,8 @@ begin
     if v_live is not null then
         insert into dtpg.admitted (name, key)
         select o.name, o.key
-        from (select * from dtpg.orchestrations where key = any (v_live)
-              union all select * from dtpg.orchestrations where key > v_recent) o
+        from (select * from dtpg._instances where key = any (v_live)
+              union all select * from dtpg._instances where key > v_recent) o
         where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
             o.sdk is not null or (select worker_id from dtpg.work_items
                                   where key = o.key and execution = 0 and task = 0) is not null)
@@ -194,7 +194,7 @@ end $$;
 create function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    delete from dtpg.fleet_limits where kind = p_kind and name = p_name;
+    delete from dtpg._limits where kind = p_kind and name = p_name;
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
     perform dtpg.announce(array(select h from dtpg.queue_heads(p_kind, p_name) h));
 end $$;
@@ -202,5 +202,5 @@ end $$;
 create function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint
 language plpgsql stable security definer as $$
 begin
-    return (select dtpg.slots_in_use(l) from dtpg.fleet_limits l where l.kind = p_kind and l.name = p_name);
+    return (select dtpg.slots_in_use(l) from dtpg._limits l where l.kind = p_kind and l.name = p_name);
 end $$;

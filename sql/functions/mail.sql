@@ -9,7 +9,7 @@ $$;
 
 -- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
 -- possibly an empty one: what does not fit is left for its next turn.
-create function dtpg.read_mail(p_lease dtpg.leases, p_keys bigint[]) returns json language plpgsql as $$
+create function dtpg.read_mail(p_lease dtpg._workers, p_keys bigint[]) returns json language plpgsql as $$
 declare
     v_mail json[];
     v_with_mail_ahead bigint[];
@@ -26,7 +26,7 @@ begin
                           when p_lease.operations ? name
                               then dtpg.has_waiting_signals(p_lease.operations, instance_id, locked_by)
                      end as has_mail_ahead
-              from dtpg.orchestrations where key = k.key offset 0) o
+              from dtpg._instances where key = k.key offset 0) o
           left join lateral (
               select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
               where o.has_mail_ahead is not true and i.key = k.key and i.id > o.read_to
@@ -46,12 +46,12 @@ end $$;
 
 -- What must come before any other mail: an entity's signals that have waited for this worker's
 -- operations, and the messages that an orchestration's turn must see together.
-create function dtpg.read_mail_ahead(p_lease dtpg.leases, p_keys bigint[]) returns json[]
+create function dtpg.read_mail_ahead(p_lease dtpg._workers, p_keys bigint[]) returns json[]
 language plpgsql as $$
 begin
     return array(
         select dtpg.as_mail(i.message) from unnest(p_keys) k (key),
-        lateral (select read_to, all_at_once_to from dtpg.orchestrations where key = k.key offset 0) o,
+        lateral (select read_to, all_at_once_to from dtpg._instances where key = k.key offset 0) o,
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
@@ -59,7 +59,7 @@ begin
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
-              lateral (select instance_id, locked_by from dtpg.orchestrations where key = k.key offset 0) o,
+              lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
               lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id, o.locked_by) limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;

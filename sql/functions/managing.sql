@@ -1,14 +1,14 @@
 -- What a client does to an instance. None of it needs a worker, and all of it is safe to repeat.
 
 create function dtpg.find_orchestration(p_instance_id text, p_lock boolean default false)
-returns dtpg.orchestrations language plpgsql as $$
+returns dtpg._instances language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
 begin
     loop
-        select * into v_instance from dtpg.orchestrations where instance_id = p_instance_id;
+        select * into v_instance from dtpg._instances where instance_id = p_instance_id;
         exit when not found or not p_lock;
-        select * into v_instance from dtpg.orchestrations where key = v_instance.key for no key update;
+        select * into v_instance from dtpg._instances where key = v_instance.key for no key update;
         exit when found;  -- else it was deleted during the wait, perhaps to make way for a successor
     end loop;
     if v_instance.kind is distinct from 'orchestration' or v_instance.former_id is not null then
@@ -29,13 +29,13 @@ declare
 begin
     if p_recursive then
         insert into dtpg.sends (target_id, target_key, type)
-        select instance_id, key, 'terminate' from dtpg.orchestrations where former_id = p_instance_id;
+        select instance_id, key, 'terminate' from dtpg._instances where former_id = p_instance_id;
         v_has_more := found;
     end if;
-    if not v_has_more or exists (select from dtpg.orchestrations where instance_id = p_instance_id) then
+    if not v_has_more or exists (select from dtpg._instances where instance_id = p_instance_id) then
         v_key := (dtpg.find_orchestration(p_instance_id, p_lock => true)).key;
         perform dtpg.terminate_instance(v_key, p_output, p_recursive);
-        v_has_more := v_has_more or p_recursive and exists (select from dtpg.orchestrations where parent_key = v_key);
+        v_has_more := v_has_more or p_recursive and exists (select from dtpg._instances where parent_key = v_key);
     end if;
     -- Without children, whatever remains is someone else's cascade.
     return dtpg.continue_termination() and v_has_more;
@@ -46,26 +46,26 @@ create function dtpg.continue_termination() returns boolean language plpgsql as 
 begin
     perform dtpg.announce((dtpg.relay()).heads);
     if dtpg.next_send_at() <= dtpg.now() then
-        perform dtpg.announce_chores();
+        perform dtpg.announce_maintenance();
     end if;
     return exists (select from dtpg.sends where type = 'terminate');
 end $$;
 
 -- Activities that are scheduled go on, and their results wait in the inbox.
-create function dtpg.suspend(p_instance dtpg.orchestrations, p_reason text) returns void language plpgsql as $$
+create function dtpg.suspend(p_instance dtpg._instances, p_reason text) returns void language plpgsql as $$
 begin
     if p_instance.status in ('pending', 'running') then
         delete from dtpg.work_items where key = p_instance.key and execution = 0 and task = 0;
-        update dtpg.orchestrations set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
+        update dtpg._instances set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
         where key = p_instance.key;
         perform dtpg.announce_instances('dtpg_started', array[p_instance.key]);
     end if;
 end $$;
 
-create function dtpg.resume(p_instance dtpg.orchestrations) returns void language plpgsql as $$
+create function dtpg.resume(p_instance dtpg._instances) returns void language plpgsql as $$
 begin
     if p_instance.status = 'suspended' then
-        update dtpg.orchestrations
+        update dtpg._instances
         set status = case when execution = 1 and turns = 0 then 'pending' else 'running' end::dtpg.status,
             suspended_reason = null, updated_at = dtpg.now()
         where key = p_instance.key;
@@ -73,7 +73,7 @@ begin
     end if;
 end $$;
 
-create function dtpg.rewind(p_instance dtpg.orchestrations, p_reason text, p_force boolean)
+create function dtpg.rewind(p_instance dtpg._instances, p_reason text, p_force boolean)
 returns void language plpgsql as $$
 declare
     v_obstacle text := p_instance.rewind ->> 'obstacle';
@@ -100,7 +100,7 @@ begin
                p_instance.name collate "C" as name, p_instance.status, p_instance.rewind
         union all
         select c.* from failed f, jsonb_array_elements(f.rewind -> 'tasks') t (task), lateral (
-            select key, execution, instance_id, name, status, rewind from dtpg.orchestrations
+            select key, execution, instance_id, name, status, rewind from dtpg._instances
             where parent_key = f.key and parent_task = t.task::integer
               and parent_execution = f.execution offset 0) c)
     select (array_agg(instance_id) filter (where status = 'terminated' or rewind ? 'obstacle'))[1],
@@ -120,7 +120,7 @@ begin
     perform dtpg.rewind_instance(p_instance.key, p_reason);
 end $$;
 
-create function dtpg.restart(p_instance dtpg.orchestrations, p_new_id text, p_request_id uuid)
+create function dtpg.restart(p_instance dtpg._instances, p_new_id text, p_request_id uuid)
 returns void language plpgsql as $$
 begin
     if not dtpg.has_ended(p_instance.status) then
@@ -131,5 +131,5 @@ begin
         'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
         'priority', p_instance.priority, 'tags', p_instance.tags, 'reuse_id_policy', 'if_finished',
         'instances', jsonb_build_array(jsonb_build_array(
-            p_new_id, (select input from dtpg.orchestrations where key = p_instance.key)))));
+            p_new_id, (select input from dtpg._instances where key = p_instance.key)))));
 end $$;

@@ -11,7 +11,7 @@ begin
     end if;
     with accepted as materialized (
         select m.*, o.kind, o.former_id is not null as is_retired from unnest(p_messages) m, lateral (
-            select kind, status, execution, former_id from dtpg.orchestrations where key = m.key offset 0) o
+            select kind, status, execution, former_id from dtpg._instances where key = m.key offset 0) o
         where o.kind = 'entity' or o.former_id is not null
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
@@ -47,9 +47,9 @@ begin
                 from (select target_id from dtpg.sends where id > 0 and due_at <= dtpg.now()
                       order by due_at, id offset 0) s
                 where coalesce(
-                    (select true from dtpg.orchestrations where instance_id = s.target_id
+                    (select true from dtpg._instances where instance_id = s.target_id
                      for no key update skip locked),
-                    not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0))
+                    not exists (select from dtpg._instances where instance_id = s.target_id offset 0))
                 limit 1000) s);
         exit when v_targets = '{}';
         v_round := dtpg.relay_to(v_targets);
@@ -77,7 +77,7 @@ begin
     perform dtpg.create_entities(p_targets);
     select array_agg(t.id), array_agg(o.key), array_agg(dtpg.has_ended(o.status)) into v_ids, v_keys, v_ended
     from unnest(p_targets) t (id), lateral (
-        select key, status from dtpg.orchestrations where instance_id = t.id for no key update skip locked) o;
+        select key, status from dtpg._instances where instance_id = t.id for no key update skip locked) o;
 
     with due as (
         select t.key, t.has_ended, s.item,
@@ -118,7 +118,7 @@ begin
                 select s.ctid from unnest(p_targets) t (id), lateral (
                     select ctid from dtpg.sends where target_id = t.id for update skip locked) s
                 where not dtpg.is_entity_id(t.id)
-                  and not exists (select from dtpg.orchestrations where instance_id = t.id offset 0)))
+                  and not exists (select from dtpg._instances where instance_id = t.id offset 0)))
             returning d as send)
         select moved + count(*), v_late || array_agg(send) filter (where (send).type = 'event')
         into moved, v_late from unaddressed;
@@ -164,7 +164,7 @@ create function dtpg.relay_now(p_target_id text) returns void language plpgsql a
 begin
     perform dtpg.announce((dtpg.relay_to(array[p_target_id])).heads);
     if dtpg.next_send_at() <= dtpg.now() + interval '2 seconds' then
-        perform dtpg.announce_chores();
+        perform dtpg.announce_maintenance();
     end if;
 end $$;
 

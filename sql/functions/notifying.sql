@@ -42,9 +42,9 @@ begin
 end $$;
 
 -- Tells every worker that a sweep has something to do, or will soon.
-create function dtpg.announce_chores() returns void language plpgsql as $$
+create function dtpg.announce_maintenance() returns void language plpgsql as $$
 begin
-    perform dtpg.notify('dtpg_chores', '');
+    perform dtpg.notify('dtpg_maintenance', '');
 end $$;
 
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
@@ -67,7 +67,7 @@ begin
     if v_place < 0 or v_place >= 2 << 20 then  -- a new period, or the clock was set back
         v_place := setval('dtpg.flood', v_period << 20);
     elsif v_place = 25 then
-        perform dtpg.notify('dtpg_chores', 'flood');
+        perform dtpg.notify('dtpg_maintenance', 'flood');
     elsif v_place between 26 and (1 << 20) - 1 then
         return to_timestamp((v_period + 1) / 20.0);
     end if;

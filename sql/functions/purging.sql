@@ -18,17 +18,17 @@ begin
     delete from dtpg.saved_events where key = any (p_keys);
     delete from dtpg.history where key = any (p_keys);
     with deleted as (
-        delete from dtpg.orchestrations o where key = any (p_keys) and not dtpg.is_referred_to(o.key)
+        delete from dtpg._instances o where key = any (p_keys) and not dtpg.is_referred_to(o.key)
         returning parent_key)
     select array(select distinct parent_key from deleted where parent_key is not null) into v_parents;
 
     -- A termination that is on its way must still reach the descendants.
     update dtpg.sends set target_id = '@@' || target_key where ctid = any (array(
-        select s.ctid from dtpg.orchestrations o, lateral (
+        select s.ctid from dtpg._instances o, lateral (
             select ctid from dtpg.sends
             where target_id = o.instance_id and target_key = o.key and type = 'terminate' offset 0) s
         where o.key = any (p_keys)));
-    update dtpg.orchestrations
+    update dtpg._instances
     set former_id = instance_id, instance_id = '@@' || key, status = 'completed', parent_task = null,
         input = null, output = null, failure = null, custom_status = null, unread_events = null,
         rewind = null, retry = null, tags = null
@@ -39,7 +39,7 @@ end $$;
 create function dtpg.is_referred_to(p_key bigint) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg.work_items where key = p_key)
-        or exists (select from dtpg.orchestrations where parent_key = p_key);
+        or exists (select from dtpg._instances where parent_key = p_key);
 end $$;
 
 -- Of these instances and their ancestors, deletes the retired that nothing refers to any more.
@@ -47,9 +47,9 @@ create function dtpg.delete_retired(p_keys bigint[]) returns void language plpgs
 begin
     while p_keys <> '{}' loop
         with deleted as (
-            delete from dtpg.orchestrations where key = any (array(
+            delete from dtpg._instances where key = any (array(
                 select o.key from unnest(p_keys) k (key), lateral (
-                    select key from dtpg.orchestrations
+                    select key from dtpg._instances
                     where key = k.key and case when former_id is not null then not dtpg.is_referred_to(key) end
                     for update skip locked) o))
             returning parent_key)
@@ -61,9 +61,9 @@ end $$;
 create function dtpg.ended_runs(p_instance_id text) returns bigint[] language plpgsql as $$
 begin
     return (select case when bool_and(dtpg.has_ended(status)) then array_agg(key) end from (
-        select key, status from dtpg.orchestrations where instance_id = p_instance_id
+        select key, status from dtpg._instances where instance_id = p_instance_id
         union all
-        select key, status from dtpg.orchestrations where former_id = p_instance_id) r);
+        select key, status from dtpg._instances where former_id = p_instance_id) r);
 end $$;
 
 -- Deletes up to 1000 of these ended instances and, if asked, of their ended descendants. The
@@ -75,21 +75,21 @@ declare
     v_keys bigint[];
 begin
     with recursive tree as (
-        select key, former_id, 0 as depth from dtpg.orchestrations
+        select key, former_id, 0 as depth from dtpg._instances
         where key = any (p_roots) and dtpg.has_ended(status)
         union all
         select c.key, c.former_id, t.depth + 1 from tree t, lateral (
             -- A step's worth of children is enough: they fill it, and keep their parent out of it.
-            (select key, former_id from dtpg.orchestrations
+            (select key, former_id from dtpg._instances
              where parent_key = t.key and parent_task is not null and dtpg.has_ended(status) limit 1000)
             union all
-            select key, former_id from dtpg.orchestrations where parent_key = t.key and parent_task is null) c
+            select key, former_id from dtpg._instances where parent_key = t.key and parent_task is null) c
         where p_recursive)
     select array(select key from tree where former_id is null
                  group by key order by max(depth) desc, key limit 1000)
     into v_candidates;
 
-    v_keys := array(select key from dtpg.orchestrations
+    v_keys := array(select key from dtpg._instances
                     where key = any (v_candidates) and dtpg.has_ended(status) and former_id is null
                     order by key for update);
     perform dtpg.delete_instances(v_keys);
@@ -109,10 +109,10 @@ begin
     select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter)),
            array_agg(o.key) filter (where (o.instance).former_id is not null)
     into v_last, v_roots, v_retired
-    from (select key, o as instance from dtpg.orchestrations o where key > v_after order by key limit 900) o;
+    from (select key, o as instance from dtpg._instances o where key > v_after order by key limit 900) o;
     if p_filter ? 'recursive' then
         v_roots := array(select distinct unnest(dtpg.ended_runs(instance_id))
-                         from dtpg.orchestrations where key = any (v_roots));
+                         from dtpg._instances where key = any (v_roots));
     end if;
     v_step := dtpg.purge_step(v_roots, p_filter ? 'recursive');
     perform dtpg.delete_retired(v_retired);  -- one may be left if two calls each took a last reference

@@ -24,7 +24,7 @@ $$;
 create function dtpg.lane_of(p_kind dtpg.kind, p_key bigint) returns integer language plpgsql stable as $$
 begin
     return dtpg.lane_for(p_kind, case when p_kind = 'orchestration'
-                                      then (select sdk from dtpg.orchestrations where key = p_key) end);
+                                      then (select sdk from dtpg._instances where key = p_key) end);
 end $$;
 
 create function dtpg.queue_end(p_position bigint) returns bigint
@@ -104,7 +104,7 @@ begin
             select kind, name, version, priority, sdk,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg.orchestrations where key = k.key and status in ('pending', 'running') offset 0) o
+            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) o
         returning kind, name, version, position)
     select array(select (kind, name, version, position)::dtpg.head from made where position is not null)
     into v_heads;

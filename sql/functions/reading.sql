@@ -8,7 +8,7 @@ returns table (waits json) language sql stable as $$
         (select kind::text, name, nullif(version, '') as version, created_at as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
-                     when exists (select from dtpg.fleet_limits) and dtpg.is_gated(kind, position)
+                     when exists (select from dtpg._limits) and dtpg.is_gated(kind, position)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
@@ -24,7 +24,7 @@ returns table (waits json) language sql stable as $$
         union all
         (select 'orchestration', name, nullif(version, ''), created_at, status::text, start_at,
                 attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version))
-         from dtpg.orchestrations
+         from dtpg._instances
          where parent_key = p_key and parent_execution = p_execution and not dtpg.has_ended(status)
          limit 100)
         union all
@@ -37,12 +37,12 @@ returns table (waits json) language sql stable as $$
                  and (type = 'operation'  -- a withdrawn lock request stays until its turn comes
                       or task = (select task from dtpg.critical_sections where key = p_key))
                limit 100) i,
-         lateral (select name, instance_id from dtpg.orchestrations where key = i.key offset 0) e)
+         lateral (select name, instance_id from dtpg._instances where key = i.key offset 0) e)
     ) w
 $$;
 
 -- An instance's state, in the order of `StateRow` in dtpg/client/states.py.
-create function dtpg.state_of(p_instance dtpg.orchestrations, p_payloads boolean, p_waits json)
+create function dtpg.state_of(p_instance dtpg._instances, p_payloads boolean, p_waits json)
 returns text language sql stable as $$
     select json_build_array(
         (p_instance).instance_id, (p_instance).key, (p_instance).execution, (p_instance).turns,
@@ -71,7 +71,7 @@ begin
         return query
         select i.id, o.key, o.state from jsonb_array_elements_text(p_ids) i (id), lateral (
             select o.key, case when dtpg.has_ended(o.status) then dtpg.state_of(o, p_payloads, null) end as state
-            from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+            from dtpg._instances o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
         return;
     end if;
     return query
@@ -79,10 +79,10 @@ begin
         select o.key, case when p_until is null or o.status <> 'pending' then dtpg.state_of(o, p_payloads, (
                    select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
                end as state
-        from dtpg.orchestrations o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
+        from dtpg._instances o where o.instance_id = i.id and o.kind = 'orchestration' offset 0) o;
 end $$;
 
-create function dtpg.matches(p_instance dtpg.orchestrations, p_filter jsonb) returns boolean
+create function dtpg.matches(p_instance dtpg._instances, p_filter jsonb) returns boolean
 language sql stable as $$
     select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
@@ -102,7 +102,7 @@ begin
     return query
     select dtpg.state_of(o, p_payloads, (
         select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
-    from dtpg.orchestrations o
+    from dtpg._instances o
     where o.key > p_after and dtpg.matches(o, p_filter) order by o.key limit p_limit;
 end $$;
 
@@ -116,9 +116,9 @@ begin
     return query
     select json_build_array(
                o.instance_id, o.updated_at, case when p_filter ? 'include_state' then o.output end,
-               (select instance_id from dtpg.orchestrations where key = o.locked_by),
+               (select instance_id from dtpg._instances where key = o.locked_by),
                (select count(*) from dtpg.inbox where key = o.key and type = 'operation'))::text
-    from dtpg.orchestrations o
+    from dtpg._instances o
     where o.instance_id >= v_prefix and o.instance_id <= v_last and o.instance_id > p_after
       and o.kind = 'entity' and (o.output is not null or p_filter ? 'include_transient')
       and coalesce(o.updated_at >= (p_filter ->> 'modified_from')::timestamptz, true)

@@ -2,11 +2,11 @@
 -- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create function dtpg.reap() returns void language plpgsql as $$
 declare
-    v_lease dtpg.leases;
+    v_lease dtpg._workers;
     v_held record;
 begin
     for v_lease in
-        select * from dtpg.leases where seen_at < dtpg.now() - interval '4 seconds'
+        select * from dtpg._workers where seen_at < dtpg.now() - interval '4 seconds'
         for update skip locked
     loop
         continue when v_lease.seen_at >= dtpg.now() - interval '1 minute' and not (
@@ -47,7 +47,7 @@ begin
         select jsonb_agg(w) from (
             select key, execution, task, attempt, dtpg.is_lone_death(deaths, p_was_alone) as is_lone
             from dtpg.work_items where ctid = any (p_items)) w)
-    from dtpg.leases where worker_id = p_worker_id;
+    from dtpg._workers where worker_id = p_worker_id;
 end $$;
 
 -- The worker that lost this lease is alive, so none of its items has killed it.
@@ -58,7 +58,7 @@ begin
         select w.ctid as item, d.is_lone
         from lost, jsonb_to_recordset(lost.items)
             d (key bigint, execution integer, task integer, attempt integer, is_lone boolean),
-        lateral (select key from dtpg.orchestrations where key = d.key for no key update skip locked) o,
+        lateral (select key from dtpg._instances where key = d.key for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
                  where key = o.key and execution = d.execution and task = d.task
                    and attempt = d.attempt and deaths > 0
@@ -97,7 +97,7 @@ begin
         v_survivors := v_survivors || v_item.ctid;
         if v_item.kind = 'entity' and v_item.deaths >= 2 then
             -- Any operation of its batch may be the cause.
-            update dtpg.orchestrations set one_by_one_to = (
+            update dtpg._instances set one_by_one_to = (
                 select max(id) from (select id from dtpg.inbox where key = v_item.key order by id limit 1000) i)
             where key = v_item.key;
         end if;

@@ -36,7 +36,7 @@ end $$;
 create function dtpg.settle_receipts(p_keys bigint[]) returns void language plpgsql as $$
 begin
     with leaving as materialized (
-        select instance_id, request_id, created_at, parent_key from dtpg.orchestrations where key = any (p_keys)),
+        select instance_id, request_id, created_at, parent_key from dtpg._instances where key = any (p_keys)),
     forgotten as (
         delete from dtpg.receipts where ctid = any (array(
             select r.ctid from leaving l, lateral (

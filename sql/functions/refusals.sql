@@ -1,7 +1,7 @@
 -- Shows what the database keeps refusing a worker, as the stall of the instance that it belongs to.
 -- Each refusal names a claim whose outcome the worker still has, or a queue whose first item it
 -- cannot claim. A locked instance is skipped, since the worker will say it again.
-create function dtpg.record_refusals(p_lease dtpg.leases, p_refusals jsonb) returns void
+create function dtpg.record_refusals(p_lease dtpg._workers, p_refusals jsonb) returns void
 language plpgsql as $$
 declare
     v_refusal record;
@@ -15,14 +15,14 @@ begin
         else
             v_key := dtpg.park_first(p_lease, v_refusal.queue, v_refusal.pause);
         end if;
-        update dtpg.orchestrations set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
-        where ctid = (select ctid from dtpg.orchestrations
+        update dtpg._instances set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
+        where ctid = (select ctid from dtpg._instances
                       where key = v_key and not dtpg.has_ended(status) for no key update skip locked);
     end loop;
 end $$;
 
 -- Sets a queue's first item aside, so that those behind it can run. Returns its instance's key.
-create function dtpg.park_first(p_lease dtpg.leases, p_head dtpg.head, p_seconds float8)
+create function dtpg.park_first(p_lease dtpg._workers, p_head dtpg.head, p_seconds float8)
 returns bigint language plpgsql as $$
 declare
     v_key bigint;
@@ -37,7 +37,7 @@ begin
                 and worker_id is null
                 and position >= p_head.position and position < dtpg.queue_end(p_head.position)
               order by position limit 1 for update skip locked) w,
-        lateral (select from dtpg.orchestrations where key = w.key for no key update skip locked) o
+        lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
         where dtpg.may_claim(p_lease, p_head))
     returning key into v_key;
     return v_key;

@@ -39,7 +39,7 @@ create function dtpg.apply_request(p_operation text, p_request jsonb) returns te
 declare
     v_id text := p_request ->> 'instance_id';
     v_request_id uuid := p_request ->> 'request_id';
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
     v_step record;
 begin
     if p_operation in ('cancel', 'suspend', 'resume', 'rewind', 'restart') then
@@ -87,11 +87,11 @@ begin
         when 'drop_dead_letter' then
             return to_json((dtpg.take_dead_letter((p_request -> 'id')::bigint)).id is not null);
         when 'set_limit' then
-            perform dtpg.set_limit(jsonb_populate_record(null::dtpg.fleet_limits, p_request));
+            perform dtpg.set_limit(jsonb_populate_record(null::dtpg._limits, p_request));
         when 'remove_limit' then
             perform dtpg.remove_limit((p_request ->> 'kind')::dtpg.kind, p_request ->> 'name');
         when 'set_schedule' then
-            perform dtpg.set_schedule(jsonb_populate_record(null::dtpg.timetable, p_request));
+            perform dtpg.set_schedule(jsonb_populate_record(null::dtpg._schedules, p_request));
         when 'change_schedule' then
             return dtpg.change_schedule(p_request ->> 'schedule_id', p_request ->> 'change', v_request_id);
         when 'set_retention' then
@@ -102,7 +102,7 @@ begin
 
     if p_operation in ('event', 'signal', 'cancel') then
         if p_request ? 'in_transaction' then
-            perform dtpg.announce_chores();  -- relaying would lock the target until the caller commits
+            perform dtpg.announce_maintenance();  -- relaying would lock the target until the caller commits
         else
             perform dtpg.relay_now(v_id);
         end if;

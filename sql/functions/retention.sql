@@ -7,12 +7,12 @@ create function dtpg.set_retention(p_statuses dtpg.status[], p_age interval) ret
 language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg retention'), 0);
-    delete from dtpg.retention_ages where status = any (p_statuses);
-    insert into dtpg.retention_ages select distinct unnest(p_statuses), p_age where p_age is not null;
+    delete from dtpg._retention where status = any (p_statuses);
+    insert into dtpg._retention select distinct unnest(p_statuses), p_age where p_age is not null;
     delete from dtpg.retention_scan;
     insert into dtpg.retention_scan (after_key, began_at, due_at)
-    select 0, dtpg.now(), dtpg.now() where exists (select from dtpg.retention_ages);
-    perform dtpg.announce_chores();
+    select 0, dtpg.now(), dtpg.now() where exists (select from dtpg._retention);
+    perform dtpg.announce_maintenance();
 end $$;
 
 -- Says whether it did anything.
@@ -27,7 +27,7 @@ begin
     if not found then
         return false;
     end if;
-    v_youngest := (select min(age) from dtpg.retention_ages);
+    v_youngest := (select min(age) from dtpg._retention);
     if v_scan.after_key = 0 then
         v_scan.began_at := dtpg.now();
     end if;
@@ -39,16 +39,16 @@ begin
     into v_step
     from (select *, coalesce(sum(turns) filter (where is_old) over earlier, 0) < 20000 as fits
           from (select key, created_at, turns, dtpg.is_past_retention(status, updated_at) as is_old
-                from dtpg.orchestrations where key > v_scan.after_key order by key limit 1000) o
+                from dtpg._instances where key > v_scan.after_key order by key limit 1000) o
           window earlier as (order by key rows between unbounded preceding and 1 preceding)) o;
 
     perform dtpg.delete_instances(array(
-        select key from dtpg.orchestrations o
+        select key from dtpg._instances o
         where key = any (v_step.keys) and dtpg.is_past_retention(status, updated_at)
           -- So that an activity which it did not wait for can still be looked up.
           and not exists (select from dtpg.work_items where key = o.key offset 0)
         for update skip locked));
-    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg.retention_ages where status = 'failed'));
+    v_has_more_letters := dtpg.expire_dead_letters((select age from dtpg._retention where status = 'failed'));
 
     -- Between passes it rests for longer than a pass took, but not for long beside the age.
     update dtpg.retention_scan
@@ -64,5 +64,5 @@ create function dtpg.is_past_retention(p_status dtpg.status, p_ended_at timestam
 language plpgsql stable as $$
 begin
     return dtpg.has_ended(p_status)
-       and p_ended_at < dtpg.now() - (select age from dtpg.retention_ages where status = p_status);
+       and p_ended_at < dtpg.now() - (select age from dtpg._retention where status = p_status);
 end $$;

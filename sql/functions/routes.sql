@@ -7,14 +7,14 @@
 create function dtpg.declaration_of(p_filters jsonb) returns uuid
 language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
 
-create function dtpg.record_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+create function dtpg.record_routes(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_declaration uuid := dtpg.declaration_of(p_lease.filters);
     v_live uuid[];
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
     if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
-        v_live := array(select dtpg.declaration_of(filters) from dtpg.leases
+        v_live := array(select dtpg.declaration_of(filters) from dtpg._workers
                         where name = p_lease.name and dtpg.is_live(seen_at));
         -- What is declared again in the same way needs no second row.
         delete from dtpg.routes
@@ -33,7 +33,7 @@ begin
 end $$;
 
 -- Notes when a worker that is leaving was last seen.
-create function dtpg.touch_routes(p_lease dtpg.leases) returns void language plpgsql as $$
+create function dtpg.touch_routes(p_lease dtpg._workers) returns void language plpgsql as $$
 declare
     v_declaration uuid := dtpg.declaration_of(p_lease.filters);
 begin
@@ -57,6 +57,6 @@ language sql stable as $$
         from dtpg.routes where not superseded
         union all
         select l.name, f.kind, f.name, f.versions, true
-        from dtpg.leases l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
+        from dtpg._workers l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
     group by r.worker_name, r.kind, r.name, r.versions
 $$;

@@ -22,7 +22,7 @@ begin
 end $$;
 
 -- The routing rule. With filtering off, a worker also takes what nobody has ever declared.
-create function dtpg.may_take(p_lease dtpg.leases, p_kind dtpg.kind, p_name text, p_version text)
+create function dtpg.may_take(p_lease dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
 returns boolean language sql stable as $$
     select dtpg.hosts((p_lease).filters, (p_lease).refused, p_kind, p_name, p_version)
         or not ((p_lease).filtered or (p_lease).sdk) and not dtpg.was_ever_declared(p_kind, p_name)
@@ -32,7 +32,7 @@ $$;
 create function dtpg.can_replay(p_sdk boolean, p_kind dtpg.kind, p_lane integer) returns boolean
 language sql immutable as $$ select p_kind <> 'orchestration' or p_lane = 2 or p_lane = p_sdk::integer $$;
 
-create function dtpg.may_claim(p_lease dtpg.leases, p_head dtpg.head) returns boolean
+create function dtpg.may_claim(p_lease dtpg._workers, p_head dtpg.head) returns boolean
 language sql stable as $$
     select dtpg.can_replay((p_lease).sdk, (p_head).kind, dtpg.lane((p_head).position))
        and dtpg.may_take(p_lease, (p_head).kind, (p_head).name, (p_head).version)
@@ -42,7 +42,7 @@ $$;
 create function dtpg.refuse_route(p_worker_id integer, p_kind text, p_name text, p_version text)
 returns void language plpgsql security definer as $$
 begin
-    update dtpg.leases
+    update dtpg._workers
     set refused = jsonb_set(refused, array[p_kind, p_name],
                             coalesce(refused #> array[p_kind, p_name], '[]') || to_jsonb(p_version))
     where worker_id = p_worker_id and not dtpg.declares(refused, p_kind::dtpg.kind, p_name, p_version);
@@ -60,6 +60,6 @@ language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $
 
 create function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
 returns setof integer language sql stable as $$
-    select worker_id from dtpg.leases
+    select worker_id from dtpg._workers
     where dtpg.is_live(seen_at) and dtpg.hosts(filters, refused, p_kind, p_name, p_version)
 $$;

@@ -3,14 +3,14 @@
 
 create function dtpg.fire_schedules(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
 declare
-    v_schedule dtpg.timetable;
+    v_schedule dtpg._schedules;
     v_ticks timestamptz[];
     v_next timestamptz;
 begin
     heads := '{}';
     progressed := false;
     for v_schedule in
-        select * from dtpg.timetable where next_at <= dtpg.now() order by next_at limit 100
+        select * from dtpg._schedules where next_at <= dtpg.now() order by next_at limit 100
         for update skip locked
     loop
         progressed := true;
@@ -25,7 +25,7 @@ begin
             end if;
             v_next := dtpg.next_tick(v_schedule, v_next);
         end loop;
-        update dtpg.timetable set next_at = v_next where schedule_id = v_schedule.schedule_id;
+        update dtpg._schedules set next_at = v_next where schedule_id = v_schedule.schedule_id;
         if v_ticks <> '{}' and dtpg.settle_overlap(v_schedule, v_ticks[1]) then
             heads := heads || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
                 select v_schedule.schedule_id || ':' || replace(
@@ -36,15 +36,15 @@ begin
 end $$;
 
 -- The runs that a tick could overlap, triggered ones included.
-create function dtpg.live_runs(p_schedule dtpg.timetable) returns table (instance_id text, key bigint)
+create function dtpg.live_runs(p_schedule dtpg._schedules) returns table (instance_id text, key bigint)
 language sql stable as $$
     select r.id, o.key from unnest((p_schedule).live_ids) r (id), lateral (
-        select key, status from dtpg.orchestrations where instance_id = r.id offset 0) o
+        select key, status from dtpg._instances where instance_id = r.id offset 0) o
     where not dtpg.has_ended(o.status)
 $$;
 
 -- Says whether a tick may start. Ticks that are made up for together do not overlap each other.
-create function dtpg.settle_overlap(p_schedule dtpg.timetable, p_tick timestamptz) returns boolean
+create function dtpg.settle_overlap(p_schedule dtpg._schedules, p_tick timestamptz) returns boolean
 language plpgsql as $$
 begin
     if p_schedule.overlap = 'allow' or p_schedule.catch_up = 'all' and p_schedule.last_started_at > p_tick then
@@ -57,10 +57,10 @@ begin
     return not exists (select from dtpg.live_runs(p_schedule));
 end $$;
 
-create function dtpg.start_scheduled(p_schedule dtpg.timetable, p_at timestamptz, p_ids text[])
+create function dtpg.start_scheduled(p_schedule dtpg._schedules, p_at timestamptz, p_ids text[])
 returns dtpg.head[] language plpgsql as $$
 begin
-    update dtpg.timetable
+    update dtpg._schedules
     set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),
         live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
@@ -73,7 +73,7 @@ end $$;
 
 -- Creates or updates. With its timing unchanged a schedule keeps its next tick, and one that is
 -- paused stays so: every deploy may call this.
-create function dtpg.set_schedule(p_new dtpg.timetable) returns void language plpgsql as $$
+create function dtpg.set_schedule(p_new dtpg._schedules) returns void language plpgsql as $$
 begin
     if p_new.timezone <> 'UTC' and not exists (
         -- Not an abbreviation or an offset, which PostgreSQL would read without daylight saving.
@@ -92,12 +92,12 @@ begin
     p_new.next_at := coalesce(case when p_new.every is not null then p_new.start_at end,
                               dtpg.next_tick(p_new, dtpg.now()));
 
-    insert into dtpg.timetable as old select (p_new).*
+    insert into dtpg._schedules as old select (p_new).*
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
         catch_up = excluded.catch_up;
-    update dtpg.timetable
+    update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,
         next_at = case when not paused then dtpg.next_tick(p_new, dtpg.now()) end
@@ -105,34 +105,34 @@ begin
       and (cron, timezone, every, start_at) is distinct from
           (p_new.cron, p_new.timezone, p_new.every, p_new.start_at);
     -- A new end alone moves no tick.
-    p_new.anchor := (select anchor from dtpg.timetable where schedule_id = p_new.schedule_id);
-    update dtpg.timetable
+    p_new.anchor := (select anchor from dtpg._schedules where schedule_id = p_new.schedule_id);
+    update dtpg._schedules
     set end_at = p_new.end_at,
         next_at = case when paused or next_at > p_new.end_at then null
                        else coalesce(next_at, dtpg.next_tick(p_new, dtpg.now())) end
     where schedule_id = p_new.schedule_id and end_at is distinct from p_new.end_at;
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 
 create function dtpg.change_schedule(p_schedule_id text, p_change text, p_request_id uuid) returns text
 language plpgsql as $$
 declare
-    v_schedule dtpg.timetable;
+    v_schedule dtpg._schedules;
     v_id text := p_schedule_id || ':' || replace(p_request_id::text, '-', '');
 begin
-    select * into v_schedule from dtpg.timetable where schedule_id = p_schedule_id for update;
+    select * into v_schedule from dtpg._schedules where schedule_id = p_schedule_id for update;
     if not found and p_change <> 'delete' then
         raise exception 'No schedule has the id "%".', p_schedule_id using errcode = 'DT406';
     end if;
     case p_change
         when 'delete' then
-            delete from dtpg.timetable where schedule_id = p_schedule_id;
+            delete from dtpg._schedules where schedule_id = p_schedule_id;
         when 'pause' then
-            update dtpg.timetable set paused = true, next_at = null where schedule_id = p_schedule_id;
+            update dtpg._schedules set paused = true, next_at = null where schedule_id = p_schedule_id;
         when 'resume' then  -- the ticks of the pause are not made up for
-            update dtpg.timetable set paused = false, next_at = dtpg.next_tick(v_schedule, dtpg.now())
+            update dtpg._schedules set paused = false, next_at = dtpg.next_tick(v_schedule, dtpg.now())
             where schedule_id = p_schedule_id and paused;
-            perform dtpg.announce_chores();
+            perform dtpg.announce_maintenance();
         when 'trigger' then
             perform dtpg.announce(dtpg.start_scheduled(v_schedule, dtpg.now(), array[v_id]));
             return to_json(v_id);

@@ -13,8 +13,8 @@ begin
                    'parent_request_id', p.request_id, 'parent_name', p.name,
                    'parent_version', p.version))), '{}')
         from jsonb_array_elements(p_keys) k (key)
-        cross join lateral (select * from dtpg.orchestrations where key = k.key::bigint offset 0) o
-        left join lateral (select request_id, name, version from dtpg.orchestrations
+        cross join lateral (select * from dtpg._instances where key = k.key::bigint offset 0) o
+        left join lateral (select request_id, name, version from dtpg._instances
                            where key = o.parent_key offset 0) p on true);
 end $$;
 
@@ -33,7 +33,7 @@ create function dtpg.query_ended(
 language plpgsql stable security definer as $$
 begin
     return query
-    select o.instance_id::text collate "default", o.updated_at, o.key from dtpg.orchestrations o
+    select o.instance_id::text collate "default", o.updated_at, o.key from dtpg._instances o
     where o.key > 0 and dtpg.has_ended(o.status) and dtpg.matches(o, p_filter)
       and coalesce(o.updated_at >= (p_filter ->> 'ended_from')::timestamptz, true)
       and coalesce(o.updated_at < (p_filter ->> 'ended_to')::timestamptz, true)

@@ -6,7 +6,7 @@ create function dtpg.send_event(
     p_instance_id text, p_name text, p_payload text, p_idempotency_key text, p_is_refusable boolean default true
 ) returns void language plpgsql as $$
 declare
-    v_instance dtpg.orchestrations;
+    v_instance dtpg._instances;
 begin
     perform dtpg.check_name('event name', p_name);
     perform dtpg.hold_off_ending(p_instance_id);
@@ -40,7 +40,7 @@ create function dtpg.raise_event(
 begin
     perform dtpg.check_instance_id(instance_id);
     perform dtpg.send_event(instance_id, event_name, dtpg.checked_payload('event data', data), idempotency_key);
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 comment on function dtpg.raise_event is 'Raises an event to a live orchestration.';
 
@@ -52,6 +52,6 @@ begin
     perform dtpg.check_time('signal_time', signal_time);
     perform dtpg.send_signal(dtpg.entity_id(entity_name, entity_key), operation,
         dtpg.checked_payload('input', input), signal_time, idempotency_key);
-    perform dtpg.announce_chores();
+    perform dtpg.announce_maintenance();
 end $$;
 comment on function dtpg.signal_entity is 'Sends an entity an operation, with no answer.';

@@ -90,5 +90,5 @@ begin
     return (
         select coalesce(json_agg(json_build_object('pid', m.pid, 'role', a.usename) order by m.pid), '[]')
         from dtpg.marked_transactions() m join pg_stat_activity a using (pid)
-        where not exists (select from dtpg.leases l where l.worker_id = m.worker_id));
+        where not exists (select from dtpg._workers l where l.worker_id = m.worker_id));
 end $$;

@@ -39,7 +39,7 @@ begin
 
     perform dtpg.announce(dtpg.enqueue(v_keys));
     if v_request.start_at <= dtpg.now() + interval '2 seconds' then
-        perform dtpg.announce_chores();  -- sooner than the next heartbeat would find it
+        perform dtpg.announce_maintenance();  -- sooner than the next heartbeat would find it
     end if;
 end $$;
 
@@ -59,7 +59,7 @@ begin
     if cardinality(v_keys) < cardinality(p_starts) and p_policy is distinct from 'use_existing' then
         -- The same request_id means that this is a retry, and the first try got through.
         select s.instance_id into v_taken from unnest(p_starts) s
-        where (select request_id from dtpg.orchestrations where instance_id = s.instance_id)
+        where (select request_id from dtpg._instances where instance_id = s.instance_id)
               is distinct from s.request_id
         limit 1;
         if found then
@@ -91,13 +91,13 @@ declare
     v_keys bigint[] := '{}';
 begin
     for v_old in
-        select key, status from dtpg.orchestrations
-        where key = any (array(select key from dtpg.orchestrations where instance_id = any (p_ids)))
+        select key, status from dtpg._instances
+        where key = any (array(select key from dtpg._instances where instance_id = any (p_ids)))
           and request_id <> p_request_id and status = any (p_statuses)
         order by key for update
     loop
         if not dtpg.has_ended(v_old.status) then
-            perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_chores();
+            perform dtpg.terminate_instance(v_old.key, null, true), dtpg.announce_maintenance();
         end if;
         v_keys := v_keys || v_old.key;
     end loop;

@@ -8,7 +8,7 @@ begin
     insert into dtpg.stuck_work (worker_id, kind, since, name, version, instance_id, reason)
     select l.worker_id, s.kind, dtpg.now() - make_interval(secs => s.seconds), s.name, s.version,
            s.instance_id, s.reason
-    from (select worker_id from dtpg.leases where worker_id = p_worker_id for key share) l,
+    from (select worker_id from dtpg._workers where worker_id = p_worker_id for key share) l,
          jsonb_to_recordset(p_stuck)
              s (kind dtpg.kind, name text, version text, instance_id text, reason text, seconds float8);
 end $$;
@@ -20,7 +20,7 @@ begin
         select coalesce(json_agg(g), '[]') from (
             select s.kind, s.name, s.version, s.reason, l.name as worker, count(*) as count,
                    min(s.since) as since, (array_agg(s.instance_id order by s.since))[1] as instance_id
-            from dtpg.stuck_work s join dtpg.leases l using (worker_id)
+            from dtpg.stuck_work s join dtpg._workers l using (worker_id)
             where dtpg.is_live(l.seen_at)
             group by s.kind, s.name, s.version, s.reason, l.name
             order by min(s.since) limit 100) g);

@@ -43,7 +43,7 @@ begin
 end $$;
 
 -- With p_step 1, the first tick after p_from. With -1, the last one up to it.
-create function dtpg.tick_from(p_schedule dtpg.timetable, p_from timestamptz, p_step integer)
+create function dtpg.tick_from(p_schedule dtpg._schedules, p_from timestamptz, p_step integer)
 returns timestamptz language plpgsql stable as $$
 declare
     -- Near a change of the clocks, wall time and real time may be out of order by this much.
@@ -89,7 +89,7 @@ begin
 end $$;
 
 -- The first tick after that moment that lies within the schedule's own start and end.
-create function dtpg.next_tick(p_schedule dtpg.timetable, p_after timestamptz) returns timestamptz
+create function dtpg.next_tick(p_schedule dtpg._schedules, p_after timestamptz) returns timestamptz
 language plpgsql stable as $$
 declare
     v_tick timestamptz := dtpg.tick_from(

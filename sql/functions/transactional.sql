@@ -20,9 +20,9 @@ begin
         returning key, execution, task, attempt, ready_at)
     insert into dtpg.sends
         (target_id, target_key, type, execution, task, payload, worker_id, worker, attempt, started_at)
-    select (select instance_id from dtpg.orchestrations where key = f.key), f.key, 'completed',
+    select (select instance_id from dtpg._instances where key = f.key), f.key, 'completed',
            f.execution, f.task, p_report ->> 'payload', p_worker_id,
-           (select name from dtpg.leases where worker_id = p_worker_id), f.attempt, f.ready_at
+           (select name from dtpg._workers where worker_id = p_worker_id), f.attempt, f.ready_at
     from finished f;
     if not found then
         raise exception 'The activity is no longer this worker''s.' using errcode = 'DT419';

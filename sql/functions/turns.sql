@@ -4,7 +4,7 @@
 -- is an activity's result that went straight into the turn and never through the inbox. Nor
 -- does it count if it has missed an event: see events.sql.
 create function dtpg.commit_turns(
-    p_lease dtpg.leases, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
+    p_lease dtpg._workers, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
     out heads dtpg.head[],
     out rejected json,       -- [key, token] of the turns that did not count
     out refused json,        -- [key, task] of activities that the worker asked to keep and may not
@@ -24,7 +24,7 @@ declare
     v_has_sends boolean := false;
 begin
     if p_has_limits then
-        v_limited := array(select name from dtpg.fleet_limits where kind = 'activity');
+        v_limited := array(select name from dtpg._limits where kind = 'activity');
     end if;
     if p_folded is not null then
         v_folded_items := array(select c.item from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
@@ -58,7 +58,7 @@ begin
                            where key = t.key and execution = 0 and task = 0 offset 0) w on true
         left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
                                   locked_by, status as old_status, read_to as old_read_to
-                           from dtpg.orchestrations where key = t.key offset 0) o on true),
+                           from dtpg._instances where key = t.key offset 0) o on true),
     turn as not materialized (select * from reported where valid),
     recorded as (
         insert into dtpg.history (key, turn, events)
@@ -71,7 +71,7 @@ begin
                   and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i
             where t.read_to > t.old_read_to))),
     moved as (
-        update dtpg.orchestrations o
+        update dtpg._instances o
         set status = coalesce(t.status, 'running'), sdk = p_lease.sdk,
             turns = o.turns + (t.events is not null)::integer,
             -- A locked entity skips other senders' messages, and must come back to them.
@@ -159,7 +159,7 @@ begin
         set worker_id = null, token = null, position = null, attempt = attempt + 1,
             due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))
         where ctid = v_claim.item;
-        update dtpg.orchestrations set stalled_reason = v_claim.payload, updated_at = dtpg.now()
+        update dtpg._instances set stalled_reason = v_claim.payload, updated_at = dtpg.now()
         where key = v_claim.key;
     end loop;
 end $$;

@@ -1,5 +1,5 @@
 -- One row per connected worker. Its heartbeat covers every item that it holds.
-create table dtpg.leases (
+create table dtpg._workers (
     worker_id integer generated always as identity (cycle) primary key,
     epoch integer not null default 1,      -- raised on reconnecting, to shut out a call in flight
     started_at timestamptz not null,

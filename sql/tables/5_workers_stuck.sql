@@ -1,6 +1,6 @@
 -- Code that holds a slot of its worker, and that the worker cannot stop. Its work item may be gone.
 create table dtpg.stuck_work (
-    worker_id integer not null references dtpg.leases on delete cascade,
+    worker_id integer not null references dtpg._workers on delete cascade,
     kind dtpg.kind not null,
     since timestamptz not null,
     name text collate "C" not null,

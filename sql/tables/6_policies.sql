@@ -1,6 +1,6 @@
 -- What operators set. A hub that sets nothing has no rows here, and pays for none of it.
 
-create table dtpg.fleet_limits (
+create table dtpg._limits (
     kind dtpg.kind,
     name text collate "C",
     concurrency integer,
@@ -20,7 +20,7 @@ create table dtpg.admitted (
     primary key (name, key)
 );
 
-create table dtpg.timetable (
+create table dtpg._schedules (
     schedule_id text collate "C" primary key,
     next_at timestamptz,                   -- null while paused, and after the last tick
     paused boolean not null default false,
@@ -45,9 +45,9 @@ create table dtpg.timetable (
     seed uuid not null default gen_random_uuid()  -- its ticks' request ids are derived from this
 );
 
-create index timetable_due on dtpg.timetable (next_at) where next_at is not null;
+create index _schedules_due on dtpg._schedules (next_at) where next_at is not null;
 
-create table dtpg.retention_ages (
+create table dtpg._retention (
     status dtpg.status primary key,
     age interval not null
 );

@@ -5,7 +5,7 @@ declare
 begin
     for v_column in
         select attrelid::regclass as table_name, attname from pg_attribute
-        where attrelid = any ('{dtpg.orchestrations, dtpg.history, dtpg.work_items, dtpg.inbox, dtpg.sends}'::regclass[])
+        where attrelid = any ('{dtpg._instances, dtpg.history, dtpg.work_items, dtpg.inbox, dtpg.sends}'::regclass[])
           and attname in ('input', 'output', 'events', 'payload')
           and exists (select from pg_settings where name = 'default_toast_compression' and 'lz4' = any (enumvals))
     loop

@@ -12,7 +12,7 @@ select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), f
 from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
 -- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
-where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg.orchestrations where key = w.key)
+where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg._instances where key = w.key)
 union all
 select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
 from (select key, min(since) as since from (
@@ -20,18 +20,18 @@ from (select key, min(since) as since from (
           union all
           select key, due_at from dtpg.work_items where due_at <= dtpg.now() and position is not null
           union all
-          select (select key from dtpg.orchestrations where instance_id = s.target_id),
+          select (select key from dtpg._instances where instance_id = s.target_id),
                  greatest(s.due_at, s.created_at)
           from dtpg.sends s where s.id > 0 and s.due_at <= dtpg.now()) d
       group by key) d,
-lateral (select kind, name, version, status, sdk from dtpg.orchestrations where key = d.key offset 0) o
+lateral (select kind, name, version, status, sdk from dtpg._instances where key = d.key offset 0) o
 where o.status = 'running'
   and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
 union all
 select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
 from dtpg.sends s
 where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
-  and not exists (select from dtpg.orchestrations where instance_id = s.target_id offset 0)
+  and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
-select 'orchestration', name, version, next_at, null, 2, false from dtpg.timetable where next_at <= dtpg.now();
+select 'orchestration', name, version, next_at, null, 2, false from dtpg._schedules where next_at <= dtpg.now();

@@ -23,5 +23,5 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
             select kind, name, nullif(version, '') as version, instance_id, reason, since
             from dtpg.stuck_work where worker_id = l.worker_id) s) as stuck,
        l.busy_since as unresponsive_since
-from dtpg.leases l;
+from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';

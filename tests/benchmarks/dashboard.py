@@ -14,7 +14,7 @@ from tests.benchmarks.server import describe_durable_server, new_database, throw
 from tests.support.postgres import apply_source
 
 LOAD = """
-insert into dtpg.orchestrations
+insert into dtpg._instances
     (created_at, updated_at, request_id, kind, status, instance_id, name, input, tags)
 select now() - interval '1 day' + n * interval '10 ms', now(), gen_random_uuid(), 'orchestration',
        '{status}', 'order-' || n, 'ProcessOrder', to_json(n), '{{"region": "eu"}}'
@@ -22,23 +22,23 @@ from generate_series(1, {count}) n;
 insert into dtpg.work_items
     (key, execution, task, kind, name, version, priority, bytes, created_at, ready_at, position)
 select key, 0, 0, kind, name, version, 0, 20, created_at, created_at, dtpg.next_position(0, 2)
-from dtpg.orchestrations where status = 'pending' order by key;
-update dtpg.orchestrations set turns = 100000 where instance_id = 'order-1';
+from dtpg._instances where status = 'pending' order by key;
+update dtpg._instances set turns = 100000 where instance_id = 'order-1';
 insert into dtpg.history
 select key, turn, json_build_array(
     json_build_object('type', 'OrchestratorStarted', 'timestamp', now(), 'worker', 'orders'),
     json_build_object('type', 'TaskCompleted', 'id', turn, 'result', '1', 'worker', 'shipping'),
     json_build_object('type', 'TaskScheduled', 'id', turn + 1, 'name', 'ShipOrder'))
-from dtpg.orchestrations, generate_series(0, 99999) turn where instance_id = 'order-1';
-update dtpg.orchestrations
+from dtpg._instances, generate_series(0, 99999) turn where instance_id = 'order-1';
+update dtpg._instances
 set input = (select to_json(string_agg(md5(n::text), '')) from generate_series(1, 500000) n)
 where instance_id = 'order-2';
-update dtpg.orchestrations set turns = 1 where instance_id = 'order-4';
+update dtpg._instances set turns = 1 where instance_id = 'order-4';
 insert into dtpg.history
 select o.key, 0, json_build_array(
     json_build_object('type', 'OrchestratorStarted', 'timestamp', now()),
     json_build_object('type', 'EventRaised', 'name', 'Scanned', 'input', large.input))
-from dtpg.orchestrations o, dtpg.orchestrations large
+from dtpg._instances o, dtpg._instances large
 where o.instance_id = 'order-4' and large.instance_id = 'order-2';
 """
 

@@ -20,7 +20,7 @@ ROWS = 1_000_000
 SNAPSHOT_BATCHES = 10
 CROWD = {"processes": 2, "workers": 23, "names each": 22}  # beside routed's own four
 RETENTION = timedelta(seconds=30)
-TABLES = ("orchestrations", "history", "work_items", "inbox")
+TABLES = ("_instances", "history", "work_items", "inbox")
 
 
 class Routed:
@@ -51,7 +51,7 @@ class Routed:
 
     def multiply(self, instance_id):
         """Copy an instance, with its history, work items and timers, until there are `rows`."""
-        key = self.one("select key from dtpg.orchestrations where instance_id = %s", instance_id)
+        key = self.one("select key from dtpg._instances where instance_id = %s", instance_id)
         last = self.one("select setval('dtpg.keys', nextval('dtpg.keys') + %s)", self.rows)
         fresh = {
             "key": "copy",
@@ -59,7 +59,7 @@ class Routed:
             "position": "(position >> 56 << 56) | nextval('dtpg.positions')",
             "due_at": "due_at + copy * interval '1 ms'",
         }
-        for table in ("orchestrations", "history", "work_items", "timers"):
+        for table in ("_instances", "history", "work_items", "timers"):
             found = self.db.execute(f"select * from dtpg.{table} limit 0").description
             values = ", ".join(fresh.get(column.name, column.name) for column in found)
             self.db.execute(
@@ -147,7 +147,7 @@ def print_costs(hub, rounds):
     def totals():
         hub.db.execute("vacuum")
         wal = hub.one("select pg_current_wal_lsn() - '0/0'")
-        return int(wal), hub.bytes_in("orchestrations") + hub.bytes_in("history")
+        return int(wal), hub.bytes_in("_instances") + hub.bytes_in("history")
 
     before = totals()
     _, cpu = median_run(hub, rounds)

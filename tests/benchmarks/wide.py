@@ -28,8 +28,8 @@ class Hub:
 
     def empty(self):
         tables = (
-            "orchestrations history work_items timers inbox sends receipts critical_sections "
-            "fleet_limits admitted timetable"
+            "_instances history work_items timers inbox sends receipts critical_sections "
+            "_limits admitted _schedules"
         )
         # Not truncate, whose locks could deadlock with the worker's.
         self.db.execute("; ".join(f"delete from dtpg.{table}" for table in tables.split()))

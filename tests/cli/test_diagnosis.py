@@ -118,7 +118,7 @@ def test_instances_that_only_the_other_engine_can_replay_are_found(hub, direct):
     hub.client.raise_orchestration_event("order", "go")
     native.exchange(sweep=True)
     assert hub.client.diagnose() == []
-    hub.rows("update dtpg.leases set sdk = true")
+    hub.rows("update dtpg._workers set sdk = true")
     assert hub.route("orchestration", "order").other_engine == 1
     assert only_finding(hub).code == "other_engine"
 
@@ -133,11 +133,11 @@ def test_work_that_a_limit_holds_back_needs_no_worker(hub, direct):
 
 def test_a_large_hub_of_old_instances_needs_retention(hub):
     hub.rows(
-        """insert into dtpg.orchestrations
+        """insert into dtpg._instances
                (created_at, updated_at, request_id, kind, status, instance_id, name)
            select now(), now(), gen_random_uuid(), 'orchestration', 'completed', n, 'old'
            from generate_series(1, 110000) n;
-           analyze dtpg.orchestrations"""
+           analyze dtpg._instances"""
     )
     assert hub.client.diagnose() == []
     hub.advance(timedelta(days=31))

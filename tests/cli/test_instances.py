@@ -110,10 +110,10 @@ def test_a_refusal_is_reported_and_stops_no_other(cli, hub):
 
 def test_a_bulk_purge_deletes_only_what_matches_past_one_step(cli, hub):
     hub.client.schedule_many("old", [None] * 2500)
-    hub.rows("update dtpg.orchestrations set status = 'completed'; delete from dtpg.work_items")
+    hub.rows("update dtpg._instances set status = 'completed'; delete from dtpg.work_items")
     hub.client.schedule_many("order", [1, 2], instance_ids=["live", "terminated"])
     cli("terminate", "terminated")
-    hub.rows("update dtpg.orchestrations set created_at = created_at - %s", timedelta(days=2))
+    hub.rows("update dtpg._instances set created_at = created_at - %s", timedelta(days=2))
     assert cli.json("purge", "--older-than", "3d", "-y") == {"deleted": 0}
     assert cli.json("purge", "--older-than", "1d", "--status", "completed", "-y") == {
         "deleted": 2500

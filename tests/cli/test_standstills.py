@@ -92,6 +92,6 @@ def test_a_thread_that_runs_on_after_its_timeout(hub, cli):
 
 def test_a_worker_whose_lease_only_its_renewer_renews(hub, direct, cli):
     direct.worker("cruncher")
-    hub.rows("update dtpg.leases set busy_since = dtpg.now(), seen_at = dtpg.now() + '1 hour'")
+    hub.rows("update dtpg._workers set busy_since = dtpg.now(), seen_at = dtpg.now() + '1 hour'")
     assert 'worker "cruncher"' in finding(hub, "unresponsive").message
     assert "unresponsive" in cli("workers").stdout

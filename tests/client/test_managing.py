@@ -154,7 +154,7 @@ def test_terminate_does_not_wait_for_someone_elses_cascade(hub):
     worker.stop()
     other = hub.start(echo)
     with psycopg.connect(hub.url) as holder:
-        holder.execute("select from dtpg.orchestrations where parent_key is not null for update")
+        holder.execute("select from dtpg._instances where parent_key is not null for update")
         hub.start(echo, instance_id=root, reuse_id_policy="terminate")
         terminating = threading.Thread(target=hub.client.terminate_orchestration, args=[other])
         terminating.start()
@@ -275,7 +275,7 @@ def test_purge_takes_the_ended_and_all_that_is_theirs_without_a_worker(hub):
     hub.client.raise_orchestration_event(live, "other", idempotency_key="key")
     hub.client.terminate_orchestration(live)
     assert hub.client.purge_orchestration(live).deleted_instance_count == 1
-    assert leftovers(hub, (*WORK, "orchestrations", "history")) == {}
+    assert leftovers(hub, (*WORK, "_instances", "history")) == {}
     assert hub.rows("select from dtpg.receipts where target_id <> ''") == []
 
 

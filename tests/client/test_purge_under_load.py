@@ -17,7 +17,7 @@ begin
     insert into public.steps select pg_current_xact_id(), count(*) from gone;
     return null;
 end $$;
-create trigger purged after delete on dtpg.orchestrations referencing old table as gone
+create trigger purged after delete on dtpg._instances referencing old table as gone
 execute function public.note_step();
 """
 
@@ -28,7 +28,7 @@ def add_ended(hub):
         """with numbered as materialized (
                select nextval('dtpg.keys') as key, i from generate_series(0, %s - 1) i),
            made as (
-               insert into dtpg.orchestrations (key, kind, status, instance_id, name, request_id,
+               insert into dtpg._instances (key, kind, status, instance_id, name, request_id,
                                                 created_at, updated_at, turns, parent_key)
                select key, 'orchestration', 'completed', 'old ' || i, 'old', gen_random_uuid(),
                       now() - interval '1 day', now() - interval '1 day', 1,
@@ -55,8 +55,7 @@ def test_a_purge_goes_in_bounded_steps_beside_live_work_and_keeps_its_progress(h
     hub.serve(call, await_go, activities=[work])
     waiting = hub.client.schedule_many(await_go, range(10))
     hub.rows(
-        "update dtpg.orchestrations set created_at = now() - interval '1 day' "
-        "where name = 'await_go'"
+        "update dtpg._instances set created_at = now() - interval '1 day' where name = 'await_go'"
     )
     old = {"created_time_to": hub.now - timedelta(hours=1), "recursive": True}
     live, is_over = [], threading.Event()
@@ -81,7 +80,7 @@ def test_a_purge_goes_in_bounded_steps_beside_live_work_and_keeps_its_progress(h
         hub.client.raise_orchestration_event(instance_id, "go", data=1)
     assert [state.get_output() for state in hub.client.wait_for_many(waiting)] == [1] * 10
     kept = len(live) + len(waiting)
-    assert hub.count("orchestrations") == kept
+    assert hub.count("_instances") == kept
     assert hub.value("select count(distinct key) from dtpg.history") == kept
 
 

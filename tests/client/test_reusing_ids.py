@@ -54,7 +54,7 @@ def test_an_activity_that_was_not_awaited_still_runs_as_itself(hub, how):
     assert hub.count("history") == 0
 
     hub.serve(activities=[send_receipt])
-    eventually(lambda: hub.count("orchestrations") == successors)
+    eventually(lambda: hub.count("_instances") == successors)
     assert sent == [("private", "a")]
 
 
@@ -65,7 +65,7 @@ def test_terminating_an_ended_id_drops_an_activity_that_nobody_will_host(hub, is
     if is_purged:
         hub.client.purge_orchestration("a")
     hub.client.terminate_orchestration("a")
-    assert (hub.count("work_items"), hub.count("orchestrations")) == (0, int(not is_purged))
+    assert (hub.count("work_items"), hub.count("_instances")) == (0, int(not is_purged))
 
 
 def test_a_failed_instance_whose_activities_were_terminated_is_not_rewound_into_a_hang(hub):
@@ -92,7 +92,7 @@ def test_terminate_and_purge_reach_the_children_of_earlier_runs(hub, how):
     hub.client.terminate_orchestration("a")
     assert statuses(hub, "child") == [("terminated",)] * (3 if how == "restart" else 2)
     assert hub.client.purge_orchestration("a").is_complete
-    assert hub.is_empty("orchestrations", "history", "work_items")
+    assert hub.is_empty("_instances", "history", "work_items")
 
 
 def test_a_purge_gets_past_more_retired_children_than_fit_a_step(hub):
@@ -105,7 +105,7 @@ def test_a_purge_gets_past_more_retired_children_than_fit_a_step(hub):
     assert hub.client.purge_orchestration("a") == dtpg.PurgeInstancesResult(1003, True)
     assert (hub.count("instances"), hub.count("work_items")) == (0, 1001)
     hub.client.terminate_orchestration("a")
-    assert hub.is_empty("orchestrations", "work_items")
+    assert hub.is_empty("_instances", "work_items")
 
 
 def test_a_parent_with_fixed_child_ids_can_be_restarted(hub):
@@ -113,7 +113,7 @@ def test_a_parent_with_fixed_child_ids_can_be_restarted(hub):
     first = hub.output(hub.start(with_fixed_child, instance_id="a"))
     hub.client.restart_orchestration("a")
     assert hub.output("a") not in (first, None)
-    assert hub.count("orchestrations") == 2
+    assert hub.count("_instances") == 2
 
 
 def test_a_fixed_id_that_a_live_or_a_strangers_child_has_is_not_taken_from_it(hub):

@@ -164,7 +164,7 @@ def test_requests_commit_or_roll_back_with_the_caller_and_a_refusal_spoils_nothi
             yield client.signal_entity(
                 ENTITY, "add", name, idempotency_key="once", connection=connection
             )
-        assert hub.count("orchestrations") == hub.count("sends") == 0
+        assert hub.count("_instances") == hub.count("sends") == 0
         if name == "undone":
             raise RollBackError
 

@@ -50,7 +50,7 @@ def test_a_worker_that_has_scaled_to_zero_keeps_its_series(hub, visitor):
 
 def test_the_alert_rules_and_the_manual_name_the_real_metrics_and_labels(hub, visitor):
     hub.start("order")
-    hub.rows("update dtpg.orchestrations set stalled_reason = 'why'")
+    hub.rows("update dtpg._instances set stalled_reason = 'why'")
     eventually(lambda: scrape(visitor, name="order").get("dtpg_stalled_instances") == 1)
     families = list(text_string_to_metric_families(visitor.page("/metrics")))
     real = {family.name for family in families}

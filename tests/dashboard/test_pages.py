@@ -134,7 +134,7 @@ def test_each_filter_narrows_the_list(hub, visitor):
     hub._clock.advance(timedelta(days=2))
     hub.start("refund", instance_id="new%", version="2")
     hub.client.suspend_orchestration("new%")
-    hub.rows("update dtpg.orchestrations set stalled_reason = 'why' where instance_id = 'old'")
+    hub.rows("update dtpg._instances set stalled_reason = 'why' where instance_id = 'old'")
     yesterday = (hub.now - timedelta(days=1)).strftime("%Y-%m-%dT%H:%M")
     for query, expected in (
         ({"q": " new% "}, ["new%"]),
@@ -237,7 +237,7 @@ def test_huge_payloads_make_a_small_page_and_download_whole(hub, visitor):
 def test_a_long_history_makes_small_pages_that_leave_no_turn_out(hub, visitor):
     hub.start("order", instance_id="a")
     hub.rows("""
-        with moved as (update dtpg.orchestrations set turns = 2500 returning key)
+        with moved as (update dtpg._instances set turns = 2500 returning key)
         insert into dtpg.history
         select key, turn, json_build_array(
             json_build_object('type', 'OrchestratorStarted', 'timestamp', now()),

@@ -34,7 +34,7 @@ begin
     insert into public.turns (name, state) values (new.name, new.output::json);
     return null;
 end $$;
-create trigger turned after update of output on dtpg.orchestrations for each row
+create trigger turned after update of output on dtpg._instances for each row
 when (new.output is not null) execute function public.note_turn();
 """
 

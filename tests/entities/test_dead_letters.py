@@ -107,7 +107,7 @@ def test_dropping_the_last_waiting_signal_leaves_nothing_of_a_stateless_entity(h
     hub.client.signal_entity(LOG, "tpyo")
     [letter] = letters(hub, 1)
     assert [hub.client.drop_dead_letter(letter) for _ in range(2)] == [True, False]
-    assert hub.is_empty("orchestrations", "undelivered", "work_items")
+    assert hub.is_empty("_instances", "_dead_letters", "work_items")
 
 
 def test_a_failed_signal_is_kept_with_its_error_and_runs_when_it_is_resent(hub):

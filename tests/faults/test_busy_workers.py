@@ -37,7 +37,7 @@ def serve_flow(hub, activity):
 
 
 def busy_since(hub, process):
-    return hub.value("select busy_since from dtpg.leases where pid = %s", process.pid)
+    return hub.value("select busy_since from dtpg._workers where pid = %s", process.pid)
 
 
 def is_gone(process):
@@ -50,7 +50,7 @@ def is_gone(process):
 def outlive_a_lease(hub, pid):
     """Only a renewal saves a lease that is nearly over, and then over."""
     for _ in range(2):
-        age = "update dtpg.leases set seen_at = seen_at - %s where pid = %s"
+        age = "update dtpg._workers set seen_at = seen_at - %s where pid = %s"
         hub.rows(age, timedelta(seconds=50), pid)
         eventually(lambda: hub.value("select live from dtpg.workers where pid = %s", pid))
         hub.rows("select dtpg.reap()")
@@ -65,7 +65,7 @@ def test_a_draining_worker_keeps_its_lease_while_native_code_holds_the_gil(hub, 
     for number in (signal.SIGINT, signal.SIGTERM):
         renewer.send_signal(number)
     worker.terminate()
-    hub.rows("update dtpg.leases set busy_since = busy_since - interval '1 minute'")
+    hub.rows("update dtpg._workers set busy_since = busy_since - interval '1 minute'")
     outlive_a_lease(hub, worker.pid)
     eventually(lambda: "has been too busy for its heartbeat" in worker.log())
 
@@ -77,7 +77,9 @@ def test_a_draining_worker_keeps_its_lease_while_native_code_holds_the_gil(hub, 
 
 
 def test_a_busy_worker_that_is_stopped_loses_its_lease_and_counts_no_death_once_back(hub, fleet):
-    worker = fleet.start(f"{NATIVE}\nsys.modules['dtpg.worker.renewer']._CALM_SECONDS = 0")
+    worker = fleet.start(
+        f"{NATIVE}\nsys.modules['dtpg.worker.scheduler.renewer']._CALM_SECONDS = 0"
+    )
     grown = renewer_of(worker)
     serve_flow(hub, "native")
     eventually(lambda: busy_since(hub, worker))
@@ -97,9 +99,9 @@ def test_a_busy_worker_that_is_stopped_loses_its_lease_and_counts_no_death_once_
 
 def test_a_worker_that_was_busy_says_so_and_is_no_longer_shown_as_busy(hub, caplog):
     hub.serve()
-    hub.rows("update dtpg.leases set busy_since = dtpg.now() - interval '1 minute'")
+    hub.rows("update dtpg._workers set busy_since = dtpg.now() - interval '1 minute'")
     eventually(lambda: "was too busy for its heartbeat for 6" in caplog.text)
-    assert hub.value("select busy_since from dtpg.leases") is None
+    assert hub.value("select busy_since from dtpg._workers") is None
 
 
 def test_a_renewer_is_started_again_and_ends_with_a_killed_worker(hub, fleet):
@@ -162,8 +164,8 @@ def test_a_worker_whose_heartbeat_cannot_reconnect_waits_before_it_reaps_again(h
             "where usename = %s and application_name = 'dtpg heartbeat'",
             role,
         )
-        eventually(lambda: hub.value("select not listening from dtpg.leases"))
-        assert hub.value("select steady_since from dtpg.leases") > before
+        eventually(lambda: hub.value("select not listening from dtpg._workers"))
+        assert hub.value("select steady_since from dtpg._workers") > before
 
 
 def test_a_transaction_outlives_the_closing_of_the_heartbeats_connection(hub):
@@ -185,7 +187,7 @@ def test_a_transaction_outlives_the_closing_of_the_heartbeats_connection(hub):
         )
         for _ in range(2):  # the second beat comes after all that reconnecting does
             now = hub.now
-            eventually(lambda now=now: hub.value("select min(seen_at) from dtpg.leases") > now)
+            eventually(lambda now=now: hub.value("select min(seen_at) from dtpg._workers") > now)
         release.set()
         hub.output(instance_id)
     assert began == [1]

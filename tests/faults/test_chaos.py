@@ -25,7 +25,7 @@ def forgeries(runs, expected):
         return [*runs, next(run for run in runs if run.name == name)._replace(**changes)]
 
     def changed(assignment, condition):
-        return runs, f"update dtpg.orchestrations set {assignment} where {condition}"
+        return runs, f"update dtpg._instances set {assignment} where {condition}"
 
     terminated = next(found for found, due in expected.receipts.items() if not due)
     successor = "instance_id like 'lose\\_%'"

@@ -55,14 +55,14 @@ def test_no_live_lease_is_taken_over(hub):
         hub.serve(flow, activities=[work])
     instance_id = hub.start(flow)
     eventually(lambda: runs)
-    leases = hub.rows("select worker_id from dtpg.leases order by 1")
+    leases = hub.rows("select worker_id from dtpg._workers order by 1")
 
     # A worker reaps only once its own heartbeat has been steady for a while.
-    hub.rows("update dtpg.leases set steady_since = steady_since - interval '1 hour'")
+    hub.rows("update dtpg._workers set steady_since = steady_since - interval '1 hour'")
     since = hub.now
-    eventually(lambda: not hub.rows("select from dtpg.leases where seen_at <= %s", since))
+    eventually(lambda: not hub.rows("select from dtpg._workers where seen_at <= %s", since))
     hub.rows("select dtpg.reap()")
-    assert hub.rows("select worker_id from dtpg.leases order by 1") == leases
+    assert hub.rows("select worker_id from dtpg._workers order by 1") == leases
     assert all(since < found.last_seen_at <= hub.now for found in hub.client.workers())
     release.set()
     hub.output(instance_id)

@@ -111,7 +111,7 @@ def test_activities_that_block_their_threads_and_their_event_loop_keep_their_lea
     instance_id = hub.start(flow)
     eventually(lambda: len(began) == 2)
     for _ in range(3):  # each time, only a new heartbeat saves it from a lease that is nearly over
-        hub.rows("update dtpg.leases set seen_at = seen_at - %s", timedelta(seconds=50))
+        hub.rows("update dtpg._workers set seen_at = seen_at - %s", timedelta(seconds=50))
         eventually(lambda: hub.client.workers()[0].live)
         hub.rows("select dtpg.reap()")
     release.set()

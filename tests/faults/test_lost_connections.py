@@ -203,7 +203,7 @@ def test_sessions_that_turn_read_only_are_replaced_and_no_attempt_is_spent(hub, 
                return null;
            end $$"""
     )
-    for table in ("leases", "work_items"):
+    for table in ("_workers", "work_items"):
         hub.rows(
             f"create trigger refuse before insert or update or delete on dtpg.{table} "
             "execute function public.refuse()"

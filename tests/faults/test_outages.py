@@ -86,7 +86,7 @@ def test_after_an_outage_longer_than_any_lease_no_worker_is_taken_for_dead(own_s
         own_server.start()
         with connect(own_server.url) as db:
             db.execute(
-                "update dtpg.leases set seen_at = seen_at - interval '1 hour', "
+                "update dtpg._workers set seen_at = seen_at - interval '1 hour', "
                 "steady_since = steady_since - interval '1 hour'"
             )
         own_server.stop()

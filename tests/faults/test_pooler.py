@@ -63,7 +63,7 @@ def test_a_listen_url_restores_wake_ups(through_pooler, direct_url, monkeypatch,
             # A wait that nothing woke would outlast the test's own time limit.
             state = client.wait_for_orchestration_completion(instance_id, timeout=500)
             assert state.get_output() == 2 * number
-        direct = "select count(*) from dtpg.leases where direct"
+        direct = "select count(*) from dtpg._workers where direct"
         eventually(lambda: database.execute(direct).fetchone() == (2,))
     assert advice(caplog) == []
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import dtpg
 from dtpg.worker.local import LocalLoop
-from dtpg.worker.pulse import Pulse
+from dtpg.worker.scheduler.heartbeat import Heartbeat
 from tests.support.programs import eventually
 
 
@@ -39,8 +39,8 @@ def test_an_application_that_ends_its_event_loop_fails_no_activity(hub):
 
 def test_a_short_lived_worker_stays_to_take_over_a_dead_workers_item(hub, direct, monkeypatch):
     # No notification says that the item is back in the queue, and a heartbeat's news comes late.
-    take_in = Pulse._take_in
-    monkeypatch.setattr(Pulse, "_take_in", lambda *beat: time.sleep(0.4) or take_in(*beat))
+    take_in = Heartbeat._take_in
+    monkeypatch.setattr(Heartbeat, "_take_in", lambda *beat: time.sleep(0.4) or take_in(*beat))
     monkeypatch.setattr(LocalLoop, "heard_of_work", lambda self, head: None)
     direct.schedule("work")
     dead = direct.worker(activity=["work"])

@@ -87,10 +87,10 @@ def test_a_refused_chore_is_logged_and_timers_still_fire(hub, caplog):
         await ctx.create_timer(timedelta(milliseconds=100))
         return "awake"
 
-    refuse(hub, "delete on dtpg.orchestrations", "true")
+    refuse(hub, "delete on dtpg._instances", "true")
     hub.serve(nap)
     hub.output(old := hub.start(nap))
-    hub.rows("update dtpg.orchestrations set updated_at = updated_at - interval '2 days'")
+    hub.rows("update dtpg._instances set updated_at = updated_at - interval '2 days'")
     hub.client.set_retention(timedelta(days=1))
     eventually(lambda: "refused to sweep retention" in caplog.text)
     assert hub.output(hub.start(nap)) == "awake"

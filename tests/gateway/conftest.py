@@ -7,7 +7,7 @@ from tests.support.hub import Hub
 from tests.support.postgres import scratch_database
 from tests.support.programs import eventually
 
-_TABLES = "orchestrations history critical_sections work_items timers inbox sends routes receipts"
+_TABLES = "_instances history critical_sections work_items timers inbox sends routes receipts"
 
 
 @pytest.fixture(scope="package")
@@ -27,7 +27,7 @@ def native(_shared):
     with Hub(url) as hub:
         yield hub
         gateway.disconnect_workers()
-        eventually(lambda: not hub.value("select count(*) from dtpg.leases where sdk"))
+        eventually(lambda: not hub.value("select count(*) from dtpg._workers where sdk"))
     with Hub(url) as hub:
         hub.rows(";".join(f"delete from dtpg.{table}" for table in _TABLES.split()))
     print(log := gateway.log()[logged:])

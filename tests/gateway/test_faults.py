@@ -60,8 +60,8 @@ def test_a_turn_from_a_lost_lease_keeps_its_slot_until_it_is_answered(gateway, n
     worker.decide(worker.take(), (0, complete()))  # now it is known to echo tokens
     gateway.start("flow", instance_id="i")
     stale = worker.take()
-    native.rows("select dtpg.unregister_worker(worker_id) from dtpg.leases")
-    eventually(lambda: native.value("select count(*) from dtpg.leases"))
+    native.rows("select dtpg.unregister_worker(worker_id) from dtpg._workers")
+    eventually(lambda: native.value("select count(*) from dtpg._workers"))
     for number in range(3):  # by the last of these, a turn would have been claimed too
         gateway.stub.SignalEntity(pb.SignalEntityRequest(instanceId=f"@e@{number}", name="op"))
         assert worker.take().HasField("entityRequestV2")
@@ -104,7 +104,7 @@ def test_a_result_and_a_refusal_outlive_the_loss_of_connection_and_lease(gateway
     turn = worker.take()
     assert news(turn)[1].taskCompleted.result.value == "1"
 
-    lease = native.value("select worker_id from dtpg.leases")
+    lease = native.value("select worker_id from dtpg._workers")
     native.rows("select dtpg.unregister_worker(%s)", lease)
     worker.decide(turn, (2, complete('"stale"')))
     worker.decide(worker.take(), (2, complete('"fresh"')))
@@ -117,7 +117,7 @@ def test_another_gateway_takes_over_from_a_killed_one_and_drains_on_sigterm(url,
         lost = Blocker(first)
         first.process.kill()
         first.process.wait()
-        hub.rows("update dtpg.leases set pid = %s", first.process.pid)
+        hub.rows("update dtpg._workers set pid = %s", first.process.pid)
         expire(hub, first.process)
         lost.release.set()
 

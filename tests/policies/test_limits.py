@@ -275,7 +275,7 @@ def test_held_back_work_causes_no_exchanges(hub, limit):
     hub.serve(waiting)
     hub.serve(calling)
     hub.client.schedule_many(waiting, [None] * 5)
-    hub.rows("select dtpg.announce_chores()")
+    hub.rows("select dtpg.announce_maintenance()")
     counts = []
 
     def is_quiet():

@@ -55,9 +55,7 @@ def test_retention_is_off_until_set_and_goes_by_status(hub):
     hub.settle()
     assert (ids(hub), hub.count("entities")) == (live, 1)
     for table in ("history", "inbox", "timers", "work_items"):
-        assert not hub.rows(
-            f"select key from dtpg.{table} except select key from dtpg.orchestrations"
-        )
+        assert not hub.rows(f"select key from dtpg.{table} except select key from dtpg._instances")
     hub.client.set_retention(None)
     assert hub.count("retention_scan") == 0
 
@@ -80,7 +78,7 @@ def test_it_goes_in_small_steps_past_live_work_and_then_rests(hub, direct, turns
     hub.client.schedule_many("old", [None] * 2500)
     hub.rows("delete from dtpg.work_items where name = 'old'")
     hub.rows(
-        "update dtpg.orchestrations set status = 'completed', turns = %s where name = 'old'", turns
+        "update dtpg._instances set status = 'completed', turns = %s where name = 'old'", turns
     )
     hub.advance(2 * DAY)
     hub.client.set_retention(DAY)

@@ -96,7 +96,7 @@ def test_a_cancelled_attempt_that_returns_still_commits(hub):
         ctx.connection.execute(DEBIT)
         hub.client.raise_orchestration_event(ctx.orchestration_id, "stop")
         eventually(lambda: ctx.cancelled)
-        seen = "select seen_at from dtpg.leases"
+        seen = "select seen_at from dtpg._workers"
         before = hub.value(seen)
         eventually(lambda: hub.value(seen) > before)
         return ctx.connection.execute(DEBIT).rowcount
@@ -111,7 +111,9 @@ def test_a_cancelled_attempt_that_returns_still_commits(hub):
 @pytest.mark.usefixtures("_account")
 @pytest.mark.parametrize("ending", ["a rerun", "no rerun"])
 def test_another_worker_ends_a_frozen_workers_transaction(hub, fleet, monkeypatch, ending):
-    monkeypatch.setattr("dtpg.worker.stale._CHECK_SECONDS", 600 if ending == "a rerun" else 0)
+    monkeypatch.setattr(
+        "dtpg.worker.activities.stale._CHECK_SECONDS", 600 if ending == "a rerun" else 0
+    )
     process = fleet.start(f"""
         @worker.activity(transactional=True)
         def debit(ctx, _):

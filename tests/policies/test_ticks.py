@@ -23,7 +23,7 @@ WEEKDAYS = ["*", "*", "0", "7", "MON-FRI", "5L", "1#2", "*/3"]
 
 def tick(hub, cron, zone, moment, step=1):
     schedule = as_json({"fields": parse_cron(cron), "timezone": zone})
-    query = "select dtpg.tick_from(jsonb_populate_record(null::dtpg.timetable, %s), %s, %s)"
+    query = "select dtpg.tick_from(jsonb_populate_record(null::dtpg._schedules, %s), %s, %s)"
     return hub.value(query, schedule, moment, step).astimezone(UTC)
 
 

@@ -223,7 +223,7 @@ def test_progress_does_not_fail_the_commit_above_read_committed(hub, direct_url)
             raise ConnectionError
         beats = set()
         eventually(
-            lambda: beats.add(hub.value("select seen_at from dtpg.leases")) or len(beats) > 2
+            lambda: beats.add(hub.value("select seen_at from dtpg._workers")) or len(beats) > 2
         )
         return [ctx.attempt, ctx.last_heartbeat]
 

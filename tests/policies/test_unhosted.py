@@ -1,5 +1,5 @@
-from dtpg.worker import unhosted
-from dtpg.worker.pulse import Pulse
+from dtpg.worker.scheduler import unhosted
+from dtpg.worker.scheduler.heartbeat import Heartbeat
 from tests.support.programs import eventually
 
 
@@ -12,11 +12,11 @@ def test_unhosted_work_is_logged_once_and_only_if_it_lasts(caplog):
 
 
 def test_a_worker_names_unhosted_work_but_not_what_a_limit_holds_back(hub, caplog, monkeypatch):
-    def beat_with_a_survey(pulse, *arguments, beat=Pulse._beat):
+    def beat_with_a_survey(pulse, *arguments, beat=Heartbeat._beat):
         pulse._look_at = pulse._unhosted._due_at = 0  # else a slow beat puts it off for a minute
         beat(pulse, *arguments)
 
-    monkeypatch.setattr(Pulse, "_beat", beat_with_a_survey)
+    monkeypatch.setattr(Heartbeat, "_beat", beat_with_a_survey)
     hub.client.set_limit("orchestration", "paused", concurrency=0)
     hub.start("paused")
     hub.start("typo", version="2")

@@ -43,7 +43,7 @@ def test_terminate_and_purge_send_none_of_it_to_a_client_or_a_worker(hub, proxy,
         state = client.wait_for_orchestration_completion(huge)
         assert state.runtime_status is dtpg.OrchestrationStatus.TERMINATED
         assert client.purge_orchestration(huge).deleted_instance_count == 1
-    assert hub.is_empty("orchestrations", "history")
+    assert hub.is_empty("_instances", "history")
     assert proxy.reply_bytes < 200_000
 
 
@@ -68,4 +68,4 @@ def test_the_server_reads_none_of_it_to_terminate_and_no_more_than_it_deletes_to
     assert chunks_read_by("terminate") == 0
     assert hub.state(huge).runtime_status is dtpg.OrchestrationStatus.TERMINATED
     assert chunks_read_by("purge") == chunks
-    assert hub.is_empty("orchestrations", "history")
+    assert hub.is_empty("_instances", "history")

@@ -67,9 +67,7 @@ def test_running_instances_go_before_new_ones(direct, hub):
     hub.client.raise_orchestration_event(running, "go")
     worker = direct.worker(orchestration=["parent"])
     [claim] = worker.claim(worker.look(), Slots(orchestration=1))
-    assert claim.key == hub.value(
-        "select key from dtpg.orchestrations where instance_id = %s", running
-    )
+    assert claim.key == hub.value("select key from dtpg._instances where instance_id = %s", running)
 
 
 def test_a_claim_is_bounded_in_bytes_and_resumes_where_it_stopped(direct):
@@ -84,7 +82,7 @@ def test_a_claim_is_bounded_in_bytes_and_resumes_where_it_stopped(direct):
 def test_instances_are_queued_oldest_first_although_some_already_are(hub):
     hub.client.schedule_many("Order", range(40))
     hub.rows("delete from dtpg.work_items where key % 3 <> 0")
-    hub.rows("select dtpg.wake(array(select key from dtpg.orchestrations order by key))")
+    hub.rows("select dtpg.wake(array(select key from dtpg._instances order by key))")
     queued = hub.rows("select key from dtpg.work_items where key % 3 <> 0 order by position")
     assert len(queued) == 27
     assert queued == sorted(queued)
@@ -92,7 +90,7 @@ def test_instances_are_queued_oldest_first_although_some_already_are(hub):
 
 def test_an_item_whose_instance_was_deleted_by_hand_spoils_no_claim(direct, hub):
     orphaned, _ = direct.schedule("Ship"), direct.schedule("Ship")
-    hub.rows("delete from dtpg.orchestrations where instance_id = %s", orphaned)
+    hub.rows("delete from dtpg._instances where instance_id = %s", orphaned)
     assert len(direct.worker(activity=["Ship"]).ask("activity", "Ship", 2)) == 1
 
 

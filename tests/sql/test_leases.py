@@ -111,14 +111,14 @@ def test_a_closed_connection_shortens_the_lease_only_if_it_was_direct(
 
 def test_a_worker_reaps_nothing_just_after_a_gap_of_its_own(direct, hub):
     other, returning = shipper(direct), shipper(direct)
-    hub.rows("update dtpg.leases set steady_since = steady_since - interval '1 hour'")
+    hub.rows("update dtpg._workers set steady_since = steady_since - interval '1 hour'")
     direct.silence(other)
     direct.silence(returning)
     returning.beat()
-    assert hub.count("leases") == 2
-    hub.rows("update dtpg.leases set steady_since = steady_since - interval '6 seconds'")
+    assert hub.count("_workers") == 2
+    hub.rows("update dtpg._workers set steady_since = steady_since - interval '6 seconds'")
     returning.beat()
-    assert hub.count("leases") == 1
+    assert hub.count("_workers") == 1
 
 
 def test_an_item_that_is_taken_back_keeps_its_place_and_its_attempt(direct, hub):
@@ -168,7 +168,7 @@ def test_a_renewal_through_a_pooler_leaves_the_lease_direct_while_a_connection_h
     if not is_heartbeat_open:
         close(direct, worker)
     hub.rows("select dtpg.renew_lease(%s, %s, 0)", worker.lease.worker_id, worker.lease.request_id)
-    assert hub.value("select direct from dtpg.leases") is is_heartbeat_open
+    assert hub.value("select direct from dtpg._workers") is is_heartbeat_open
 
 
 def test_an_orchestration_that_kills_five_workers_fails_as_poison(direct, hub):

@@ -8,7 +8,7 @@ import pytest
 from dtpg.model.exchange import Call, Head, Report, Slots, Turn
 from dtpg.store.connect import connect
 
-TABLES = ["orchestrations", "history", "work_items", "timers", "inbox", "sends"]
+TABLES = ["_instances", "history", "work_items", "timers", "inbox", "sends"]
 
 
 def one_step(direct, worker, name="Ship"):
@@ -41,7 +41,7 @@ def load(hub, count):
     """That many instances, each with an unroutable item, a future timer, history and mail."""
     hub.rows(
         """with made as (
-               insert into dtpg.orchestrations
+               insert into dtpg._instances
                    (kind, status, instance_id, name, request_id, created_at, updated_at)
                select 'orchestration', 'running', 'load ' || i, 'Other',
                       gen_random_uuid(), now(), now()

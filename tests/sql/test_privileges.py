@@ -50,8 +50,8 @@ begin
 end $$
 """
 ASTRAY = """
-create temporary table orchestrations (); create temporary table work_items ();
-create temporary table leases (); create temporary table text (); create temporary table jsonb ();
+create temporary table _instances (); create temporary table work_items ();
+create temporary table _workers (); create temporary table text (); create temporary table jsonb ();
 create temporary table timestamptz ();
 set search_path = pg_temp, decoys, pg_catalog
 """

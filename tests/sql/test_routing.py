@@ -80,7 +80,7 @@ def test_a_worker_cannot_report_on_another_workers_item(direct):
 def test_a_worker_cannot_take_a_turn_that_it_does_not_hold(direct, hub):
     instance_id = hub.start("Order")
     hub.client.raise_orchestration_event(instance_id, "secret")
-    key = hub.value("select key from dtpg.orchestrations")
+    key = hub.value("select key from dtpg._instances")
     reply = direct.worker(activity=["Ship"]).turn(
         Report(key, 0, 0, 1), keep=True, status="completed"
     )

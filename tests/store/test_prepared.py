@@ -16,7 +16,7 @@ begin
     execute 'deallocate all';
     return null;
 end $$;
-create trigger forget after insert on dtpg.orchestrations for each row
+create trigger forget after insert on dtpg._instances for each row
     when (new.instance_id = 'forget') execute function forget()
 """
 

@@ -101,7 +101,7 @@ class Direct:
     def silence(self, worker, since=LEASE):
         """Make a worker's last heartbeat that old."""
         self.hub.rows(
-            "update dtpg.leases set seen_at = dtpg.now() - %s where worker_id = %s",
+            "update dtpg._workers set seen_at = dtpg.now() - %s where worker_id = %s",
             since,
             worker.lease.worker_id,
         )

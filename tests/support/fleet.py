@@ -91,9 +91,9 @@ def expire(hub, process):
 
     def is_reaped():
         # Aged at each try, since a heartbeat that was under way renews the lease.
-        age = "update dtpg.leases set seen_at = seen_at - interval '2 minutes' where pid = %s"
+        age = "update dtpg._workers set seen_at = seen_at - interval '2 minutes' where pid = %s"
         hub.rows(age, process.pid)
         hub.rows("select dtpg.reap()")
-        return not hub.rows("select from dtpg.leases where pid = %s", process.pid)
+        return not hub.rows("select from dtpg._workers where pid = %s", process.pid)
 
     eventually(is_reaped)

@@ -78,7 +78,7 @@ def finish(url, folder):
     with Hub(url) as hub:
         # The story goes on from where it stopped, whatever today's date is.
         hub._clock.advance(datetime.fromisoformat(read(folder)["frozen_at"]) - hub.now)
-        hub.rows("update dtpg.leases set seen_at = dtpg.now() - interval '1 hour'")
+        hub.rows("update dtpg._workers set seen_at = dtpg.now() - interval '1 hour'")
         hub.rows("select dtpg.reap()")  # as any worker would, five seconds after its start
         runpy.run_path(str(folder / "workflows.py"))["finish"](hub)
         assert [hub.count(table) for table in ("work_items", "timers", "sends")] == [0, 0, 0]

@@ -12,8 +12,8 @@ from dtpg.store.migrate import migration_sql
 
 _REVISION = """
 alter table dtpg.work_items add column note text not null default '';
-alter table dtpg.orchestrations add column note text;
-alter table dtpg.leases add column note text;
+alter table dtpg._instances add column note text;
+alter table dtpg._workers add column note text;
 
 create sequence dtpg.new_exchanges;
 {apply_batch}

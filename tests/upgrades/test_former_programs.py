@@ -87,7 +87,7 @@ def test_they_stop_with_the_fix_and_lose_nothing(former, fleet):
     with Hub(fleet.url) as hub:
         assert hub.count("instances") == len(placed)
         # The former worker could not sign off, so its lease has to run out.
-        hub.rows("update dtpg.leases set seen_at = seen_at - interval '1 hour'")
+        hub.rows("update dtpg._workers set seen_at = seen_at - interval '1 hour'")
         hub.rows("select dtpg.reap()")
     fleet.start(WORKER)
     with dtpg.Client(fleet.url) as client:

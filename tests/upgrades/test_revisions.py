@@ -22,7 +22,7 @@ create function dtpg.read_stock() returns table (item text) language sql as $$ s
 create function dtpg.rounded(p_digits integer default 0) returns integer language sql as 'select 1';
 create function dtpg.kept() returns integer language sql as 'select 1';
 comment on function dtpg.kept is 'Loses this comment.';
-create function dtpg.gone(p_lease dtpg.leases) returns integer language sql as 'select 1';
+create function dtpg.gone(p_lease dtpg._workers) returns integer language sql as 'select 1';
 create view dtpg.stock as select item from dtpg.read_stock();
 create view dtpg.gone_view as select dtpg.gone(null);
 """
@@ -116,12 +116,12 @@ def test_what_cannot_be_generated_is_refused(checkout, sql, message):
 def test_a_column_takes_one_hand_written_line_and_is_named_without_it(
     checkout, server_url, empty_url
 ):
-    column = "alter table dtpg.leases add column note text not null default '';"
+    column = "alter table dtpg._workers add column note text not null default '';"
     checkout.write("sql/tables/9_note.sql", column)
     with scratch_database(server_url) as source, scratch_database(server_url) as forgotten:
         apply_source(source, checkout.root)
         checkout.migrate(forgotten)
-        assert "column note of dtpg.leases is only in sql/" in differences(forgotten, source)
+        assert "column note of dtpg._workers is only in sql/" in differences(forgotten, source)
         checkout.write(f"migrations/changes/{checkout.number}/note.sql", column)
         checkout.migrate(empty_url)
         assert_same_schema(empty_url, source)

@@ -159,7 +159,7 @@ def test_a_migration_lets_go_for_a_transaction_that_began_while_it_waited(hub, t
         eventually(lambda: hub.value(waits, "PgSleep"))
         holder = eventually(hand_over)
         # The migration holds one of these and wants another: one of the two must give way.
-        holder.execute("select from dtpg.orchestrations, dtpg.timers, dtpg.work_items")
+        holder.execute("select from dtpg._instances, dtpg.timers, dtpg.work_items")
         assert not migration.done()
         holder.execute("commit")
         migration.result()

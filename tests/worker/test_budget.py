@@ -5,7 +5,8 @@ import threading
 import pytest
 
 import dtpg
-from dtpg.worker import cache, outbox
+from dtpg.worker.orchestrations import cache
+from dtpg.worker.scheduler import outbox
 from tests.support.programs import eventually
 
 LARGE = "x" * 400_000
@@ -133,7 +134,7 @@ def test_large_results_of_one_instance_are_spread_over_turns(hub, monkeypatch):
         calls = [ctx.call_activity("make", input=len(LARGE)) for _ in range(4)]
         return sum(map(len, await dtpg.when_all(calls)))
 
-    monkeypatch.setattr("dtpg.worker.instances._MOST_FOLDED_BYTES", len(LARGE))
+    monkeypatch.setattr("dtpg.worker.orchestrations.instances._MOST_FOLDED_BYTES", len(LARGE))
     hub.serve(gather, activities=[make])
     assert hub.output(hub.start(gather)) == 4 * len(LARGE)
     assert hub.value("select max(length(events)) from dtpg.history") < 2 * len(LARGE)
@@ -177,7 +178,7 @@ def test_unrecorded_results_do_not_pile_up_beyond_the_budget(hub, is_one_worker)
     if is_one_worker:
         orchestrating.stop()
     hub.serve(*[fetch, spread] * is_one_worker, activities=[make, measure])
-    eventually(lambda: hub.count("orchestrations where stalled_reason is not null") == 3)
+    eventually(lambda: hub.count("_instances where stalled_reason is not null") == 3)
 
     ids += hub.client.schedule_many(fetch, range(7))
     eventually(lambda: hub.count("work_items where name = 'make'") == 10)

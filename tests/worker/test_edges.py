@@ -45,10 +45,10 @@ def test_a_worker_that_loses_its_lease_before_its_first_heartbeat_registers_anew
     hub.rows(
         """create function public.reap_at_once() returns trigger language plpgsql as $$
            begin
-               delete from dtpg.leases;
+               delete from dtpg._workers;
                return null;
            end $$;
-           create constraint trigger reaped after insert on dtpg.leases initially deferred
+           create constraint trigger reaped after insert on dtpg._workers initially deferred
            for each row when (new.worker_id = 1) execute function public.reap_at_once()"""
     )
     monkeypatch.setenv("DATABASE_URL", hub.url)
@@ -81,7 +81,7 @@ def test_a_locked_instance_neither_holds_up_nor_repeats_another_after_a_reconnec
     assert in_turn.wait(10)
     with connect(hub.url) as operator, operator.transaction():
         operator.execute(
-            "select from dtpg.orchestrations where instance_id = %s for update", [instance_id]
+            "select from dtpg._instances where instance_id = %s for update", [instance_id]
         )
         hub.rows(
             "select pg_terminate_backend(pid) from pg_stat_activity "

@@ -107,10 +107,10 @@ def test_a_child_has_no_connection_and_does_not_keep_a_killed_workers_lease(hub,
         worker.kill()
 
         def is_reaped():
-            age = "update dtpg.leases set seen_at = dtpg.now() - interval '5 s' where pid = %s"
+            age = "update dtpg._workers set seen_at = dtpg.now() - interval '5 s' where pid = %s"
             hub.rows(age, worker.pid)
             hub.rows("select dtpg.reap()")
-            return not hub.rows("select from dtpg.leases where pid = %s", worker.pid)
+            return not hub.rows("select from dtpg._workers where pid = %s", worker.pid)
 
         eventually(is_reaped, 10)
     finally:

@@ -147,7 +147,7 @@ def test_an_orchestrator_on_the_stopping_worker_takes_no_hand_back_for_a_result(
     code = """
         @worker.activity
         def work(ctx, _):
-            worker._service.stop(25)
+            worker._supervisor.stop(25)
             raise ValueError("no")
 
         @worker.orchestrator
@@ -155,7 +155,7 @@ def test_an_orchestrator_on_the_stopping_worker_takes_no_hand_back_for_a_result(
             return await ctx.call_activity("work")
 
         # The instance is then still held when the attempt ends, as it is during a long turn.
-        from dtpg.worker.instances import Instances
+        from dtpg.worker.orchestrations.instances import Instances
         end_holds = Instances.end_holds
         Instances.end_holds = lambda self, now: end_holds(self, min(now, time.monotonic()))
         """
@@ -180,6 +180,6 @@ def test_a_child_that_is_signalled_alone_fails_the_attempt(hub, monkeypatch):
     def command(ctx, _):
         subprocess.run(["/bin/sh", "-c", "kill $$"], check=True)
 
-    monkeypatch.setattr("dtpg.worker.stopping._GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("dtpg.worker.activities.stopping._GRACE_SECONDS", 0.1)
     hub.serve(flow, activities=[command])
     assert "SIGTERM" in hub.wait(hub.start(flow, ["command", None])).failure_details.message

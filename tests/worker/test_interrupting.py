@@ -83,6 +83,6 @@ def test_one_that_was_cancelled_under_a_dead_worker_is_interrupted_under_the_nex
     hub.client.raise_orchestration_event(instance_id, "stop")
     eventually(lambda: hub.rows("select from dtpg.work_items where cancelled"))
     direct.silence(dead)
-    eventually(lambda: direct.reap() or hub.count("leases") == 1)
+    eventually(lambda: direct.reap() or hub.count("_workers") == 1)
     hub.serve(activities=[work])
     assert hub.output(instance_id) == ["TaskCancelledError", True]

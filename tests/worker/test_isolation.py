@@ -57,9 +57,7 @@ def test_an_instance_locked_by_an_open_transaction_holds_up_no_other(hub):
     ids = hub.client.schedule_many(flow, range(20))
     eventually(lambda: len(ran) == 20)
     with connect(hub.url) as operator, operator.transaction():
-        operator.execute(
-            "select from dtpg.orchestrations where instance_id = %s for update", [ids[7]]
-        )
+        operator.execute("select from dtpg._instances where instance_id = %s for update", [ids[7]])
         release.set()
         hub.client.wait_for_many(ids[:7] + ids[8:], timeout=20)
         assert hub.output(hub.start(flow, "later")) == "later"

@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 import dtpg
-from dtpg.worker import cache
-from dtpg.worker.holds import Holds
+from dtpg.worker.orchestrations import cache
+from dtpg.worker.orchestrations.sticky import Stickiness
 from tests.support.programs import eventually
 
 
@@ -155,7 +155,7 @@ def test_an_event_reaches_an_instance_that_is_kept_for_step_after_step(hub):
 
 
 def test_a_worker_stops_keeping_instances_for_a_name_that_has_become_slow():
-    holds = Holds()
+    holds = Stickiness()
     assert not holds.is_worthwhile("ship", if_unknown=False)
     for _ in range(1000):
         holds.learn("ship", 0.001)

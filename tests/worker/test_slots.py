@@ -92,7 +92,7 @@ def test_full_activity_slots_do_not_hold_up_orchestrations_that_need_none(hub):
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_slots_survive_timeouts_and_every_kind_of_exception(hub, is_async, monkeypatch):
-    monkeypatch.setattr("dtpg.worker.stopping._GRACE_SECONDS", 0)
+    monkeypatch.setattr("dtpg.worker.activities.stopping._GRACE_SECONDS", 0)
     errors = [SystemExit(1), KeyboardInterrupt(), asyncio.CancelledError(), GeneratorExit()]
     trio, recovered = threading.Barrier(3, timeout=30), threading.Event()
 

@@ -13,8 +13,8 @@ from tests.support.programs import eventually
 
 @pytest.fixture(autouse=True)
 def _no_grace(monkeypatch):
-    monkeypatch.setattr("dtpg.worker.stuck._GRACE_SECONDS", 0)
-    monkeypatch.setattr("dtpg.worker.entities._STUCK_SECONDS", 0)
+    monkeypatch.setattr("dtpg.worker.activities.stuck._GRACE_SECONDS", 0)
+    monkeypatch.setattr("dtpg.worker.orchestrations.entities._STUCK_SECONDS", 0)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """How long an item that cannot be claimed is set aside."""
 
-from dtpg.worker.throttle import Throttle
+from dtpg.worker.scheduler.throttle import Throttle
 
 
 def test_the_pause_doubles_while_refusals_go_on_and_is_short_again_after_a_calm():

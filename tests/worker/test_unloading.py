@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
-from dtpg.worker import cache, unloading
+from dtpg.worker.orchestrations import cache, unloading
 from tests.support.programs import eventually
 
 

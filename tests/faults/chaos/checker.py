@@ -9,14 +9,14 @@ from tests.faults.chaos.workflows import ACCOUNTS, HOSTED, OUTSIDE_THE_LOAD, acc
 
 _NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0}
 
-_NEEDLESS_FORMER_RUNS = """orchestrations o where former_id is not null
+_NEEDLESS_FORMER_RUNS = """_instances o where former_id is not null
     and not exists (select from dtpg.work_items where key = o.key)
-    and not exists (select from dtpg.orchestrations where parent_key = o.key)"""
+    and not exists (select from dtpg._instances where parent_key = o.key)"""
 
 # Each query finds rows that must not exist.
 _MUST_BE_EMPTY = {
     "a history with a gap": """
-        select instance_id from dtpg.orchestrations o
+        select instance_id from dtpg._instances o
         where former_id is null
           and turns <> (select count(*) from dtpg.history h where h.key = o.key)""",
     "something recorded twice": """
@@ -30,7 +30,7 @@ _MUST_BE_EMPTY = {
     "an instance that has not ended": """
         select instance_id, status from dtpg.instances
         where status not in ('completed', 'terminated')""",
-    "an orphan history": "select key from dtpg.history except select key from dtpg.orchestrations",
+    "an orphan history": "select key from dtpg.history except select key from dtpg._instances",
     "a lock that was never released": """
         select entity_id from dtpg.entities where locked_by is not null""",
     **{
@@ -40,7 +40,7 @@ _MUST_BE_EMPTY = {
     "a row left in sends": "select target_id from dtpg.sends",
     "an earlier run that is kept for nothing": f"select key from dtpg.{_NEEDLESS_FORMER_RUNS}",
     "a payload of an earlier run": """
-        select former_id from dtpg.orchestrations o
+        select former_id from dtpg._instances o
         where former_id is not null and (num_nonnulls(input, output, failure, custom_status) > 0
                                          or exists (select from dtpg.history where key = o.key))""",
     "a dead letter": "select * from dtpg.dead_letters",
@@ -53,7 +53,7 @@ def is_quiet(db):
         "work_items",
         "inbox",
         "sends",
-        "timetable where next_at is not null",
+        "_schedules where next_at is not null",
         _NEEDLESS_FORMER_RUNS,
     )
     return not any(db.execute(f"select from dtpg.{table} limit 1").rowcount for table in tables)

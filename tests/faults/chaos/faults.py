@@ -71,13 +71,13 @@ class Faults:
         try:
             with connect(self._server.url) as db, connect(self._server.url) as guard:
                 db.execute(
-                    "update dtpg.leases set seen_at = seen_at - interval '2 minutes' "
+                    "update dtpg._workers set seen_at = seen_at - interval '2 minutes' "
                     "where pid = %s",
                     [process.pid],
                 )
                 # Unlike a worker, this reaps just after an outage too. It spares a locked lease.
                 with guard.transaction():
-                    guard.execute("select from dtpg.leases where name = %s for update", [BUSY])
+                    guard.execute("select from dtpg._workers where name = %s for update", [BUSY])
                     db.execute("select dtpg.reap()")
             time.sleep(self._random.uniform(0.2, 0.8))
         finally:
@@ -115,8 +115,8 @@ class Faults:
 
     def outlast_the_busy_lease(self):
         """Bring the busy worker's lease near its end, and wait until it is renewed or reaped."""
-        age = "update dtpg.leases set seen_at = now() - interval '45 s' where name = %s"
-        stale = "select from dtpg.leases where name = %s and seen_at < now() - interval '45 s'"
+        age = "update dtpg._workers set seen_at = now() - interval '45 s' where name = %s"
+        stale = "select from dtpg._workers where name = %s and seen_at < now() - interval '45 s'"
         for _ in range(2):  # since a heartbeat may have been under way
             self._count_busy(age)
             while self._count_busy(stale):

@@ -21,14 +21,14 @@ begin
     if new.name = 'pay' then
         delete from public.begun b where ctid = any (array(
             select ctid from public.begun b
-            where (select status from dtpg.orchestrations where key = b.key)
+            where (select status from dtpg._instances where key = b.key)
                   is distinct from 'running'
             for update skip locked));
         insert into public.claims select new.name, clock_timestamp(), count(*) from (
             select key from dtpg.work_items where worker_id is not null and name = 'pay'
             union
             select key from public.begun b
-            where (select status from dtpg.orchestrations where key = b.key) = 'running') live;
+            where (select status from dtpg._instances where key = b.key) = 'running') live;
     else
         insert into public.claims select new.name, clock_timestamp(), count(*)
         from dtpg.work_items where worker_id is not null and name = new.name;
@@ -48,7 +48,7 @@ begin
     return null;
 end $$;
 
-create trigger began after update of status on dtpg.orchestrations for each row
+create trigger began after update of status on dtpg._instances for each row
 when (new.name = 'pay' and old.status = 'pending') execute function note_beginning();
 """
 

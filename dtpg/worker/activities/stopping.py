@@ -1,0 +1,66 @@
+"""Tells the failures that a worker's stop may have caused from an activity's own.
+
+Ctrl-C and most supervisors signal every process of a service. An activity's children then end,
+and the activity fails through no fault of its own.
+"""
+
+import logging
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor
+
+from dtpg.model.failures import is_retryable
+from dtpg.worker.activities.attempts import Attempt
+
+logger = logging.getLogger("dtpg.activity")
+
+_GRACE_SECONDS = 5.0
+"""How long an application may take from a signal until it stops its worker."""
+_COMMAND_GRACE_SECONDS = 1.0
+"""For any other status, since a command may handle the signal and exit as it likes."""
+_PAUSE_SECONDS = 0.02
+_SIGNALLED_STATUSES = {
+    *(status for number in (signal.SIGINT, signal.SIGTERM) for status in (-number, 128 + number)),
+    0xC000013A,  # Ctrl-C on Windows
+}
+
+
+def fail_or_hand_back(
+    attempt: Attempt, error: BaseException, may_hand_back: Callable[[], bool]
+) -> Iterator[float]:
+    """Settle an attempt whose code has raised. The caller sleeps for each number of seconds."""
+    if is_retryable(error):
+        # A child can be seen to end before this process has handled the same signal.
+        wait_until = time.monotonic() + max(map(_grace_for, _with_causes(error)))
+        while not attempt.is_cancelled:
+            if may_hand_back():
+                attempt.hand_back(error)
+                logger.warning(
+                    'Activity "%s" of %r raised while its worker was stopping, and will run again',
+                    *(attempt.hosted.name, attempt.item.instance_id),
+                    exc_info=error,
+                )
+                return
+            if time.monotonic() >= wait_until:
+                break
+            yield _PAUSE_SECONDS
+    attempt.raised(error)
+
+
+def _grace_for(error: BaseException) -> float:
+    if isinstance(error, subprocess.CalledProcessError):
+        return _GRACE_SECONDS if error.returncode in _SIGNALLED_STATUSES else _COMMAND_GRACE_SECONDS
+    return _GRACE_SECONDS if isinstance(error, KeyboardInterrupt | BrokenExecutor) else 0
+
+
+def _with_causes(error: BaseException) -> Iterator[BaseException]:
+    pending, seen = [error], set()
+    while pending:
+        if id(found := pending.pop()) not in seen:
+            seen.add(id(found))
+            yield found
+            pending += [one for one in (found.__cause__, found.__context__) if one is not None]
+            if isinstance(found, BaseExceptionGroup):
+                pending += found.exceptions

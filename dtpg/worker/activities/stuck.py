@@ -1,0 +1,62 @@
+"""Finds and reports code that holds a slot and cannot be stopped.
+
+Such code keeps its slot, since it also keeps its memory: `max_activities` is a real bound.
+"""
+
+import logging
+import time
+
+from dtpg.model.leases import Lease
+from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
+from dtpg.store.attempts import Stuck, report_stuck
+from dtpg.store.session import Session
+from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.executors import EventLoop
+
+logger = logging.getLogger("dtpg.worker")
+
+_GRACE_SECONDS = 3.0
+
+
+def stuck_activities(running: list[Attempt], event_loop: EventLoop) -> list[Stuck]:
+    overdue = time.monotonic() - _GRACE_SECONDS
+    stuck: list[Stuck] = []
+    on_loop = [found for found in running if found.hosted.is_async or found.task is not None]
+    if on_loop and (since := event_loop.probe()) is not None and since < overdue:
+        # The task that blocks may be one that an activity made, and then it could be any one's.
+        task = event_loop.running_task()
+        blocking = [found for found in on_loop if task is not None and found.task is task]
+        stuck += [_stuck(found, "blocking_loop", since) for found in blocking or on_loop]
+        running = list(set(running) - set(on_loop))
+    return stuck + [
+        _stuck(found, "not_stopping", found.cancelled_at)
+        for found in running
+        if found.cancelled_at is not None and found.cancelled_at < overdue
+    ]
+
+
+def _stuck(attempt: Attempt, reason: StuckReason, since: float) -> Stuck:
+    hosted, instance_id = attempt.hosted, attempt.item.instance_id
+    return Stuck("activity", hosted.name, hosted.version or "", instance_id, reason, since)
+
+
+class StuckReporter:
+    """Tells the scheduler and the log, whenever the list changes."""
+
+    def __init__(self) -> None:
+        self._logged: set[Stuck] = set()
+        self._stored: list[tuple[int, Stuck]] | None = []
+        """What the scheduler has, with the lease's id. None after a call that got no reply."""
+
+    def report(self, session: Session, lease: Lease, stuck: list[Stuck]) -> None:
+        for found in set(stuck) - self._logged:
+            logger.warning(
+                'The %s "%s" of %r %s. %s',
+                *(found.kind, found.name, found.instance_id),
+                *(PROBLEMS[found.reason], FIXES[found.reason]),
+            )
+        self._logged = set(stuck)
+        if (rows := [(lease.worker_id, found) for found in sorted(stuck)]) != self._stored:
+            self._stored = None
+            report_stuck(session, lease, stuck)
+            self._stored = rows

@@ -1,0 +1,1 @@
+"""What users configure: the code that a worker hosts, and its lifespan."""

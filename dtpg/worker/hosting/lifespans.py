@@ -1,0 +1,59 @@
+"""Enters a worker's lifespan, whose value its activities get as `ctx.resources`."""
+
+import asyncio
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
+from typing import Any
+
+from dtpg.model.errors import ConfigurationError
+from dtpg.worker.activities.executors import EventLoop
+
+_MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
+
+
+def check_lifespan(lifespan: object) -> None:
+    if not (lifespan is None or callable(lifespan) or isinstance(lifespan, _MANAGERS)):
+        raise _no_manager(lifespan)
+
+
+def enter_lifespan(lifespan: Any, event_loop: EventLoop, cleanup: ExitStack) -> object:
+    manager = lifespan if isinstance(lifespan, _MANAGERS) else lifespan()
+    if isinstance(manager, AbstractAsyncContextManager):
+        return _enter_async(manager, event_loop, cleanup)
+    if isinstance(manager, AbstractContextManager):
+        return cleanup.enter_context(manager)
+    raise _no_manager(manager)
+
+
+def _enter_async(
+    manager: AbstractAsyncContextManager[object], event_loop: EventLoop, cleanup: ExitStack
+) -> object:
+    entered: Future[object] = Future()
+    is_over: Future[None] = Future()
+
+    async def hold() -> None:  # in one task, as task groups and context variables need
+        try:
+            async with manager as resources:
+                entered.set_result(resources)
+                await asyncio.wrap_future(is_over)
+        except BaseException as error:
+            if entered.done():
+                raise
+            entered.set_exception(error)
+
+    def leave() -> None:
+        if not holding.cancelled() and is_over.set_running_or_notify_cancel():
+            is_over.set_result(None)
+            holding.result()
+
+    holding = event_loop.submit(hold())
+    resources = entered.result()
+    cleanup.callback(leave)
+    return resources
+
+
+def _no_manager(found: object) -> ConfigurationError:
+    return ConfigurationError(
+        "lifespan must be a context manager, or a function of no arguments that returns one, "
+        f"not {type(found).__name__}. Decorate a generator with @contextlib.contextmanager."
+    )

@@ -1,0 +1,1 @@
+"""How a worker takes the turns of orchestrations and entities."""

@@ -1,0 +1,1 @@
+"""How a worker talks to the scheduler."""

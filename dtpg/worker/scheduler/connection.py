@@ -1,0 +1,157 @@
+"""A worker's connection for exchanges, and the lease that it works under."""
+
+import logging
+import os
+import random
+import socket
+import time
+import uuid
+from collections.abc import Callable, Sequence
+
+from dtpg.model.errors import DtpgError
+from dtpg.model.exchange import Batch, Reply, Report
+from dtpg.model.filters import Kind
+from dtpg.model.leases import Declared, Lease, Registration
+from dtpg.settings import Settings
+from dtpg.store import scheduler
+from dtpg.store.errors import LeaseLostError
+from dtpg.store.session import Session
+from dtpg.worker.log_limit import LogLimit
+
+logger = logging.getLogger("dtpg.worker")
+
+_OPENING_SECONDS = 5.0
+
+
+class Outage:
+    """Paces attempts to reconnect, and logs why they fail without repeating itself."""
+
+    def __init__(self, subject: str) -> None:
+        self._subject = subject
+        self._pause = 0.0
+        self._log_limit = LogLimit()
+
+    def pause_after(self, error: DtpgError) -> float:
+        if self._log_limit.allows():
+            logger.warning("%s will keep trying. %s", self._subject, error)
+        pause, self._pause = self._pause, min(2 * self._pause or 0.05, 1.0)
+        return pause * random.uniform(0.5, 1)
+
+    def end(self) -> None:
+        if self._pause:
+            logger.info("%s is connected", self._subject)
+        self._pause, self._log_limit = 0.0, LogLimit()
+
+
+class SchedulerConnection:
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        filtered: bool,
+        declared: Declared,
+        operations: dict[str, list[str]] | None = None,
+    ) -> None:
+        self.name = name
+        self.outage = Outage(f'Worker "{name}"')
+        self.settings = settings
+        self._registration = Registration(
+            str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
+        )
+        self._registration.operations = operations or {}
+        self._session: Session | None = None
+        self._has_opening_failed = False
+        self._lease: Lease | None = None
+        self.answered_at = 0.0
+        self.on_renewal_attempt: Callable[[Lease], object] = lambda _: None
+        """Called when the worker has made its lease, renewed it, or been unable to."""
+        self.pending_call: Callable[[Session], object] | None = None
+        """A call that another thread wants made on this connection, between two exchanges."""
+
+    def takes_any_version(self, kind: Kind, name: str) -> bool:
+        return not self._registration.filters.get(kind, {}).get(name)
+
+    @property
+    def lease(self) -> Lease:
+        assert self._lease is not None
+        return self._lease
+
+    @property
+    def session(self) -> Session:
+        if self._session is None:
+            timeout = self.settings.call_timeout
+            # Nothing can interrupt the opening, so it gets the whole time only at a second try.
+            opening = timeout if self._has_opening_failed else min(timeout, _OPENING_SECONDS)
+            self._has_opening_failed = True
+            self._session = Session(self.settings.conninfo, "dtpg worker", opening)
+            self._session.timeout, self._has_opening_failed = timeout, False
+            self._session.ignore_notifications()
+            self.answered_at = time.monotonic()
+        return self._session
+
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None
+
+    def disconnect(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close()
+
+    def interrupt(self) -> None:
+        """From another thread, make the call in progress fail."""
+        if (session := self._session) is not None:
+            session.interrupt()
+
+    def register(self) -> None:
+        registration = self._registration
+        registration.backend_pid = self.session.backend_pid
+        self._lease = scheduler.register(self.session, registration)
+        # For the lease after this one.
+        registration.succeeds, registration.request_id = registration.request_id, str(uuid.uuid4())
+        self.on_renewal_attempt(self._lease)
+
+    def run_pending_call(self) -> None:
+        call, self.pending_call = self.pending_call, None
+        if call is not None:
+            call(self.session)
+            self.answered_at = time.monotonic()
+
+    def send(self, batch: Batch) -> None:
+        scheduler.send_batch(self.session, self.lease, batch)
+
+    def has_reply(self) -> bool:
+        return self.session.has_answer()
+
+    def receive(self) -> Reply:
+        reply = scheduler.receive_reply(self.session)
+        self.answered_at = time.monotonic()
+        return reply
+
+    def read_histories(
+        self, wanted: Sequence[tuple[int, int, int]]
+    ) -> list[tuple[int, int, str | None]]:
+        return scheduler.read_histories(self.session, wanted)
+
+    def reconcile(self, kept: Sequence[Report]) -> list[Report]:
+        """Give back all but those claims. Returns those that must be released later."""
+        try:
+            return scheduler.reconcile(self.session, self.lease, kept)
+        except LeaseLostError:
+            logger.warning('Worker "%s" was taken for dead, and registers anew', self.name)
+            self.register()
+            return []
+
+    def leave(self) -> None:
+        """Give back what is held, if the server can be reached. Else the lease runs out."""
+        try:
+            for _ in range(20):
+                if self._lease is None or scheduler.unregister(self.session, self._lease):
+                    break
+                time.sleep(0.05)
+        except LeaseLostError:
+            pass
+        except DtpgError as error:
+            logger.warning('Worker "%s" could not sign off. %s', self.name, error)
+        finally:
+            self.disconnect()

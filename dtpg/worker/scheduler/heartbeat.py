@@ -1,0 +1,282 @@
+"""A worker's second connection: its heartbeat, and the notifications that wake it.
+
+It has a thread of its own, which runs no user code. When user code keeps the GIL from it, the
+worker's renewer keeps the lease.
+"""
+
+import logging
+import math
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from typing import Protocol
+
+from dtpg.model.errors import ConfigurationError, DtpgError
+from dtpg.model.exchange import Head, rank_of
+from dtpg.model.leases import Beat, BeatReply, Lease, Sighting
+from dtpg.settings import Settings
+from dtpg.store import scheduler
+from dtpg.store.errors import LeaseLostError
+from dtpg.store.renewing import WARN_SECONDS
+from dtpg.store.session import Session
+from dtpg.worker.activities.running import Activities
+from dtpg.worker.log_limit import LogLimit
+from dtpg.worker.scheduler.connection import Outage, SchedulerConnection
+from dtpg.worker.scheduler.unhosted import UnhostedWork
+
+logger = logging.getLogger("dtpg.worker")
+
+_BEAT_SECONDS = 1.0
+_BEAT_TIMEOUT = 3.0
+_FLOOD_SECONDS = 0.05
+"""See `dtpg.join_flood`."""
+_STAND_IN_SECONDS = 30.0
+
+
+class Listener(Protocol):
+    """Each may be called from any thread."""
+
+    busy_at: float
+
+    def heard_of_work(self, head: Head) -> None: ...
+    def heard_of_mail(self, keys: list[int]) -> None: ...
+    def heard_of_listening(self, is_listening: bool) -> None: ...
+    def heard_of_maintenance(self) -> None: ...
+    def heard_beat(self, heads: list[Head] | None, due_in: float) -> None: ...
+    def heard_of_lost_lease(self) -> None: ...
+    def wake(self) -> None: ...
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        settings: Settings,
+        connection: SchedulerConnection,
+        activities: Activities,
+        listener: Listener,
+    ) -> None:
+        self._settings, self._connection = settings, connection
+        self._activities, self._listener = activities, listener
+        self._outage = Outage(f'The heartbeat of worker "{connection.name}"')
+        self._session: Session | None = None
+        self._borrowed: Session | None = None
+        self._versions = {"": ""}
+        """By the tags that notifications carry. A look teaches them."""
+        self._look_at = 0.0
+        """The first beat from then on has a look in it."""
+        self._poll_at = math.inf
+        self._floods: deque[float] = deque()
+        """When each flood that was announced is over, and needs a look."""
+        self._timeout = _BEAT_TIMEOUT
+        self._failed_at: float | None = None
+        self._has_warned = self._is_listening = self._has_timed_out = False
+        self._busy_log_limit = LogLimit()
+        self._unhosted = UnhostedWork()
+        self._is_stopping = threading.Event()
+        self.sees_orphans = self._had_orphans = False
+        self.interrupt_others: Callable[[], object] = lambda: None
+        self.is_beating = threading.Event()
+        self.error: DtpgError | None = None
+        self.thread = threading.Thread(target=self._run, name="dtpg-heartbeat", daemon=True)
+
+    def stop(self) -> None:
+        self._is_stopping.set()
+        if (session := self._session) is not None:
+            session.interrupt()
+        self.thread.join(1)
+
+    def _run(self) -> None:
+        listen_url, is_standing_in = self._settings.listen_conninfo, False
+        while not self._is_stopping.is_set():
+            url = self._settings.conninfo if is_standing_in or not listen_url else listen_url
+            until = time.monotonic() + _STAND_IN_SECONDS if is_standing_in else math.inf
+            was_connected = False
+            try:
+                with Session(url, "dtpg heartbeat", self._timeout) as session:
+                    self._session, was_connected = session, True
+                    self._serve(session, self._connection.lease, until)
+                is_standing_in = False
+            except DtpgError as error:
+                if self._is_stopping.is_set():
+                    return
+                self._failed(error, is_by_listen_url=url == listen_url)
+                if self._session is not None and was_connected:
+                    self._has_timed_out |= self._session.has_timed_out
+                elif self.is_beating.is_set():
+                    self._borrow_connection()
+                # The lease must not run out merely because the direct route is down.
+                is_standing_in = url == listen_url and not was_connected
+                self._is_stopping.wait(self._outage.pause_after(error))
+
+    def _failed(self, error: DtpgError, *, is_by_listen_url: bool) -> None:
+        self.error = error
+        self._failed_at = self._failed_at or time.monotonic()
+        self._connection.on_renewal_attempt(
+            self._connection.lease
+        )  # a renewer would fare no better
+        if isinstance(error, LeaseLostError):
+            self._failed_at = None
+            self._listener.heard_of_lost_lease()
+            if is_by_listen_url:
+                self.error = ConfigurationError(
+                    "DTPG_LISTEN_URL must lead to the same database as the database URL."
+                )
+
+    def _borrow_connection(self) -> None:
+        """Beat on the exchange connection, which may work though a new one is refused."""
+        self._is_listening = False
+        self._listener.heard_of_listening(False)
+        self._connection.pending_call = self._beat_on_borrowed
+        self._listener.wake()
+
+    def _beat_on_borrowed(self, session: Session) -> None:
+        # A first beat puts reaping off: the server may have restarted, and others be on their way.
+        self._beat(session, self._connection.lease, is_first=session is not self._borrowed)
+        self._borrowed = session
+
+    def _serve(self, session: Session, lease: Lease, until: float) -> None:
+        self._connection.pending_call = None
+        # Listening begins before the first look, so that nothing falls between the two.
+        self._is_listening = self._start_listening(session, lease)
+        self._listener.heard_of_listening(self._is_listening)
+        self._look_at, is_first = 0.0, True
+        while not self._is_stopping.is_set() and lease is self._connection.lease:
+            began = time.monotonic()
+            try:
+                self._beat(session, lease, is_first)
+            finally:  # a server that is merely slow gets longer next time
+                took = time.monotonic() - began
+                session.timeout = self._timeout = min(max(_BEAT_TIMEOUT, 3 * took), 45)
+            if is_first:
+                self._recovered()
+            is_first = False
+            next_beat = time.monotonic() + _BEAT_SECONDS * random.uniform(0.85, 1)
+            if next_beat > until:
+                return
+            self._pass_time(session, lease, next_beat)
+
+    def _pass_time(self, session: Session, lease: Lease, until: float) -> None:
+        """Listen until the next beat, and make any look that cannot wait for it."""
+        while (now := time.monotonic()) < until and not self._is_stopping.is_set():
+            while self._floods and self._floods[0] <= now:
+                self._poll_at = self._floods.popleft()
+            if now >= self._poll_at:
+                self._poll_at = math.inf
+                self._take_in(session, lease, scheduler.poll(session, lease), now)
+            elif self._is_listening:
+                self._listen(session, lease, min(self._poll_at, until, *self._floods) - now)
+            else:  # the sooner after work, the likelier that more follows
+                quiet_for = now - self._listener.busy_at
+                self._poll_at = min(self._poll_at, now + max(quiet_for / 4, 0.01))
+                self._is_stopping.wait(min(self._poll_at, until) - now)
+
+    def _start_listening(self, session: Session, lease: Lease) -> bool:
+        if session.can_listen():
+            session.listen(
+                [scheduler.MAINTENANCE_CHANNEL, scheduler.mail_channel(lease), *lease.channels]
+            )
+            return True
+        session.ignore_notifications()
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                'Notifications do not reach worker "%s", as behind a transaction pooler, so it '
+                "polls. For low latency and quick takeover, set DTPG_LISTEN_URL to a direct "
+                "connection.",
+                self._connection.name,
+            )
+        return False
+
+    def _recovered(self) -> None:
+        # What left this connection hanging has probably done the same to the others. If it was
+        # closed instead, theirs were either closed too or are sound.
+        if self._has_timed_out:
+            self.interrupt_others()
+        if self._failed_at is not None and self._connection.answered_at < self._failed_at:
+            self._connection.interrupt()
+        self._failed_at, self._has_timed_out = None, False
+        self._outage.end()
+        self.is_beating.set()
+
+    def _beat(self, session: Session, lease: Lease, is_first: bool) -> None:
+        began = time.monotonic()
+        running = {
+            (attempt.item.key, attempt.item.execution, attempt.item.task, attempt.token): attempt
+            for attempt in self._activities.running()
+            if not attempt.is_cancelled
+        }
+        look = began >= self._look_at or self.sees_orphans
+        beat = Beat(lease.request_id, session.backend_pid, is_first, look)
+        beat.polling, beat.survey = not self._is_listening, look and self._unhosted.is_due(began)
+        beat.running = [attempt.report() for attempt in running.values()]
+        reply = scheduler.heartbeat(session, lease, beat)
+        self._connection.on_renewal_attempt(self._connection.lease)
+        if reply.busy_for >= WARN_SECONDS and self._busy_log_limit.allows():
+            logger.warning(
+                'Worker "%s" was too busy for its heartbeat for %.0f s, and kept its lease. Code '
+                "that holds the GIL delays all else in its process: run it in a process pool, or "
+                "lower max_activities.",
+                *(self._connection.name, reply.busy_for),
+            )
+        for found in reply.unwanted or ():
+            running[found.key, found.execution, found.task, found.token].cancel()
+        self._activities.after_beat(session, lease)
+        # For one beat more, since an item that has just been taken back is yet to be claimed.
+        self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
+        if beat.survey:
+            self._unhosted.saw(reply.unhosted or [], began)
+        self._take_in(session, lease, reply, began)
+
+    def _take_in(self, session: Session, lease: Lease, reply: BeatReply, began: float) -> None:
+        heads = None
+        if reply.heads is not None:
+            self._follow(session, lease, reply.heads)
+            self._versions |= {found.version_tag: found.version for found in reply.heads}
+            heads = [
+                Head(seen.kind, seen.name, seen.version, seen.position) for seen in reply.heads
+            ]
+            # An old snapshot makes a look slow, since it starts behind every dead row.
+            interval, took = self._settings.poll_interval, time.monotonic() - began
+            longest = (30 if self._is_listening else 5) * interval
+            self._look_at = began + max(0.8 * interval, min(50 * took, longest))
+            self._poll_at = began + interval if interval < _BEAT_SECONDS else math.inf
+        self._listener.heard_beat(heads, reply.due_in)
+
+    def _follow(self, session: Session, lease: Lease, seen: list[Sighting]) -> None:
+        """An unfiltered worker learns its names from the work that it finds."""
+        new = {s.channel: (s.kind, s.name) for s in seen if s.channel not in lease.channels}
+        if new and self._is_listening:
+            session.listen(new)
+            lease.channels |= new
+
+    def _listen(self, session: Session, lease: Lease, seconds: float) -> None:
+        """Pass on what arrives, until that time is up or a look is needed sooner."""
+        mail_channel = scheduler.mail_channel(lease)
+        with closing(session.notifications(seconds)) as arriving:
+            for channel, payload in arriving:
+                if channel == mail_channel:
+                    self._listener.heard_of_mail(
+                        [int(key) for key in payload.split() if key.isdecimal() and len(key) < 20]
+                    )
+                    continue
+                position, _, tag = payload.partition(" ")
+                if payload == "flood":
+                    self._floods.append(time.monotonic() + _FLOOD_SECONDS)
+                    return
+                if channel == scheduler.MAINTENANCE_CHANNEL:
+                    self._listener.heard_of_maintenance()
+                elif channel in lease.channels and _is_position(position):
+                    kind, name = lease.channels[channel]
+                    if (version := self._versions.get(tag, lease.versions.get(tag))) is not None:
+                        self._listener.heard_of_work(Head(kind, name, version, int(position)))
+                    elif self._connection.takes_any_version(kind, name):
+                        self._poll_at = 0.0
+                        return
+
+
+def _is_position(text: str) -> bool:
+    """Any role may notify, so a payload is not trusted."""
+    return text.isdecimal() and len(text) < 20 and rank_of(int(text)) < 64

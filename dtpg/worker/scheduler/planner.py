@@ -1,0 +1,145 @@
+"""How much a worker asks for. What it may have is the scheduler's to decide."""
+
+from typing import NamedTuple
+
+from dtpg.model.exchange import Batch, Call, Claims, Head, Slots, Turn, is_new, is_suspect, rank_of
+from dtpg.model.filters import Kind
+from dtpg.model.leases import Declared
+from dtpg.worker.ledger import SMALL_BYTES, Room
+from dtpg.worker.scheduler.cursors import Cursors
+from dtpg.worker.scheduler.quarantine import Quarantine
+
+_TURNS_A_CALL = 500
+_STARTS_A_PACE = 100
+_PACE_SECONDS = 0.05
+
+
+class Capacity(NamedTuple):
+    orchestrations: int
+    activities: int
+    entities: int
+    transactions: int = 0
+
+
+class SlotPlanner:
+    def __init__(self, declared: Declared, cursors: Cursors, transactional: list[str]) -> None:
+        self._transactional = transactional
+        self._activities = declared["activity"]
+        self._cursors = cursors
+        self.is_open = True
+        self._quarantine = Quarantine()
+        self._starts_need_slots = bool(self._activities)
+        self._started_at = 0.0
+        self.passed_over: dict[tuple[Kind, str, str, int], Head] = {}
+        """Where to look again for large items, once their kind has room."""
+
+    def hosts(self, call: Call) -> bool:
+        versions = self._activities.get(call.name)
+        is_declared = versions is not None and (not versions or call.version in versions)
+        # A transactional activity's result commits by itself, so there is nothing to fold.
+        return is_declared and call.name not in self._transactional
+
+    def hosts_name(self, name: str) -> bool:
+        return name in self._activities and name not in self._transactional
+
+    def ask(
+        self,
+        batch: Batch,
+        free: Capacity,
+        room: Room,
+        unbegun: int,
+        is_empty_handed: bool,
+        now: float,
+    ) -> None:
+        """Fill in what the batch claims. `unbegun` instances are held and await a first turn."""
+        cursors = self._cursors
+        if not self.is_open:
+            return
+        if self.passed_over:
+            for queue in [queue for queue in self.passed_over if queue[0] not in room.full]:
+                cursors.add(self.passed_over.pop(queue))
+        suspect = cursors.suspect()
+        if self._quarantine.is_on(suspect is not None, is_empty_handed, now):
+            if suspect is not None and is_empty_handed:
+                batch.wanted, batch.slots = [suspect], Slots()
+                setattr(batch.slots, suspect.kind, 1)
+            return
+
+        activities = self._keep_own_calls(batch.turns, free.activities, room)
+        batch.slots = Slots(min(free.orchestrations, _TURNS_A_CALL), activities, free.entities)
+        batch.slots.starts = self._starts(activities - unbegun, now)
+        if self._transactional:
+            batch.slots.transactions = max(free.transactions, 0)
+            batch.slots.transactional = self._transactional
+        if room.full or room.by_name:
+            batch.slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
+            batch.slots.by_name = room.by_name
+        batch.wanted = cursors.wanted(batch.slots)
+        if (
+            suspect is not None
+            and getattr(batch.slots, suspect.kind) > 0
+            and batch.slots.transactions != 0
+            and batch.slots.starts != 0
+            and batch.slots.by_name.get(suspect.name) != 0
+        ):
+            batch.wanted.append(suspect)
+
+    def _keep_own_calls(self, turns: list[Turn], free: int, room: Room) -> int:
+        """Ask for new activities already claimed, unless older ones wait. Returns slots left."""
+        if not self._activities or self._cursors.activities:
+            return free
+        bytes_left, by_name = room.activity_bytes, room.by_name
+        for turn in turns:
+            cancelled = set(turn.actions.cancels) if turn.actions is not None else ()
+            for call in turn.calls:
+                if free <= 0:
+                    return 0
+                if not self.hosts(call) or call.task in cancelled or by_name.get(call.name) == 0:
+                    continue
+                if (size := len(call.input or "")) > SMALL_BYTES:
+                    if bytes_left <= 0:
+                        continue
+                    bytes_left -= size
+                if call.name in by_name:
+                    by_name[call.name] -= 1
+                call.mine = True
+                free -= 1
+        if bytes_left <= 0 and "activity" not in room.full:
+            room.full.append("activity")
+        return free
+
+    def _starts(self, free_activities: int, now: float) -> int | None:
+        """Begin instances no faster than their activities can run here, so that none queues.
+
+        With no slot free some still begin, since they may need none.
+        """
+        if not self._starts_need_slots:
+            return None
+        starts = 0 if self._cursors.activities else max(free_activities, 0)
+        return max(starts, _STARTS_A_PACE) if now >= self._started_at + _PACE_SECONDS else starts
+
+    def began(self, turn: Turn) -> None:
+        """Learn from a first turn whether new instances need this worker's activity slots."""
+        self._starts_need_slots = bool(self._activities) and any(map(self.hosts, turn.calls))
+
+    def claimed(self, claims: Claims, now: float) -> None:
+        if is_suspect(rank_of(claims.position)):
+            self._quarantine.claimed(claims.deaths, now)
+        elif is_new(rank_of(claims.position)):
+            self._started_at = now
+
+    def pass_over(self, claims: Claims) -> None:
+        """Only small items were claimed from this queue."""
+        queue = (claims.kind, claims.name, claims.version, rank_of(claims.position))
+        if queue not in self.passed_over or claims.position < self.passed_over[queue].position:
+            self.passed_over[queue] = Head(*queue[:3], claims.position)
+
+    def next_change(self, now: float) -> float | None:
+        """When it would ask for something that it holds back now."""
+        if not self.is_open:
+            return None
+        if now < self._quarantine.ends:
+            return min(self._quarantine.ends, now + _PACE_SECONDS)
+        if now < (ends := self._started_at + _PACE_SECONDS) and self._cursors.has_new_instances():
+            return ends
+        return None

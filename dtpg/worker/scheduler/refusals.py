@@ -1,0 +1,228 @@
+"""What becomes of work that the database keeps refusing: it is shown, and the rest goes on."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple, get_args
+
+from dtpg.model.errors import DatabaseError, DtpgError
+from dtpg.model.exchange import Batch, Chore, ChoreName, Refusal
+from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
+from dtpg.worker.ledger import SMALL_BYTES
+from dtpg.worker.log_limit import LogLimit
+from dtpg.worker.scheduler.cursors import Cursors
+from dtpg.worker.scheduler.maintenance import Maintenance
+from dtpg.worker.scheduler.outbox import (
+    Entry,
+    Notice,
+    Outbox,
+    Outcome,
+    RefusalNote,
+    Subject,
+    TurnEntry,
+)
+from dtpg.worker.scheduler.throttle import Throttle
+
+logger = logging.getLogger("dtpg.worker")
+
+_MOST_LOSSES = 3
+"""What has lost the connection this often counts as refused."""
+_MOST_REMEMBERED = 1000
+_REST_FACTOR = 4
+"""A refused call keeps the connection from other work, so it rests this many times as long."""
+_LOCKED_SECONDS = 10.0
+_CALM_SECONDS = 60.0
+
+
+class Loss(NamedTuple):
+    times: int
+    error: DatabaseError
+    took: float
+
+
+class _RefusedChore(NamedTuple):
+    times: int
+    retry_at: float
+
+
+Isolated = Chore | Literal["claim"]
+"""What goes in a call of its own, so that a refusal of that call can only be its own."""
+
+
+class Refusals:
+    """Narrows a refusal down to the entry, chore or claim at fault, and keeps that one apart."""
+
+    def __init__(
+        self, outbox: Outbox, maintenance: Maintenance, stall: Callable[[TurnEntry, str], object]
+    ) -> None:
+        self._outbox, self._maintenance, self._stall = outbox, maintenance, stall
+        self.throttle = Throttle()
+        self.is_sweep_split = False
+        """After a refused sweep each chore is isolated, so that the others go on."""
+        self._chores_left: list[ChoreName] = []
+        self._has_sweep_progressed = False
+        self._refused_chores: dict[ChoreName, _RefusedChore] = {}
+        self._wants_isolated_claim = self._was_last_call_isolated = False
+        self._losses_in_a_row = 0
+        self.losses: dict[Subject, Loss] = {}
+        self._log_limit = LogLimit()
+
+    def next_isolated(self, is_sweep_due: bool, cursors: Cursors, now: float) -> Isolated | None:
+        """None calls for an ordinary batch. While other work waits, the two take turns."""
+        was_isolated, self._was_last_call_isolated = self._was_last_call_isolated, False
+        if was_isolated and (self._outbox or cursors):
+            return None
+        if is_sweep_due and self.is_sweep_split and (chore := self._next_chore(now)):
+            return chore
+        return "claim" if self._wants_isolated_claim else None
+
+    def sent_isolated(self, isolated: Isolated) -> None:
+        self._was_last_call_isolated = True
+        if isolated == "claim":
+            self._wants_isolated_claim = False
+
+    def _next_chore(self, now: float) -> Chore | None:
+        refused, never = self._refused_chores, _RefusedChore(0, now)
+        self._chores_left = self._chores_left or [
+            name for name in get_args(ChoreName) if refused.get(name, never).retry_at <= now
+        ]
+        if not self._chores_left:
+            self.swept(0, progressed=False)
+            return None
+        name = self._chores_left.pop(0)
+        return Chore(name, refused.get(name, never).times)
+
+    def swept(self, due_in: float, progressed: bool) -> None:
+        """Schedule the next sweep, unless maintenance of a split one are still to be done."""
+        if self.is_sweep_split:
+            self._has_sweep_progressed |= progressed
+            if self._chores_left:
+                return
+            progressed, self._has_sweep_progressed = self._has_sweep_progressed, False
+            self._refused_chores = {
+                name: found
+                for name, found in self._refused_chores.items()
+                if time.monotonic() < found.retry_at + _CALM_SECONDS
+            }
+            self.is_sweep_split = bool(self._refused_chores)
+        self._maintenance.swept(due_in, progressed)
+
+    def of_entry(self, entry: Entry, error: DatabaseError, took: float) -> None:
+        """For one that was refused in a call of its own."""
+        key, _ = subject = entry.subject()
+        if is_contention(error):
+            self._outbox.put_off(entry)
+            if entry.waited > _LOCKED_SECONDS:
+                self._log(
+                    f"A report waits for the instance with key {key}, which another transaction "
+                    "has locked. End that transaction."
+                )
+        elif isinstance(entry, TurnEntry):
+            self._remember(subject, Loss(_MOST_LOSSES - 1, error, took))
+            self._stall(entry, explain_refusal("record its turn", error))
+        elif isinstance(entry, Outcome):
+            self._of_outcome(entry, error, took)
+        elif isinstance(entry, RefusalNote):  # another follows the next refusal
+            self._log(explain_refusal("record a stall", error))
+        else:
+            self._log(explain_refusal(f"record a report on the instance with key {key}", error))
+            if not is_bad_data(error):
+                self._outbox.put_off(entry, _REST_FACTOR * took)
+
+    def _of_outcome(self, entry: Outcome, error: DatabaseError, took: float) -> None:
+        [attempt] = entry.attempts
+        reason = explain_refusal(f'record the outcome of activity "{attempt.hosted.name}"', error)
+        self._log(f"{reason} It belongs to {attempt.item.instance_id!r}.")
+        if is_bad_data(error) and not entry.is_replaced:
+            reason = explain_refusal("record it", error)
+            attempt.fail(DatabaseError(reason, error.sqlstate), retryable=False)
+            attempt.heartbeat, entry.is_replaced = None, True
+            self._outbox.put_off(entry)
+        else:
+            # The work is done and the cause may pass, so the outcome is kept.
+            self._outbox.add(RefusalNote(Refusal(reason, claim=attempt.report())))
+            self._outbox.put_off(entry, _REST_FACTOR * took)
+            entry.is_refused = True
+
+    def of_sweep(self, chore: Chore | None, error: DatabaseError, took: float) -> None:
+        """None stands for a whole sweep."""
+        self.is_sweep_split = True
+        if chore is None:
+            self._chores_left = list(get_args(ChoreName))
+        else:
+            retry_at = time.monotonic() + max(_REST_FACTOR * took, 0.5)
+            self._refused_chores[chore.name] = _RefusedChore(chore.refusals + 1, retry_at)
+            self._log(explain_refusal(f"sweep {chore.name}", error))
+
+    def of_claims(self, batch: Batch, is_alone: bool, error: DatabaseError, took: float) -> None:
+        """For a batch in which no entry was at fault."""
+        if batch.slots is None:
+            return
+        rest, is_alone = max(_REST_FACTOR * took, 0.5), is_alone and not batch.sweep
+        head = self.throttle.refused(batch, is_alone, rest, time.monotonic())
+        if head is None:
+            self._wants_isolated_claim = self.throttle.is_down_to_one
+            self._log(explain_refusal("take a batch, so smaller ones follow", error))
+            return
+        reason = explain_refusal(f'hand out {head.kind} "{head.name}"', error)
+        self._log(reason)
+        pause = self.throttle.next_pause(rest, time.monotonic())
+        self._outbox.add(RefusalNote(Refusal(reason, queue=head, pause=pause)))
+
+    def of_lost_call(
+        self, entries: list[Entry], batch: Batch, error: DtpgError, took: float
+    ) -> None:
+        """A call can itself end its connection, as by `transaction_timeout` or a pooler's limit."""
+        largest = max(entries, key=lambda entry: entry.size, default=None)
+        if largest is not None and largest.size > SMALL_BYTES:
+            self.count_loss(largest.subject(), error, took)
+            return
+        self._losses_in_a_row += 1
+        if self._losses_in_a_row >= _MOST_LOSSES:
+            refusal = DatabaseError(str(error), "08000")
+            if batch.sweep:
+                self.of_sweep(batch.chore, refusal, took)
+            self.of_claims(batch, not entries, refusal, took)
+
+    def answered(self, entries: list[Entry]) -> None:
+        """For a call that has committed."""
+        self._losses_in_a_row = 0
+        if self.losses:
+            self.clear_losses(e.subject() for e in entries if type(e) is not Notice)
+
+    def count_loss(self, subject: Subject, error: DtpgError, took: float) -> None:
+        times = self.losses[subject].times if subject in self.losses else 0
+        self._remember(subject, Loss(times + 1, DatabaseError(str(error), "08000"), took))
+
+    def clear_losses(self, subjects: Iterable[Subject]) -> None:
+        for subject in subjects:
+            self.losses.pop(subject, None)
+
+    def lost_too_often(self, subject: Subject) -> Loss | None:
+        """The last loss, if it is time to treat it as a refusal. One more try follows later."""
+        if (loss := self.losses.get(subject)) is None or loss.times < _MOST_LOSSES:
+            return None
+        self.losses[subject] = loss._replace(times=_MOST_LOSSES - 1)
+        return loss
+
+    def without_suspects(self, entries: list[Entry]) -> list[Entry]:
+        """Keep out of a batch what is likely to take it down."""
+        others = []
+        for entry in entries:
+            subject = entry.subject()
+            if subject not in self.losses or not isinstance(entry, TurnEntry | Outcome):
+                others.append(entry)
+            elif (loss := self.lost_too_often(subject)) is not None:
+                self.of_entry(entry, loss.error, loss.took)
+            else:
+                self._outbox.put_off(entry)
+        return others
+
+    def _remember(self, subject: Subject, loss: Loss) -> None:
+        if len(self.losses) >= _MOST_REMEMBERED:
+            del self.losses[next(iter(self.losses))]
+        self.losses[subject] = loss
+
+    def _log(self, message: str) -> None:
+        if self._log_limit.allows(message):
+            logger.error("%s", message)
