@@ -18,7 +18,7 @@ from rich.table import Table
 
 import dtpg
 from dtpg.local import LocalServer
-from dtpg.local.processes import TetheredProcesses, forget_variables
+from dtpg.local.processes import ChildProcesses, forget_variables
 from dtpg.model.errors import DtpgError
 from dtpg.model.states import DeclaredFilter, WorkerInfo
 from dtpg.resources import shipped_folder
@@ -60,7 +60,7 @@ def run_demo(database_url: str | None) -> None:
             url, prefix = load_settings(database_url).conninfo, "demo."
         migrate(url)
         client = stack.enter_context(dtpg.Client(url))
-        fleet = stack.enter_context(closing(TetheredProcesses()))
+        fleet = stack.enter_context(closing(ChildProcesses()))
         _Demo(client, fleet, url, prefix).run()
     _heading(f"Done in {time.monotonic() - started:.1f} s. All that the demo started has stopped.")
 
@@ -68,7 +68,7 @@ def run_demo(database_url: str | None) -> None:
 @dataclass
 class _Demo:
     client: dtpg.Client
-    fleet: TetheredProcesses
+    fleet: ChildProcesses
     url: str
     prefix: str
 

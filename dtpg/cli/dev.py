@@ -33,7 +33,7 @@ def dev(
     from dtpg.cli import output
     from dtpg.cli.serving import dashboard_server
     from dtpg.local import LocalServer
-    from dtpg.local.processes import TetheredProcesses, forget_variables
+    from dtpg.local.processes import ChildProcesses, forget_variables
     from dtpg.store.migrate import migrate
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -52,7 +52,7 @@ def dev(
             except ConfigurationError as error:
                 output.note(str(error))
             else:
-                pages = stack.enter_context(closing(TetheredProcesses()))
+                pages = stack.enter_context(closing(ChildProcesses()))
                 pages.start(_RUN_COMMAND, os.environ, "dashboard", "--port", str(port))
         output.note("Ctrl-C stops it all.")
         if targets:
@@ -67,7 +67,7 @@ def _run_workers(targets: list[str], home: Path | None) -> None:
 
     from dtpg.cli import output
     from dtpg.cli.target import split_target
-    from dtpg.local.processes import TetheredProcesses
+    from dtpg.local.processes import ChildProcesses
 
     files = [Path(split_target(target)[0]).expanduser().resolve() for target in targets]
     folders = {Path.cwd(), *(file.parent for file in files if file.is_file())}
@@ -80,7 +80,7 @@ def _run_workers(targets: list[str], home: Path | None) -> None:
     )
     next(changes)  # the watch is set up before any code is read, so that no change is missed
     while True:
-        with closing(TetheredProcesses()) as workers:
+        with closing(ChildProcesses()) as workers:
             for target in targets:
                 workers.start(_RUN_WORKER, os.environ, target)
             changed = min(path for _, path in next(filter(None, changes)))

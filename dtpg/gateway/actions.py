@@ -1,9 +1,8 @@
 """What an SDK's orchestrator asks for, as the event to store and as the scheduler's part."""
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway import events, wire
-from dtpg.gateway.transcript import Transcript
+from dtpg.gateway.sdk_history import SdkHistory
+from dtpg.gateway.stubs import pb
 from dtpg.model import history, limits
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError
@@ -21,8 +20,8 @@ def entity_id(text: str) -> str:
 class Requests:
     """The actions of one turn."""
 
-    def __init__(self, transcript: Transcript) -> None:
-        self._transcript = transcript
+    def __init__(self, sdk_history: SdkHistory) -> None:
+        self._sdk_history = sdk_history
         self.events: list[history.HistoryEvent] = []
         self.calls: list[Call] = []
         self.actions = Actions()
@@ -59,7 +58,7 @@ class Requests:
         tags = limits.checked_tags(dict(asked.tags)) if asked.tags else None
         event = events.TaskScheduled(number, name, version, payload, tags=tags)
         # Python gives an activity no version, and yet declares one in its filters.
-        route = version if asked.HasField("version") else self._transcript.identity.version
+        route = version if asked.HasField("version") else self._sdk_history.identity.version
         call = Call(events.task_of(number), name, route, payload)
         if (trace := wire.stored_trace(asked.parentTraceContext)) or tags:
             state = limits.storable_text(asked.parentTraceContext.traceState.value) or None
@@ -69,19 +68,19 @@ class Requests:
         self.calls.append(call)
 
     def _start(self, number: int, asked: pb.CreateSubOrchestrationAction) -> None:
-        transcript = self._transcript
+        sdk_history = self._sdk_history
         name = limits.checked_name("orchestration name", asked.name)
-        default_id = f"{transcript.identity.instance_id}:{number:04x}"
+        default_id = f"{sdk_history.identity.instance_id}:{number:04x}"
         start = Start(
             limits.checked_instance_id(asked.instanceId or default_id),
             name,
             # Python forgets the version when it tries a child again.
-            limits.checked_version(asked.version.value or transcript.failed_children.get(number)),
+            limits.checked_version(asked.version.value or sdk_history.failed_children.get(number)),
             wire.stored_payload(asked.input, f'input of "{name}"'),
             events.task_of(number),
             tags=limits.checked_tags(dict(asked.tags)) or None,
             trace=wire.stored_trace(asked.parentTraceContext),
-            replaces=number not in transcript.rewound,  # else the child is rewound in its turn
+            replaces=number not in sdk_history.rewound,  # else the child is rewound in its turn
         )
         self.actions.starts.append(start)
         self.events.append(

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 import grpc
-from durabletask.internal import orchestrator_service_pb2 as pb
 from google.protobuf import message_factory
 
 from dtpg.client.asynchronous import AsyncClient
 from dtpg.client.steps import Plan
 from dtpg.gateway import managing, reading
 from dtpg.gateway.stream import Unanswered
+from dtpg.gateway.stubs import pb
 from dtpg.gateway.workers import UnknownTokenError, Workers
 from dtpg.model import errors
 from dtpg.settings import load_settings

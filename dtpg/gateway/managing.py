@@ -3,7 +3,6 @@
 import uuid
 from typing import Any
 
-from durabletask.internal import orchestrator_service_pb2 as pb
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from dtpg.client import managing, starting
@@ -11,6 +10,7 @@ from dtpg.client.steps import Plan, request
 from dtpg.gateway import wire
 from dtpg.gateway.actions import operation
 from dtpg.gateway.reading import read_row
+from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.states import OrchestrationStatus, PurgeInstancesResult
 

@@ -5,11 +5,10 @@ import uuid
 from collections.abc import Mapping
 from datetime import datetime
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway import wire
 from dtpg.gateway.actions import operation
 from dtpg.gateway.events import Origin
+from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.errors import InvalidArgumentError, LimitExceededError
 from dtpg.model.exchange import (

@@ -7,12 +7,11 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway.connection import SdkConnection
 from dtpg.gateway.registration import capacity_of
 from dtpg.gateway.remote import RemoteLoop
 from dtpg.gateway.stream import Stream
+from dtpg.gateway.stubs import pb
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.model.leases import Registration
 from dtpg.settings import Settings

@@ -5,15 +5,15 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 import msgspec
-from durabletask.internal import orchestrator_service_pb2 as pb
 from google.protobuf.message import Message
 
 from dtpg.client import states, waiting
 from dtpg.client.steps import Plan, Query
 from dtpg.gateway import events, wire
 from dtpg.gateway.actions import entity_id
-from dtpg.gateway.retelling import Reteller
-from dtpg.gateway.transcript import Transcript
+from dtpg.gateway.history_to_proto import HistoryToProto
+from dtpg.gateway.sdk_history import SdkHistory
+from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError, OrchestrationNotFoundError
@@ -188,19 +188,19 @@ def history(asked: pb.StreamInstanceHistoryRequest) -> Plan[Iterator[pb.HistoryC
     identity = Identity(
         row.instance_id, row.execution_id, row.name, row.version or "", row.parent_id
     )
-    told: Iterable[pb.HistoryEvent]
+    protos: Iterable[pb.HistoryEvent]
     if asked.forWorkItemProcessing:
-        transcript = Transcript(identity, row.input)
-        transcript.catch_up(turns)
-        told = transcript.past
+        sdk_history = SdkHistory(identity, row.input)
+        sdk_history.catch_up(turns)
+        protos = sdk_history.past
     else:
-        reteller, stored = Reteller(identity, row.input), events.decode_turns(turns)
-        reteller.output = row.output
+        converter, stored = HistoryToProto(identity, row.input), events.decode_turns(turns)
+        converter.output = row.output
         for event in stored:
             if isinstance(event, events.Started) and event.origin is None:  # a native history
                 event.origin = events.Origin(tags=row.tags, start_at=row.start_at)
-        told = (event for event in map(reteller.retold, stored) if event is not None)
-    return (pb.HistoryChunk(events=page) for page in _pages(told))
+        protos = (event for event in map(converter.to_proto, stored) if event is not None)
+    return (pb.HistoryChunk(events=page) for page in _pages(protos))
 
 
 def _read_turns(instance_id: str) -> Plan[tuple[Row, list[str]]]:

@@ -2,8 +2,7 @@
 
 import re
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
+from dtpg.gateway.stubs import pb
 from dtpg.model.filters import Kind
 
 _TYPES = {

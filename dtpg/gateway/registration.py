@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from urllib.parse import unquote
 
 import msgspec
-from durabletask.internal import orchestrator_service_pb2 as pb
 
+from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.filters import Kind

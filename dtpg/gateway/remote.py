@@ -6,14 +6,13 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway import events, operations, wire
 from dtpg.gateway.connection import Route, SdkConnection
+from dtpg.gateway.history_to_proto import instance_of
 from dtpg.gateway.refusals import is_not_registered
-from dtpg.gateway.retelling import instance_of
+from dtpg.gateway.sdk_history import SdkHistory
 from dtpg.gateway.stream import Offer, Stream, Unanswered
-from dtpg.gateway.transcript import Transcript
+from dtpg.gateway.stubs import pb
 from dtpg.gateway.turns import SdkTurn
 from dtpg.model.errors import InvalidArgumentError, LimitExceededError
 from dtpg.model.exchange import CallContext, ClaimedTurn, Message, Report, Turn, execution_id
@@ -86,10 +85,10 @@ class RemoteLoop(Loop):
         self._instances = Instances(
             self._outbox,
             self._budget,
-            lambda _, identity, claim: Transcript(
+            lambda _, identity, claim: SdkHistory(
                 identity, claim.payload, connection.origins.get(claim.key)
             ),
-            Transcript.close,
+            SdkHistory.close,
         )
         self._entities = _RemoteEntities(far, self._instances.stalls)
         self.activities = _RemoteActivities(far)
@@ -149,17 +148,17 @@ class _RemoteActivities(Activities):
         self._far.post(attempt)
 
 
-class _RemoteTurns(Turns[Transcript]):
+class _RemoteTurns(Turns[SdkHistory]):
     def __init__(
         self,
-        instances: Instances[Transcript],
+        instances: Instances[SdkHistory],
         planner: SlotPlanner,
         far: _Far,
         streams_history: bool,
     ) -> None:
         super().__init__(instances, planner)
         self._far, self._streams_history = far, streams_history
-        self.unanswered: set[Instance[Transcript]] = set()
+        self.unanswered: set[Instance[SdkHistory]] = set()
 
     def run_slice(self, started: OrchestratorStartedEvent, seconds: float, most: int) -> None:
         """All go at once, since it is another process that runs them."""
@@ -173,7 +172,7 @@ class _RemoteTurns(Turns[Transcript]):
         self._far.stream.offer(offers)
 
     def _open(
-        self, instance: Instance[Transcript], started: OrchestratorStartedEvent
+        self, instance: Instance[SdkHistory], started: OrchestratorStartedEvent
     ) -> Offer | None:
         mail, folded = instance.mail, instance.folded
         instance.mail, instance.folded = [], []
@@ -197,7 +196,7 @@ class _RemoteTurns(Turns[Transcript]):
 
     def _answered(
         self,
-        instance: Instance[Transcript],
+        instance: Instance[SdkHistory],
         turn: SdkTurn,
         folded: list[Attempt],
         began: float,
@@ -227,7 +226,7 @@ class _RemoteTurns(Turns[Transcript]):
         self._turned(instance, outcome, folded)
 
 
-def _stalled(instance: Instance[Transcript], error: Exception) -> str:
+def _stalled(instance: Instance[SdkHistory], error: Exception) -> str:
     instance.error = error
     return f"The gateway could not take a turn: {error!r}"
 

@@ -14,8 +14,9 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from durabletask.internal import orchestrator_service_pb2 as pb
 from grpc._cython import cygrpc  # type: ignore[attr-defined]
+
+from dtpg.gateway.stubs import pb
 
 logger = logging.getLogger("dtpg.gateway")
 
@@ -60,10 +61,10 @@ class Stream:
     def __init__(self, name: str, peer: str) -> None:
         self.name, self.peer = name, peer
         """Each of its tokens begins with the name."""
-        self._home = asyncio.get_running_loop()
+        self._event_loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._unsent: deque[Offer] = deque()
-        self._is_stirred = asyncio.Event()
+        self._has_news = asyncio.Event()
         self._is_closed = False
         self.out: dict[str, Offer] = {}
         self.heard_at = 0.0
@@ -75,13 +76,13 @@ class Stream:
 
     def offer(self, offers: list[Offer]) -> None:
         if offers:
-            self._home.call_soon_threadsafe(self._queue, offers)
+            self._event_loop.call_soon_threadsafe(self._queue, offers)
 
     def _queue(self, offers: list[Offer]) -> None:
         self._unsent += offers
         if self._is_closed:
             self.close()
-        self._is_stirred.set()
+        self._has_news.set()
 
     async def pump(self, write: Callable[[bytes], Awaitable[object]]) -> None:
         """Send the offers, and pings, until it is closed."""
@@ -89,8 +90,8 @@ class Stream:
         try:
             while not self._is_closed:
                 if not self._unsent:
-                    self._is_stirred.clear()
-                    await self._is_stirred.wait()
+                    self._has_news.clear()
+                    await self._has_news.wait()
                 elif (message := self._issue(self._unsent.popleft())) is not None:
                     await write(message)
         finally:
@@ -145,7 +146,7 @@ class Stream:
         if len(self._gathered) >= len(self.out):
             self._hand_over()
         elif self._timer is None:
-            self._timer = self._home.call_later(_GATHER_SECONDS, self._hand_over)
+            self._timer = self._event_loop.call_later(_GATHER_SECONDS, self._hand_over)
 
     def _hand_over(self) -> None:
         if self._timer is not None:
@@ -157,7 +158,7 @@ class Stream:
     def close(self) -> None:
         """What is out may still be answered."""
         self._is_closed = True
-        self._is_stirred.set()
+        self._has_news.set()
         unsent = [*self._unsent, *itertools.chain(*self._waiting.values())]
         self._unsent.clear()
         self._waiting.clear()

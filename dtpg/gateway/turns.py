@@ -1,11 +1,11 @@
 """One turn of an SDK's orchestration: the request for its worker, and what the response commits."""
 
-from durabletask.internal import orchestrator_service_pb2 as pb
 from msgspec.structs import replace
 
 from dtpg.gateway import events, wire
 from dtpg.gateway.actions import Requests
-from dtpg.gateway.transcript import Transcript
+from dtpg.gateway.sdk_history import SdkHistory
+from dtpg.gateway.stubs import pb
 from dtpg.model import history, limits
 from dtpg.model.errors import (
     DtpgError,
@@ -13,7 +13,7 @@ from dtpg.model.errors import (
     LimitExceededError,
     OrchestrationCancelledError,
 )
-from dtpg.model.exchange import Actions, Aftermath, Continuation, Message, Turn
+from dtpg.model.exchange import Actions, Continuation, Message, RewindInfo, Turn
 from dtpg.model.failures import encode_failure
 from dtpg.replay.journal import history_full
 
@@ -35,21 +35,24 @@ _NO_ACTIONS = Actions()
 
 class SdkTurn:
     def __init__(
-        self, transcript: Transcript, started: history.OrchestratorStartedEvent, mail: list[Message]
+        self,
+        sdk_history: SdkHistory,
+        started: history.OrchestratorStartedEvent,
+        mail: list[Message],
     ) -> None:
-        self._transcript, self._mail = transcript, mail
+        self._sdk_history, self._mail = sdk_history, mail
         self._started = events.TurnStarted(
-            started.worker, started.worker_id, timestamp=max(started.timestamp, transcript.now)
+            started.worker, started.worker_id, timestamp=max(started.timestamp, sdk_history.now)
         )
         self._opening: list[history.HistoryEvent] = [self._started]
-        if not transcript.has_begun:
-            origin = replace(transcript.origin or events.Origin(), instance_id="", request_id="")
+        if not sdk_history.has_begun:
+            origin = replace(sdk_history.origin or events.Origin(), instance_id="", request_id="")
             self._opening.append(events.Started(origin=origin))
         self._news: list[tuple[history.HistoryEvent, Message]] = []
         for message in mail:
             if (event := self._event_for(message)) is not None:
                 self._news.append((event, message))
-        self._retold: list[pb.HistoryEvent] = []
+        self._protos: list[pb.HistoryEvent] = []
         self.unread: list[Message] = []
         """What the worker has left for another turn."""
 
@@ -59,7 +62,7 @@ class SdkTurn:
         if message.task is None:
             return history.ExecutionCancelledEvent(message.payload)
         number = events.action_of(message.task)
-        if (action := self._transcript.open_tasks.get(number)) is None:
+        if (action := self._sdk_history.open_tasks.get(number)) is None:
             return None
         if isinstance(action, history.TimerCreatedEvent):  # the code must not see it fire early
             self._started.timestamp = max(self._started.timestamp, action.fire_at)
@@ -74,13 +77,13 @@ class SdkTurn:
 
     def without_worker(self, history_bytes: int) -> Turn | None:
         """The turn, if there is nothing in it for the orchestrator."""
-        transcript = self._transcript
-        if transcript.length >= limits.HISTORY_EVENTS or history_bytes >= limits.HISTORY_BYTES:
-            return self._failed(history_full(), Aftermath(False, [], "history"))
+        sdk_history = self._sdk_history
+        if sdk_history.length >= limits.HISTORY_EVENTS or history_bytes >= limits.HISTORY_BYTES:
+            return self._failed(history_full(), RewindInfo(False, [], "history"))
         for event, _ in self._news:
             if isinstance(event, history.ExecutionCancelledEvent):
                 return self._cancelled(event)
-        if transcript.has_begun and not self._news and not transcript.follows_rewind:
+        if sdk_history.has_begun and not self._news and not sdk_history.follows_rewind:
             return self._new_turn()
         return None
 
@@ -89,25 +92,27 @@ class SdkTurn:
         reason = f": {event.reason}" if event.reason else ""
         error = OrchestrationCancelledError(f"The orchestration was cancelled{reason}")
         self._opening.append(event)
-        turn = self._failed(error, Aftermath(False, [], "cancelled"))
-        turn.actions = Actions(cancels=list(map(events.task_of, self._transcript.open_tasks)))
+        turn = self._failed(error, RewindInfo(False, [], "cancelled"))
+        turn.actions = Actions(cancels=list(map(events.task_of, self._sdk_history.open_tasks)))
         return turn
 
     def request(self, *, streams_history: bool) -> pb.WorkItem:
-        transcript, item = self._transcript, pb.WorkItem()
-        told = [*transcript.in_order(self._opening), *(event for event, _ in self._news)]
-        self._retold = [found for found in map(transcript.retold, told) if found is not None]
+        sdk_history, item = self._sdk_history, pb.WorkItem()
+        new_events = [*sdk_history.in_order(self._opening), *(event for event, _ in self._news)]
+        self._protos = [
+            found for found in map(sdk_history.to_proto, new_events) if found is not None
+        ]
         request = item.orchestratorRequest
-        request.instanceId = transcript.identity.instance_id
-        request.executionId.value = transcript.identity.execution_id
+        request.instanceId = sdk_history.identity.instance_id
+        request.executionId.value = sdk_history.identity.execution_id
         # Zero says that messages to entities arrive in order. Without it Go allows none.
         request.entityParameters.entityMessageReorderWindow.SetInParent()
-        request.newEvents.extend(self._retold)
-        if streams_history and transcript.has_begun:
+        request.newEvents.extend(self._protos)
+        if streams_history and sdk_history.has_begun:
             request.requiresHistoryStreaming = True
         else:
-            request.pastEvents.extend(transcript.past)
-        if (span := transcript.span) is not None:
+            request.pastEvents.extend(sdk_history.past)
+        if (span := sdk_history.span) is not None:
             request.orchestrationTraceContext.spanID.value = span.span_id
             request.orchestrationTraceContext.spanStartTime.FromNanoseconds(span.start_ns)
         return item
@@ -119,47 +124,47 @@ class SdkTurn:
             return self._decided(response)
         except (InvalidArgumentError, LimitExceededError) as error:
             self._opening += [event for event, _ in self._news]
-            return self._failed(error, Aftermath(retryable=False, tasks=[]))
+            return self._failed(error, RewindInfo(retryable=False, tasks=[]))
 
     def _leave_unread(self, response: pb.OrchestratorResponse) -> None:
         if not response.HasField("numEventsProcessed"):
             return
         # The count leaves out the turn's first event.
-        read = response.numEventsProcessed.value + 1 - (len(self._retold) - len(self._news))
+        read = response.numEventsProcessed.value + 1 - (len(self._protos) - len(self._news))
         # A turn that had read nothing would come round again for ever.
-        if 0 <= read < len(self._news) and (read or not self._transcript.has_begun):
+        if 0 <= read < len(self._news) and (read or not self._sdk_history.has_begun):
             at = next(i for i, found in enumerate(self._mail) if found is self._news[read][1])
             self._mail, self.unread = self._mail[:at], self._mail[at:]
             del self._news[read:]
 
     def _decided(self, response: pb.OrchestratorResponse) -> Turn:
-        transcript, turn = self._transcript, self._new_turn()
-        was_in_section, follows_rewind = transcript.is_in_section, transcript.follows_rewind
+        sdk_history, turn = self._sdk_history, self._new_turn()
+        was_in_section, follows_rewind = sdk_history.is_in_section, sdk_history.follows_rewind
         self._note_span(response.orchestrationTraceContext)
         news = [event for event, _ in self._news]
-        for event, retold in zip(
-            [*transcript.in_order(self._opening), *news], self._retold, strict=False
+        for event, proto in zip(
+            [*sdk_history.in_order(self._opening), *news], self._protos, strict=False
         ):
-            transcript.add(event, retold)
+            sdk_history.add(event, proto)
 
         ending, asked = None, []
         for action in response.actions:
             if action.HasField("completeOrchestration"):
                 ending = ending or action.completeOrchestration
-            elif action.id not in transcript.open_tasks:
+            elif action.id not in sdk_history.open_tasks:
                 asked.append(action)
         if follows_rewind and ending is not None and ending.HasField("failureDetails"):
             asked = []  # the rewound history does not replay, so its tasks must not run again
-        requests = Requests(transcript)
+        requests = Requests(sdk_history)
         for action in asked:
             requests.add(action)
-        transcript.extend(requests.events)
+        sdk_history.extend(requests.events)
 
         status = wire.stored_payload(response.customStatus, "custom status") or "null"
-        if status != transcript.custom_status:
-            turn.custom_status = transcript.custom_status = status
+        if status != sdk_history.custom_status:
+            turn.custom_status = sdk_history.custom_status = status
         stored = [*self._opening, *news, *requests.events]
-        transcript.ending = ending
+        sdk_history.ending = ending
         if ending is None:
             turn.events = history.encode_turn(stored)
         elif ending.orchestrationStatus == pb.ORCHESTRATION_STATUS_CONTINUED_AS_NEW:
@@ -172,7 +177,7 @@ class SdkTurn:
         return turn
 
     def _note_span(self, given: pb.OrchestrationTraceContext) -> None:
-        if given.spanID.value and self._transcript.span is None:
+        if given.spanID.value and self._sdk_history.span is None:
             span_id = limits.storable_text(given.spanID.value, limits.NAME_BYTES)
             self._started.span = events.Span(span_id, given.spanStartTime.ToNanoseconds())
 
@@ -196,23 +201,23 @@ class SdkTurn:
         if ending.orchestrationStatus == pb.ORCHESTRATION_STATUS_COMPLETED:
             turn.status, turn.output = "completed", wire.stored_payload(ending.result, "output")
             return events.Completed("completed")
-        undo, has_gone_on = self._transcript.failures_to_undo()
+        undo, has_gone_on = self._sdk_history.failures_to_undo()
         turn.status, turn.failure = "failed", wire.stored_failure(ending.failureDetails)
-        turn.rewind = Aftermath(
+        turn.rewind = RewindInfo(
             not ending.failureDetails.isNonRetriable,
             list(map(events.task_of, undo)),
             "section" if was_in_section else "work" if has_gone_on else None,
         )
         return events.Completed("failed", failure=turn.failure, undo=undo)
 
-    def _failed(self, error: DtpgError, aftermath: Aftermath) -> Turn:
+    def _failed(self, error: DtpgError, info: RewindInfo) -> Turn:
         turn = self._new_turn()
-        if self._transcript.is_in_section:
-            aftermath.obstacle = aftermath.obstacle or "section"
-        turn.status, turn.failure, turn.rewind = "failed", encode_failure(error), aftermath
+        if self._sdk_history.is_in_section:
+            info.obstacle = info.obstacle or "section"
+        turn.status, turn.failure, turn.rewind = "failed", encode_failure(error), info
         ended = events.Completed("failed", failure=turn.failure)
         turn.events = history.encode_turn([*self._opening, ended])
-        self._transcript.ending = ended
+        self._sdk_history.ending = ended
         return turn
 
     def _new_turn(self) -> Turn:

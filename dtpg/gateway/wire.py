@@ -4,11 +4,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import msgspec
-from durabletask.internal import orchestrator_service_pb2 as pb
-from durabletask.internal.helpers import protobuf_value_from_python, python_value_from_protobuf
+from google.protobuf.json_format import ParseDict
+from google.protobuf.struct_pb2 import Value
 from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.wrappers_pb2 import StringValue
 
+from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.failures import FailureDetails, TaskFailedError, is_retryable
@@ -119,9 +120,22 @@ def _described(given: pb.TaskFailureDetails, levels: int) -> _Failure:
         limits.storable_text(given.errorType),
         limits.storable_text(given.stackTrace.value) if given.HasField("stackTrace") else None,
         _described(given.innerFailure, levels - 1) if has_inner else None,
-        {name: python_value_from_protobuf(value) for name, value in properties} or None,
+        {name: _plain(value) for name, value in properties} or None,
         given.isNonRetriable,
     )
+
+
+def _plain(value: Value) -> object:
+    """Unlike protobuf's MessageToDict, it accepts NaN, so that no property can lose a failure."""
+    match value.WhichOneof("kind"):
+        case None | "null_value":
+            return None
+        case "struct_value":
+            return {name: _plain(part) for name, part in value.struct_value.fields.items()}
+        case "list_value":
+            return list(map(_plain, value.list_value.values))
+        case kind:
+            return getattr(value, kind)
 
 
 def failure(stored: str | None) -> pb.TaskFailureDetails | None:
@@ -142,5 +156,5 @@ def _details(found: _Failure) -> pb.TaskFailureDetails:
         stackTrace=None if found.stack_trace is None else StringValue(value=found.stack_trace),
         innerFailure=None if found.inner_failure is None else _details(found.inner_failure),
         isNonRetriable=bool(found.non_retriable),
-        properties={name: protobuf_value_from_python(value) for name, value in properties},
+        properties={name: ParseDict(value, Value()) for name, value in properties},
     )

@@ -5,11 +5,10 @@ import itertools
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway.proxy import Proxy
 from dtpg.gateway.registration import registration_of
 from dtpg.gateway.stream import Stream, Subject
+from dtpg.gateway.stubs import pb
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.settings import Settings
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-_TETHER = Path(__file__).with_name("tether.py")
+_EXIT_WITH_PARENT = Path(__file__).with_name("exit_with_parent.py")
 
 
 def forget_variables(*prefixes: str) -> None:
@@ -16,7 +16,7 @@ def forget_variables(*prefixes: str) -> None:
             del os.environ[name]
 
 
-class TetheredProcesses:
+class ChildProcesses:
     """Processes that get SIGTERM when this is closed or when this process ends, however it ends."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class TetheredProcesses:
         """Run the file, and return its process's id. A quiet one logs only errors."""
         # In a session of its own it does not get Ctrl-C, so its owner decides what stops first.
         process = subprocess.Popen(
-            [sys.executable, "-P", _TETHER, "quiet" if quiet else "", file, *arguments],
+            [sys.executable, "-P", _EXIT_WITH_PARENT, "quiet" if quiet else "", file, *arguments],
             stdin=subprocess.PIPE,
             env=environment,
             start_new_session=True,

@@ -16,7 +16,7 @@ from urllib.parse import quote
 from dtpg.local.programs import find_programs
 from dtpg.model.errors import DtpgError
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_SUPERVISOR = Path(__file__).with_name("postgres_supervisor.py")
 
 
 class LocalServerError(DtpgError):
@@ -46,7 +46,7 @@ class LocalServer:
         self._programs = find_programs(None if bin_dir is None else Path(bin_dir))
         self._tcp = tcp
         self._password = secrets.token_hex(16)
-        self._keeper: subprocess.Popen[str] | None = None
+        self._supervisor: subprocess.Popen[str] | None = None
         self._folder: Path | None = None
         self.home = home and home.expanduser().resolve()
         self.settings = dict(settings or {})
@@ -76,7 +76,7 @@ class LocalServer:
     def start(self) -> None:
         """Return once it accepts connections. After `stop` or `crash`, its data and URLs stay."""
         try:
-            if self._keeper is None:
+            if self._supervisor is None:
                 self._create()
             address = {"listen_addresses": "127.0.0.1" if self._tcp else "", "port": self.port}
             self.pid = self._ask("start", settings={**address, **self.settings})
@@ -96,10 +96,10 @@ class LocalServer:
 
     def close(self) -> None:
         """Stop the server and remove its files."""
-        keeper, self._keeper, self.pid = self._keeper, None, None
-        if keeper is not None:
+        supervisor, self._supervisor, self.pid = self._supervisor, None, None
+        if supervisor is not None:
             with suppress(BrokenPipeError):
-                keeper.communicate("null\n")
+                supervisor.communicate("null\n")
 
     def __enter__(self) -> Self:
         self.start()
@@ -110,8 +110,8 @@ class LocalServer:
 
     def _create(self) -> None:
         # In a session of its own, Ctrl-C does not take the server from under its clients.
-        self._keeper = subprocess.Popen(
-            [sys.executable, "-I", "-S", _KEEPER, str(os.getpid())],
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", "-S", _SUPERVISOR, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -133,12 +133,18 @@ class LocalServer:
         file.write_text(json.dumps({"password": self._password, "port": self.port}))
 
     def _ask(self, method: str, **arguments: object) -> Any:
-        if self._keeper is None or self._keeper.stdin is None or self._keeper.stdout is None:
+        if (
+            self._supervisor is None
+            or self._supervisor.stdin is None
+            or self._supervisor.stdout is None
+        ):
             raise LocalServerError("The local server is not open: call start() first.")
         request = json.dumps({"method": method, "arguments": arguments}, default=str)
         with suppress(BrokenPipeError):
-            print(request, file=self._keeper.stdin, flush=True)
-        reply = json.loads(self._keeper.stdout.readline() or '{"error": "its keeper has exited."}')
+            print(request, file=self._supervisor.stdin, flush=True)
+        reply = json.loads(
+            self._supervisor.stdout.readline() or '{"error": "its supervisor has exited."}'
+        )
         if "error" in reply:
             raise LocalServerError(f"The local PostgreSQL server failed: {reply['error']}")
         return reply["result"]

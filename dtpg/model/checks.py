@@ -11,8 +11,8 @@ from typing import Any
 from dtpg.model import decoding, encoding, records
 from dtpg.model.differences import Comparison
 from dtpg.model.errors import PayloadError
+from dtpg.model.scanning import Scan
 from dtpg.model.schemas import Reader
-from dtpg.model.survey import Survey
 
 _SPECIAL = (deque, defaultdict, OrderedDict)
 _undecodable: dict[int, Any] = {}
@@ -39,7 +39,7 @@ def check_arrival(
     payload: str,
     what: str,
     typed: decoding.Typed,
-    found: Survey,
+    found: Scan,
     *,
     is_state: bool = False,
 ) -> None:
@@ -56,13 +56,13 @@ def check_arrival(
         typed.decode(payload, what)
 
 
-def check_plain_state(value: object, payload: str, what: str, found: Survey) -> None:
+def check_plain_state(value: object, payload: str, what: str, found: Scan) -> None:
     """Raise unless a state that is read without a type is found again under its own keys."""
     if found.has_other_keys:
         _compare(value, decoding.decode(payload, what), what, Comparison({}))
 
 
-def check_records(value: object, what: str, found: Survey, unset: encoding.Unset) -> None:
+def check_records(value: object, what: str, found: Scan, unset: encoding.Unset) -> None:
     """With no annotation at hand, check each outermost record against its own class."""
     suspects: dict[type, list[Any]] = {}
     for kind in found.kinds:
@@ -108,7 +108,7 @@ def _gather(values: Iterable[Any], suspects: dict[type, list[Any]]) -> None:
             _gather([part for _, part in parts], suspects)
 
 
-def _may_change(reader: Reader, found: Survey) -> bool:
+def _may_change(reader: Reader, found: Scan) -> bool:
     if reader.runs_own_code or reader.has_alike_members:
         return True
     if not reader.classes:
@@ -121,7 +121,7 @@ def _base_classes(kind: type) -> tuple[type, ...]:
     return kind.__mro__[1:]
 
 
-def _has_hidden_risk(reader: Reader, found: Survey) -> bool:
+def _has_hidden_risk(reader: Reader, found: Scan) -> bool:
     """Whether the value could change in a way that `==` may not show."""
     return (
         (found.has_other_keys and reader.has_any)
@@ -130,7 +130,7 @@ def _has_hidden_risk(reader: Reader, found: Survey) -> bool:
     )
 
 
-def _is_surely_equal(sent: object, got: object, found: Survey) -> bool:
+def _is_surely_equal(sent: object, got: object, found: Scan) -> bool:
     if any(map(records.has_own_equality, found.kinds)):
         return False
     try:

@@ -14,7 +14,7 @@ import pydantic_core
 from pydantic_core import CoreConfig, SchemaSerializer, core_schema
 
 from dtpg.model import records
-from dtpg.model.standins import (
+from dtpg.model.core_schemas import (
     CLASSES,
     Schema,
     is_base_model,

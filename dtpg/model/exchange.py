@@ -178,7 +178,7 @@ class Actions(_Sent):
     """The ids of the waiting signals that the turn has run."""
 
 
-class Aftermath(_Sent):
+class RewindInfo(_Sent):
     """What the scheduler needs to know in order to retry or rewind a failed instance."""
 
     retryable: bool
@@ -198,7 +198,7 @@ class Turn(_Sent):
     status: Literal["completed", "failed"] | None = None
     output: str | None = None
     failure: str | None = None
-    rewind: Aftermath | None = None
+    rewind: RewindInfo | None = None
     custom_status: str | None = None
     """None if unchanged, and JSON's null to clear it."""
     awaited_events: dict[str, datetime] | None = None

@@ -8,7 +8,7 @@ from dtpg.model import checks, encoding, limits, records
 from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
 from dtpg.model.encoding import Unset
 from dtpg.model.errors import LimitExceededError, PayloadError
-from dtpg.model.survey import Survey, UnfitError, survey
+from dtpg.model.scanning import Scan, UnfitError, scan
 
 __all__ = [
     "NO_INPUT",
@@ -25,7 +25,7 @@ __all__ = [
 _ADVICE = " Pass a reference to it instead."
 _MASK = "**********"
 """As pydantic writes a secret."""
-_NOTHING = Survey()
+_NOTHING = Scan()
 _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
 
@@ -67,7 +67,7 @@ def _encode(value: object, what: str, annotation: Any, *, is_state: bool = False
     kind = type(value)
     if (kind is str or kind is int or kind is bool) and (annotation is Any or annotation is kind):
         return _written(value, what, _NOTHING, _NONE_LEFT_OUT)
-    found = _surveyed(value, what)
+    found = _scanned(value, what)
     is_plain = not (found.kinds or found.has_other_keys)
     if annotation is UNCHECKED or (is_plain and (annotation is Any or annotation is kind)):
         return _written(value, what, found, _NONE_LEFT_OUT)
@@ -92,12 +92,12 @@ def _encode(value: object, what: str, annotation: Any, *, is_state: bool = False
             return payload
 
 
-def _surveyed(value: object, what: str) -> Survey:
+def _scanned(value: object, what: str) -> Scan:
     try:
-        found = survey(value)
+        found = scan(value)
     except (UnfitError, RecursionError):
         _inspect(value, what, "", 0, try_leaves=False)
-        return Survey()
+        return Scan()
     if found.size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
         raise LimitExceededError(
             f"The {what} is over {found.size} bytes long, and the limit is "
@@ -106,7 +106,7 @@ def _surveyed(value: object, what: str) -> Survey:
     return found
 
 
-def _written(value: object, what: str, found: Survey, unset: Unset) -> str:
+def _written(value: object, what: str, found: Scan, unset: Unset) -> str:
     try:
         data = encoding.write(encoding.rewritten(value) if found.needs_rewriting else value, unset)
     except encoding.FAILURES as error:

@@ -11,8 +11,7 @@ import msgspec
 from pydantic_core import CoreConfig, SchemaValidator, ValidationError, core_schema
 
 from dtpg.model import annotations, encoding, records, unions
-from dtpg.model.errors import PayloadError
-from dtpg.model.standins import (
+from dtpg.model.core_schemas import (
     CLASSES,
     Schema,
     is_base_model,
@@ -20,6 +19,7 @@ from dtpg.model.standins import (
     stand_in,
     with_parts,
 )
+from dtpg.model.errors import PayloadError
 
 _STRICT = CoreConfig(**encoding.CONFIG, strict=True)
 _MAPPINGS = ("dict", "ordered-dict", "counter")

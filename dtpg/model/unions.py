@@ -10,7 +10,7 @@ import msgspec
 from pydantic_core import ValidationError
 
 from dtpg.model import encoding, records
-from dtpg.model.standins import Schema
+from dtpg.model.core_schemas import Schema
 
 Validate = Callable[[bytes], Any]
 

@@ -9,7 +9,7 @@ import msgspec
 
 from dtpg.model import encoding, records
 from dtpg.model.errors import PayloadError
-from dtpg.model.likeness import id_of, is_successor, names_in, resembles
+from dtpg.model.similarity import id_of, is_successor, names_in, resembles
 
 
 @dataclass(eq=False)

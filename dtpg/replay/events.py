@@ -139,7 +139,7 @@ class _Armed(NamedTuple):
 
 
 class Ahead(Protocol):
-    """The events that come after the one being handled: see dtpg/replay/mail.py."""
+    """The events that come after the one being handled: see dtpg/replay/lookahead.py."""
 
     def take(self, key: str, during: int) -> Received | None: ...
     def next_sequence(self, key: str) -> int: ...

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dtpg.model import history, payloads
 from dtpg.model.errors import NonDeterminismError
+from dtpg.replay.cancellation import Cancellation
 from dtpg.replay.events import Events, Received
 from dtpg.replay.guard import ADVICE
 from dtpg.replay.journal import Journal, differs
-from dtpg.replay.mail import HistoryAhead, MailAhead
+from dtpg.replay.lookahead import HistoryAhead, MailAhead
 from dtpg.replay.rewind import Indexed, Reopened, Resumed, as_rewound
 from dtpg.replay.scheduled import ScheduledTask, TimerTask
-from dtpg.replay.shield import Cancellation
 from dtpg.replay.tasks import Moment, Task, forget_origin, unlink
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from dtpg.model import history
 from dtpg.model.errors import OrchestrationCancelledError
-from dtpg.model.exchange import Aftermath
+from dtpg.model.exchange import RewindInfo
 from dtpg.model.failures import is_retryable
 from dtpg.replay.journal import handled_at
 from dtpg.replay.tasks import Task, origin_of
@@ -40,24 +40,24 @@ class Reopened(history.HistoryEvent):
     cancelled: list[int]
 
 
-def plan_for(execution: Execution, error: BaseException) -> tuple[history.RewindPlan, Aftermath]:
+def plan_for(execution: Execution, error: BaseException) -> tuple[history.RewindPlan, RewindInfo]:
     chain = _chain(error)
     origin = next(filter(None, map(origin_of, chain)), None)
     failed: list[Task[Any]] = list(origin._failed_leaves()) if origin else []
     moments = [task._seen_at for task in failed] or [handled_at(link) for link in chain]
     seen_at = min([execution.moment(), *filter(None, moments)])
     tasks = sorted({task_id for task in failed if (task_id := task._rerun_id()) is not None})
-    aftermath = Aftermath(is_retryable(error), tasks)
+    info = RewindInfo(is_retryable(error), tasks)
     left_at = execution.left_section_at
     links = (*chain, execution.cancellation.pending)
     if any(isinstance(link, OrchestrationCancelledError) for link in links):
-        aftermath.obstacle = "cancelled"
+        info.obstacle = "cancelled"
     elif execution.section is not None or (left_at is not None and left_at.event >= seen_at.event):
-        aftermath.obstacle = "section"
+        info.obstacle = "section"
     elif execution.journal.last_work_id >= seen_at.next_id:
-        aftermath.obstacle = "work"
+        info.obstacle = "work"
     plan = history.RewindPlan(seen_at.event, seen_at.next_id, execution.journal.next_id, tasks)
-    return plan, aftermath
+    return plan, info
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dtpg.model import history, limits
 from dtpg.model.exchange import (
     Actions,
-    Aftermath,
     Call,
     Continuation,
     Looked,
     Message,
+    RewindInfo,
     Section,
     Send,
     Start,
@@ -23,7 +23,7 @@ from dtpg.replay import rewind
 from dtpg.replay.events import Received
 from dtpg.replay.execution import Continued, Execution, Raised, Returned
 from dtpg.replay.journal import history_full
-from dtpg.replay.mail import MailAhead
+from dtpg.replay.lookahead import MailAhead
 from dtpg.replay.scheduled import TimerTask
 
 _STARTED = history.ExecutionStartedEvent()
@@ -115,8 +115,8 @@ def _looked(execution: Execution, messages: Sequence[Message]) -> Looked:
 
 
 def _out_of_room() -> Turn:
-    aftermath = Aftermath(retryable=False, tasks=[], obstacle="history")
-    return Turn(status="failed", failure=encode_failure(history_full()), rewind=aftermath)
+    info = RewindInfo(retryable=False, tasks=[], obstacle="history")
+    return Turn(status="failed", failure=encode_failure(history_full()), rewind=info)
 
 
 def _not_before_timers(

@@ -41,7 +41,7 @@ def changed_url(url: str, **changes: str | int) -> str:
     return f"postgresql://{login}/{dbname}?{query}".removesuffix("?")
 
 
-class Stirring(NamedTuple):
+class PendingWork(NamedTuple):
     is_busy: bool
     """Something runs, is due, or waits for a worker that is there."""
     next_due_in: timedelta | None
@@ -71,7 +71,7 @@ class Clock:
             """
         )
 
-    def stirring(self, ignored_activities: Collection[str] = ()) -> Stirring:
+    def pending_work(self, ignored_activities: Collection[str] = ()) -> PendingWork:
         """An ignored activity counts until one of its name has begun, which may take every slot."""
         ignored = sql.Literal(list(ignored_activities)).as_string()
         [(work, is_due, seconds)] = self._session.rows(
@@ -99,7 +99,7 @@ class Clock:
             """
         )
         due_in = None if seconds is None else timedelta(seconds=seconds)
-        return Stirring(bool(work or is_due), due_in, work and (work[0], work[1]))
+        return PendingWork(bool(work or is_due), due_in, work and (work[0], work[1]))
 
 
 def reserve_activities(url: str, names: Collection[str], worker_name: str) -> None:

@@ -110,7 +110,7 @@ class TaskHub:
         deadline = time.monotonic() + timeout
         while True:
             # In this order, so that the clock does not move once the instance has ended.
-            is_busy, due_in, _ = self._clock.stirring()
+            is_busy, due_in, _ = self._clock.pending_work()
             state = self.client.get_orchestration_state(instance_id)
             if state is None:
                 raise not_found(instance_id)
@@ -152,13 +152,13 @@ class TaskHub:
     def _settle(self, ignored: set[str], timeout: float | None) -> timedelta | None:
         seconds = _SETTLE_SECONDS if timeout is None else timeout
         deadline = time.monotonic() + seconds
-        while (stirring := self._clock.stirring(ignored)).is_busy:
+        while (pending := self._clock.pending_work(ignored)).is_busy:
             if time.monotonic() > deadline:
                 raise TimeoutError(
-                    f"The workers did not catch up in {seconds:g} s. {_explain(stirring.work)}"
+                    f"The workers did not catch up in {seconds:g} s. {_explain(pending.work)}"
                 )
             time.sleep(_GLANCE_SECONDS)
-        return stirring.next_due_in
+        return pending.next_due_in
 
 
 def _explain(work: tuple[str, str] | None) -> str:

@@ -263,8 +263,8 @@ class Simulation:
         self.open, self.finished = {}, set()
         self.forget()
 
-    def rewind(self, aftermath):
-        if self.rewinds == 6 or aftermath.obstacle not in (None, "work"):
+    def rewind(self, info):
+        if self.rewinds == 6 or info.obstacle not in (None, "work"):
             return False
         self.rewinds += 1
         self.turns.append(history.encode_turn([history.ExecutionRewoundEvent(timestamp=self.now)]))

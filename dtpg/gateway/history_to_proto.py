@@ -4,9 +4,8 @@ import uuid
 from datetime import datetime
 from typing import Any
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway import events, wire
+from dtpg.gateway.stubs import pb
 from dtpg.model import history
 from dtpg.model.exchange import CallContext, execution_id
 from dtpg.replay.execution import Identity
@@ -15,7 +14,7 @@ _NO_CONTEXT = CallContext()
 _Fields = dict[str, Any]
 
 
-class Reteller:
+class HistoryToProto:
     """Is given one execution's events in order. It serves a native history too."""
 
     def __init__(self, identity: Identity, input_payload: str | None) -> None:
@@ -26,7 +25,7 @@ class Reteller:
         self._request_ids: dict[int, str] = {}
         self._fire_times: dict[int, datetime] = {}
 
-    def retold(self, event: history.HistoryEvent) -> pb.HistoryEvent | None:
+    def to_proto(self, event: history.HistoryEvent) -> pb.HistoryEvent | None:
         """None for an event that the protocol lacks."""
         if event.timestamp != history.UNSTAMPED:
             self._stamp = wire.timestamp(event.timestamp)

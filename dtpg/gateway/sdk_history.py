@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from durabletask.internal import orchestrator_service_pb2 as pb
-
 from dtpg.gateway import events
-from dtpg.gateway.retelling import Reteller
+from dtpg.gateway.history_to_proto import HistoryToProto
+from dtpg.gateway.stubs import pb
 from dtpg.model import history
 from dtpg.replay.execution import Identity
 
@@ -20,7 +19,7 @@ _FAILURES = ("taskFailed", "subOrchestrationInstanceFailed")
 _CALLS = ("taskScheduled", "subOrchestrationInstanceCreated")
 
 
-class Transcript(Reteller):
+class SdkHistory(HistoryToProto):
     def __init__(
         self, identity: Identity, input_payload: str | None, origin: events.Origin | None = None
     ) -> None:
@@ -62,9 +61,9 @@ class Transcript(Reteller):
 
     def extend(self, stored: Iterable[history.HistoryEvent]) -> None:
         for event in stored:
-            self.add(event, self.retold(event))
+            self.add(event, self.to_proto(event))
 
-    def add(self, event: history.HistoryEvent, retold: pb.HistoryEvent | None) -> None:
+    def add(self, event: history.HistoryEvent, proto: pb.HistoryEvent | None) -> None:
         self.length += 1
         match event:
             case history.Outcome():
@@ -88,8 +87,8 @@ class Transcript(Reteller):
             case history.ExecutionRewoundEvent():
                 self._rewind()
                 return
-        if retold is not None:
-            self.past.append(retold)
+        if proto is not None:
+            self.past.append(proto)
 
     def failures_to_undo(self) -> tuple[list[int], bool]:
         """The tasks that a rewind would run again, and whether the code went on after them.

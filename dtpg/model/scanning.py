@@ -29,7 +29,7 @@ class UnfitError(Exception):
     """It holds a number that JSON lacks, or is nested too deeply."""
 
 
-class Survey:
+class Scan:
     """What a value holds besides plain data."""
 
     size = 0
@@ -47,14 +47,14 @@ class Survey:
         self.seen: dict[int, tuple[int, int, object]] = {}
 
 
-def survey(value: object) -> Survey:
+def scan(value: object) -> Scan:
     """Walk the value. What it holds twice is walked once."""
-    found = Survey()
+    found = Scan()
     found.size = _size((value,), 0, found)
     return found
 
 
-def _size(parts: Iterable[Any], depth: int, found: Survey) -> int:
+def _size(parts: Iterable[Any], depth: int, found: Scan) -> int:
     size, seen = 0, found.seen
     for part in parts:
         kind = type(part)
@@ -102,8 +102,8 @@ def _size(parts: Iterable[Any], depth: int, found: Survey) -> int:
     return size
 
 
-def _column_size(items: list[Any], depth: int, found: Survey, levels: int) -> int:
-    """Survey many values of one class with no Python code for each."""
+def _column_size(items: list[Any], depth: int, found: Scan, levels: int) -> int:
+    """Scan many values of one class with no Python code for each."""
     kinds = set(map(type, items))
     kind = kinds.pop()
     if kinds or items[0].__class__ is not kind:
@@ -131,7 +131,7 @@ def _column_size(items: list[Any], depth: int, found: Survey, levels: int) -> in
     return sum(_column_size(column, depth + 1, found, levels - 1) for column in columns)
 
 
-def _note_keys(mapping: Mapping[Any, Any], found: Survey) -> None:
+def _note_keys(mapping: Mapping[Any, Any], found: Scan) -> None:
     found.has_other_keys = True
     kinds = set(map(type, mapping.keys()))
     found.needs_rewriting |= bool in kinds or type(None) in kinds
@@ -141,7 +141,7 @@ def _note_keys(mapping: Mapping[Any, Any], found: Survey) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _reader(kind: Any) -> Callable[[Any, Survey], Any] | None:
+def _reader(kind: Any) -> Callable[[Any, Scan], Any] | None:
     """Return what gives the parts of such a value or, if it has none, its size."""
     if (names := _written_fields(kind)) is not None:
         return _field_reader(kind, names)
@@ -156,14 +156,14 @@ def _reader(kind: Any) -> Callable[[Any, Survey], Any] | None:
     return _read_time if issubclass(kind, datetime | time) else None
 
 
-def _read_mapping(mapping: Mapping[Any, Any], found: Survey) -> Iterable[Any]:
+def _read_mapping(mapping: Mapping[Any, Any], found: Scan) -> Iterable[Any]:
     if not all(isinstance(key, str) for key, _ in mapping.items()):
         _note_keys(mapping, found)
     found.needs_rewriting |= isinstance(mapping, OrderedDict)
     return mapping.values()
 
 
-def _read_time(moment: datetime | time, found: Survey) -> int:
+def _read_time(moment: datetime | time, found: Scan) -> int:
     if (zone := moment.tzinfo) is not None and zone is not UTC:
         offset = moment.utcoffset()
         if offset is None or offset.seconds % 60 or offset.microseconds:
@@ -171,10 +171,10 @@ def _read_time(moment: datetime | time, found: Survey) -> int:
     return 1
 
 
-def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Survey], Iterable[Any]]:
+def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Scan], Iterable[Any]]:
     needs_rewriting = _has_private_attrs(kind)
 
-    def one_by_one(value: Any, found: Survey) -> Iterable[Any]:
+    def one_by_one(value: Any, found: Scan) -> Iterable[Any]:
         found.needs_rewriting |= needs_rewriting
         extra = getattr(value, "__pydantic_extra__", None) or {}
         return [*[getattr(value, name, None) for name in names], *extra.values()]
@@ -183,7 +183,7 @@ def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Survey], 
         return one_by_one
     get_all = attrgetter(*names)
 
-    def at_once(value: Any, found: Survey) -> Iterable[Any]:
+    def at_once(value: Any, found: Scan) -> Iterable[Any]:
         try:
             return get_all(value)
         except AttributeError:  # a field that was never set
