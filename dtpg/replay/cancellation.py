@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dtpg.model.errors import OrchestrationCancelledError
-from dtpg.replay.scheduled import ActivityTask, ChildTask
+from dtpg.replay.scheduled import ActivityTask, ChildTask, TaskTable
+from dtpg.replay.sections import Section
 from dtpg.replay.tasks import Task
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
 
 
 class Cancellation:
+    """A request to cancel an execution, from its arrival until the code is given the error."""
+
     __slots__ = ("_shields", "_spared", "pending", "was_requested")
 
     def __init__(self) -> None:
@@ -28,30 +28,30 @@ class Cancellation:
         message = "The orchestration was cancelled" + (f": {reason}" if reason else "")
         self.pending, self.was_requested = OrchestrationCancelledError(message), True
 
-    def take(self, execution: Execution) -> OrchestrationCancelledError | None:
+    def take(self, table: TaskTable) -> OrchestrationCancelledError | None:
         """Drop the execution's work and return the error to raise, if it is time for that."""
         if self.pending is None or self._shields:
             return None
         spared = set(self._spared)
         # Work that nobody has begun must not begin after the compensation has run.
-        for task in (*execution.maps, *execution.open_tasks.values()):
-            is_work = task in execution.maps or isinstance(task, ActivityTask | ChildTask)
-            if task is execution.section or (is_work and spared.isdisjoint((task, *task._groups))):
+        for task in (*table.maps, *table.open.values()):
+            is_work = task in table.maps or isinstance(task, ActivityTask | ChildTask)
+            if isinstance(task, Section) or (is_work and spared.isdisjoint((task, *task._groups))):
                 task.cancel()
         error, self.pending = self.pending, None
         return error
 
     @contextmanager
-    def shield(self, execution: Execution) -> Iterator[None]:
-        first_id, earlier_maps = execution.journal.next_id, set(execution.maps)
+    def shield(self, table: TaskTable) -> Iterator[None]:
+        first_id, earlier_maps = table.journal.next_id, set(table.maps)
         self._shields += 1
         try:
             yield
         finally:
             self._shields -= 1
-            tasks = map(execution.open_tasks.get, range(first_id, execution.journal.next_id))
-            made = (*self._spared, *filter(None, tasks), *(execution.maps.keys() - earlier_maps))
+            tasks = map(table.open.get, range(first_id, table.journal.next_id))
+            made = (*self._spared, *filter(None, tasks), *(table.maps.keys() - earlier_maps))
             self._spared = tuple(task for task in made if not task._done)
         # Not reached when the block raises: its error goes first, and the next await is cancelled.
-        if (error := self.take(execution)) is not None:
+        if (error := self.take(table)) is not None:
             raise error

@@ -32,6 +32,8 @@ _UUID_NAMESPACE = uuid.uuid5(uuid.NAMESPACE_OID, "9e952958-5e33-4daf-827f-2fa129
 
 
 class CallOptions(TypedDict, total=False):
+    """The keywords of every call, for type checkers."""
+
     retry_policy: RetryPolicy | None
     version: str | None
     priority: int | None
@@ -39,15 +41,21 @@ class CallOptions(TypedDict, total=False):
 
 
 class ActivityCallOptions(CallOptions, total=False):
+    """The keywords of `call_activity`."""
+
     timeout: timedelta | None
     start_timeout: timedelta | None
 
 
 class ChildCallOptions(CallOptions, total=False):
+    """The keywords of `call_sub_orchestrator`."""
+
     instance_id: str | None
 
 
 class MapOptions(ActivityCallOptions, total=False):
+    """The keywords of `map`."""
+
     on_progress: Callable[[int, int], object] | None
 
 
@@ -93,7 +101,7 @@ class OrchestrationContext:
     @property
     def current_utc_datetime(self) -> datetime:
         """The database's time when this turn began, the same in every replay."""
-        return self._execution.now
+        return self._execution.journal.now
 
     @property
     def is_replaying(self) -> bool:
@@ -180,7 +188,7 @@ class OrchestrationContext:
             )
         decode = _decoder(activity, return_type)
         action.event_id = execution.journal.new_id()  # last, so that a refused call takes no id
-        return ActivityTask(execution, action, decode)
+        return ActivityTask(execution.tasks, action, decode)
 
     @overload
     def call_sub_orchestrator(
@@ -246,7 +254,7 @@ class OrchestrationContext:
         decode = _decoder(orchestrator, return_type)
         action.event_id = execution.journal.new_id()
         action.instance_id = action.instance_id or self._child_id(action.event_id)
-        return ChildTask(execution, action, decode)
+        return ChildTask(execution.tasks, action, decode)
 
     def _child_id(self, task_id: int) -> str:
         """The parent's id, as much as fits, and what no other execution or task has."""
@@ -320,17 +328,20 @@ class OrchestrationContext:
                     task = call(value)
             return task
 
-        return MapTask(self._execution, call, list(inputs), max_concurrency, on_progress)
+        return MapTask(self._execution.tasks, call, list(inputs), max_concurrency, on_progress)
 
     def create_timer(self, fire_at: datetime | timedelta) -> TimerTask:
         """A timer that survives restarts. One in the past fires at once."""
         due_at = self._when("fire_at", fire_at)
         execution = self._execution
-        return TimerTask(execution, history.TimerCreatedEvent(execution.journal.new_id(), due_at))
+        return TimerTask(
+            execution.tasks, history.TimerCreatedEvent(execution.journal.new_id(), due_at)
+        )
 
     def _when(self, what: str, when: datetime | timedelta) -> datetime:
         if isinstance(when, timedelta):
-            return self._execution.now + limits.checked_duration(what, max(when, timedelta(0)))
+            span = limits.checked_duration(what, max(when, timedelta(0)))
+            return self.current_utc_datetime + span
         if not isinstance(when, datetime):
             limits.checked_duration(what, when)
         return limits.checked_time(what, when)
@@ -348,7 +359,8 @@ class OrchestrationContext:
     ) -> Task[Any]:
         """Wait for the next event of that name, in any letter case. Earlier ones are buffered."""
         return EventWait(
-            self._execution,
+            self._execution.tasks,
+            self._execution.events,
             limits.checked_name("event name", name),
             payloads.decoder(data_type),
             None if timeout is None else self._when("timeout", timeout),
@@ -389,7 +401,7 @@ class OrchestrationContext:
         return_type: Any = None,
     ) -> Task[Any]:
         """Run an operation of an entity, and get its result."""
-        execution, section = self._execution, self._execution.section
+        execution, section = self._execution, self._execution.sections.current
         name, target, payload = self._operation(entity, operation, input)
         decode = payloads.decoder(return_type)
         if section is not None:
@@ -397,7 +409,7 @@ class OrchestrationContext:
         action = history.EntityOperationCalledEvent(
             execution.journal.new_id(), name, target, payload
         )
-        task: Task[Any] = EntityCallTask(execution, action, decode)
+        task: Task[Any] = EntityCallTask(execution.tasks, action, decode)
         if section is not None:
             section._calls[target] = task
         return task
@@ -413,8 +425,8 @@ class OrchestrationContext:
         journal = self._execution.journal
         name, target, payload = self._operation(entity_id, operation_name, input)
         due_at = limits.optional_time("signal_time", signal_time)
-        if self._execution.section is not None:
-            self._execution.section._check_signal(target)
+        if (section := self._execution.sections.current) is not None:
+            section._check_signal(target)
         journal.ask(
             history.EntityOperationSignaledEvent(journal.new_id(), name, target, payload, due_at)
         )
@@ -431,7 +443,8 @@ class OrchestrationContext:
 
     def lock_entities(self, entities: Iterable[EntityInstanceId]) -> Task[EntityLock]:
         """Hold entities against every other sender: `with await ctx.lock_entities([a, b]):`."""
-        return Section(self._execution, sorted({entity_id_text(entity) for entity in entities}))
+        ids = sorted({entity_id_text(entity) for entity in entities})
+        return Section(self._execution.tasks, self._execution.sections, ids)
 
     def continue_as_new(
         self,
@@ -458,7 +471,7 @@ class OrchestrationContext:
 
     def shielded(self) -> AbstractContextManager[None]:
         """Hold a cancellation off until the `with` block ends, and never drop the block's tasks."""
-        return self._execution.cancellation.shield(self._execution)
+        return self._execution.cancellation.shield(self._execution.tasks)
 
     def patched(self, name: str) -> bool:
         """Guard a change: False for an execution that passed this point before it, else True."""
@@ -470,7 +483,7 @@ class OrchestrationContext:
 
     def new_uuid(self) -> str:
         """A new UUID, the same in every replay."""
-        name = f"{self.instance_id}_{self._execution.now:%Y-%m-%dT%H:%M:%S.%fZ}_{self._uuids}"
+        name = f"{self.instance_id}_{self.current_utc_datetime:%Y-%m-%dT%H:%M:%S.%fZ}_{self._uuids}"
         self._uuids += 1
         return str(uuid.uuid5(_UUID_NAMESPACE, name))
 
@@ -488,9 +501,9 @@ def _allowing_changes(journal: Journal, allows: bool) -> Iterator[None]:
 
 
 def _decoder(target: Any, return_type: Any) -> payloads.Decoder:
-    if return_type is None and not isinstance(target, str):
-        return result_decoder(target)
-    return payloads.decoder(return_type)
+    if return_type is not None:
+        return payloads.decoder(return_type)
+    return payloads.decode if isinstance(target, str) else result_decoder(target)
 
 
 def _timeout_seconds(what: str, timeout: timedelta | None) -> float | None:

@@ -13,16 +13,13 @@ from collections import deque
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dtpg.model import history, limits, payloads
 from dtpg.model.errors import PayloadError, TaskCancelledError
 from dtpg.model.failures import FailureDetails, TaskFailedError, TaskTimeoutError, describe
-from dtpg.replay.scheduled import TimerTask
-from dtpg.replay.tasks import Group, Leaf, Task
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
+from dtpg.replay.scheduled import Leaf, TaskTable, TimerTask
+from dtpg.replay.tasks import Group, Task
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -32,6 +29,8 @@ NO_EVENT = 2**62
 
 
 class Received(NamedTuple):
+    """An event, and its index in the history."""
+
     at: int
     event: history.EventRaisedEvent
 
@@ -40,38 +39,55 @@ class Received(NamedTuple):
 
 
 class EventWait(Leaf[T_co]):
-    __slots__ = ("_deadline", "_decode", "_expired_at", "_key", "_lost_to_timer", "_name", "_since")
+    """A wait for the next event of one name."""
+
+    __slots__ = (
+        "_deadline",
+        "_decode",
+        "_events",
+        "_expired_at",
+        "_key",
+        "_lost_to_timer",
+        "_name",
+        "_since",
+    )
     _has_event_waits = True
 
     def __init__(
-        self, execution: Execution, name: str, decode: payloads.Decoder, until: datetime | None
+        self,
+        table: TaskTable,
+        events: Events,
+        name: str,
+        decode: payloads.Decoder,
+        until: datetime | None,
     ) -> None:
-        super().__init__(execution)
+        super().__init__(table)
+        self._events = events
         self._name, self._key = name, name.casefold()
         self._decode = decode
-        self._since = execution.now
+        self._since = table.journal.now
         self._expired_at: int | None = None
         self._lost_to_timer = False
         """It has lost a race against a timer, which a later event must not overturn."""
-        self._deadline = None if until is None else _Deadline(execution, self, until)
+        self._deadline = None if until is None else _Deadline(table, self, until)
 
     def cancel(self) -> bool:
         if self._done:
             return False
         self._stop_deadline()
-        self._fail(TaskCancelledError("The wait was cancelled."), self._execution.journal.index)
+        self._fail(TaskCancelledError("The wait was cancelled."), self._table.journal.index)
         return True
 
     def _poll(self) -> None:
-        execution, deadline = self._execution, self._deadline
-        is_overdue = deadline is not None and deadline._action.fire_at <= execution.now
+        journal, deadline = self._table.journal, self._deadline
+        is_overdue = deadline is not None and deadline._action.fire_at <= journal.now
         if not (self._lost_to_timer or is_overdue):
-            execution.events.look_ahead(self._key, execution.journal.index)
+            self._events.look_ahead(self._key, journal.index)
         self._try()
 
     def _try(self) -> None:
         if (raised := self._next_event()) is not None:
-            self._execution.events.remove(self._key)
+            self._events.remove(self._key)
             self._take(raised)
         elif self._expired_at is not None:
             message = f'The event "{self._name}" did not come in time.'
@@ -80,7 +96,7 @@ class EventWait(Leaf[T_co]):
 
     def _next_event(self) -> Received | None:
         """An event that came in time counts, also for a wait that is awaited too late."""
-        raised = self._execution.events.oldest(self._key)
+        raised = self._events.oldest(self._key)
         is_late = raised and self._expired_at is not None and raised.at > self._expired_at
         return None if is_late else raised
 
@@ -88,9 +104,7 @@ class EventWait(Leaf[T_co]):
         self._stop_deadline()
         what = f'data of the event "{self._name}"'
         try:
-            value = self._execution.journal.decode(
-                self._decode, raised.event.input, what, raised.at
-            )
+            value = self._table.journal.decode(self._decode, raised.event.input, what, raised.at)
         except PayloadError as error:
             self._see()
             self._fail(TaskFailedError(str(error), describe(error)), raised.at)
@@ -103,8 +117,7 @@ class EventWait(Leaf[T_co]):
     def _rerun_id(self) -> int | None:
         if self._deadline is None or not isinstance(self._error, TaskTimeoutError):
             return None
-        deadline_id: int = self._deadline._action.event_id
-        return deadline_id
+        return self._deadline._id
 
     def _stop_deadline(self) -> None:
         if self._deadline is not None:
@@ -112,11 +125,13 @@ class EventWait(Leaf[T_co]):
 
 
 class _Deadline(TimerTask):
+    """The timer behind a wait's timeout."""
+
     __slots__ = ("_span", "_wait")
 
-    def __init__(self, execution: Execution, wait: EventWait[Any], until: datetime) -> None:
-        super().__init__(execution, history.TimerCreatedEvent(execution.journal.new_id(), until))
-        self._wait, self._span = wait, min(until - execution.now, limits.LONGEST_DURATION)
+    def __init__(self, table: TaskTable, wait: EventWait[Any], until: datetime) -> None:
+        super().__init__(table, history.TimerCreatedEvent(table.journal.new_id(), until))
+        self._wait, self._span = wait, min(until - table.journal.now, limits.LONGEST_DURATION)
 
     def _rerun(self, now: datetime) -> None:
         self._action.fire_at = now + max(self._span, timedelta(0))
@@ -130,6 +145,8 @@ class _Deadline(TimerTask):
 
 
 class _Armed(NamedTuple):
+    """A wait that the code is awaiting."""
+
     wait: EventWait[Any]
     groups: tuple[Task[Any], ...]
     """Those through which it is awaited. Once one of them has ended, it no longer is."""
@@ -230,10 +247,6 @@ class Events:
         if self.looked_before:
             self.looked_before, self.polled = {}, {}
 
-    def end_turn(self) -> None:
-        """A wait that has had one of several events still looks for the next."""
-        self._note_armed()
-
     def remove(self, key: str) -> None:
         self._buffered[key].popleft()
         if not self._buffered[key]:
@@ -249,8 +262,11 @@ class Events:
         buffered = islice(self._buffered.values(), most_names)
         return {found[0].event.name: len(found) for found in buffered}
 
-    def awaited(self) -> dict[str, datetime] | None:
-        """The first hundred names that are awaited, and since when."""
+    def end_turn(self) -> dict[str, datetime] | None:
+        """Return the first hundred names that are still awaited, and since when."""
+        if not self._armed:
+            return None
+        self._note_armed()  # a wait that has had one of several events still looks for the next
         found: dict[str, datetime] = {}
         for waits in self._armed.values():
             if wait := next((armed.wait for armed in waits if armed.is_awaited()), None):

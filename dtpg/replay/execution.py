@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextvars
 import inspect
-import weakref
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from datetime import datetime
 from types import CoroutineType, GeneratorType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dtpg.model import history, payloads
 from dtpg.model.errors import NonDeterminismError
@@ -18,18 +17,17 @@ from dtpg.replay.guard import ADVICE
 from dtpg.replay.journal import Journal, differs
 from dtpg.replay.lookahead import HistoryAhead, MailAhead
 from dtpg.replay.rewind import Indexed, Reopened, Resumed, as_rewound
-from dtpg.replay.scheduled import ScheduledTask, TimerTask
-from dtpg.replay.tasks import Moment, Task, forget_origin, unlink
-
-if TYPE_CHECKING:
-    from dtpg.replay.sections import Section
-
+from dtpg.replay.scheduled import TaskTable, TimerTask
+from dtpg.replay.sections import Sections
+from dtpg.replay.tasks import Task, forget_origin, unlink
 
 # Python's complaint about a block that awaits while it is closed has no class of its own.
 _STILL_AWAITING = [("coroutine ignored GeneratorExit",), ("generator ignored GeneratorExit",)]
 
 
 class Identity(NamedTuple):
+    """Which instance, and which of its executions."""
+
     instance_id: str
     execution_id: str
     name: str
@@ -38,15 +36,21 @@ class Identity(NamedTuple):
 
 
 class Returned(NamedTuple):
+    """The ending of code that returned."""
+
     output: str | None
     value: object = None
 
 
 class Raised(NamedTuple):
+    """The ending of code that raised."""
+
     error: BaseException
 
 
 class Continued(NamedTuple):
+    """The ending of code that called `continue_as_new`."""
+
     input: str | None
     version: str | None
     keeps_events: bool
@@ -57,19 +61,19 @@ Program = Callable[["Execution"], object]
 
 
 class Execution:
+    """Runs an orchestrator's code on events, live or from its history, and keeps it suspended."""
+
     def __init__(self, program: Program, identity: Identity, input_payload: str | None) -> None:
         self.identity = identity
         self.input = input_payload
         self.input_annotation: Any = Any
         self.result_annotation: Any = Any
         self.journal = Journal()
+        self.tasks = TaskTable(identity.instance_id, self.journal)
+        self.open_tasks = self.tasks.open
         self.events = Events()
+        self.sections = Sections()
         self.cancellation = Cancellation()
-        self.open_tasks: dict[int, ScheduledTask[Any]] = {}
-        self.maps: dict[Task[Any], None] = {}
-        self.section: Section | None = None
-        self.left_section_at: Moment | None = None
-        self.now: datetime = history.UNSTAMPED
         self.is_replaying = False
         self.has_begun = False
         self.length = 0
@@ -78,22 +82,16 @@ class Execution:
         """What the code has set since the last turn was recorded."""
         self.continuation: Continued | None = None
         self.ending: Returned | Raised | Continued | None = None
-        self.task_errors: list[weakref.ref[Exception]] = []
         self._program = program
         self._variables = contextvars.Context()
         """Its own, or instances would share such things as decimal's precision."""
         self._code: Generator[Any, Any, Any] | Coroutine[Any, Any, Any] | None = None
         self._awaited: Task[Any] | None = None
-        self._cancels: dict[int, bool] = {}
-        """Open tasks that the code has cancelled. False where a rewind has undone that."""
         self.repeated: set[int] = set()
         """Tasks that a rewind may have scheduled once more."""
         self._open_rewinds = 0
         self.follows_rewind = False
         """No turn has been recorded since the last rewind."""
-
-    def moment(self) -> Moment:
-        return Moment(self.journal.index, self.journal.next_id)
 
     def replay(self, events: Sequence[history.HistoryEvent], mail: MailAhead | None = None) -> None:
         """Catch up with recorded events, or raise NonDeterminismError.
@@ -161,9 +159,9 @@ class Execution:
         if resumed.is_fresh:
             self.is_replaying, self.journal.is_fresh = False, True
         for task_id in resumed.plan.tasks:
-            self._cancels.pop(task_id, None)
+            self.journal.cancels.pop(task_id, None)
         for task_id in resumed.cancelled:
-            self._cancels.setdefault(task_id, False)
+            self.journal.cancels.setdefault(task_id, False)
 
     def _reopen(self, reopened: Reopened) -> None:
         self._open_rewinds -= 1
@@ -176,11 +174,6 @@ class Execution:
             if isinstance(timer := self.open_tasks.get(task_id), TimerTask):
                 self.journal.ask(timer._action)
 
-    def request_cancel(self, task_id: int) -> None:
-        if not self._cancels.get(task_id):
-            self._cancels[task_id] = True
-            self.journal.note(history.TaskCancelRequestedEvent(task_id))
-
     def _doing(self) -> str:
         match self.ending:
             case Raised(error):
@@ -192,8 +185,10 @@ class Execution:
         return "wait, and schedule nothing"
 
     def begin_turn(self, now: datetime) -> None:
-        self.now = max(self.now, now)
-        self.journal.turn_bytes = 0
+        journal = self.journal
+        journal.turn_bytes = 0
+        if now > journal.now:
+            journal.now = now
         if not (self._open_rewinds or self.follows_rewind):  # the next turn answers for a rewind
             self.events.begin_turn()
 
@@ -207,7 +202,7 @@ class Execution:
             self._poll_before_instant_timer(event.timer_id, index)
         if isinstance(event, history.Outcome):
             task_id = event.task_scheduled_id
-            if self._cancels and self._was_dropped_in_vain(event):
+            if self.journal.cancels and self._was_dropped_in_vain(event):
                 self.journal.ask(self.open_tasks[task_id]._action)
             elif (task := self.open_tasks.pop(task_id, None)) is not None:
                 task._end(event, index)
@@ -217,9 +212,10 @@ class Execution:
             self.events.receive(event, index)
         elif isinstance(event, history.ExecutionCancelledEvent):
             if self.cancellation.was_requested:  # a child may have swallowed the last one too
-                self._cancels = {task: False for task, asked in self._cancels.items() if not asked}
+                cancels = self.journal.cancels.items()
+                self.journal.cancels = {task: False for task, asked in cancels if not asked}
             self.cancellation.request(event.reason)
-            if (cancelled := self.cancellation.take(self)) is not None:
+            if (cancelled := self.cancellation.take(self.tasks)) is not None:
                 self._run(None, cancelled)
 
         if (awaited := self._awaited) is not None and awaited._done:
@@ -238,7 +234,7 @@ class Execution:
         """Whether it answers a cancellation that a rewind has undone since."""
         task_id = outcome.task_scheduled_id
         return (
-            self._cancels.pop(task_id, None) is False
+            self.journal.cancels.pop(task_id, None) is False
             and isinstance(outcome, history.Failure)
             and outcome.cause == "dropped"
             and task_id in self.open_tasks
@@ -251,7 +247,7 @@ class Execution:
         except BaseException as error:
             self.ending = Raised(error)
             return
-        if isinstance(code, CoroutineType | GeneratorType):
+        if isinstance(code, (CoroutineType, GeneratorType)):
             self._code = code
             self._run(None, None)
         elif inspect.isasyncgen(code):
@@ -277,7 +273,7 @@ class Execution:
             if self.continuation is not None:
                 self._continue(self.continuation)
                 return
-            if self.cancellation.pending and (cancelled := self.cancellation.take(self)):
+            if self.cancellation.pending and (cancelled := self.cancellation.take(self.tasks)):
                 value, error = None, cancelled
                 continue
             if not isinstance(task, Task):
@@ -338,11 +334,11 @@ class Execution:
     def release(self) -> None:
         """Once it is closed, free its payloads now. The cycle collector takes no note of bytes."""
         unlink([*self.open_tasks.values(), *filter(None, [self._awaited])])
-        for reference in self.task_errors:
+        for reference in self.tasks.errors:
             if (error := reference()) is not None:
                 error.__traceback__ = None
                 forget_origin(error)
         self.open_tasks.clear()
-        self.maps.clear()
+        self.tasks.maps.clear()
         self.events.disarm()
-        self.ending = self.input = self._awaited = self.section = self.events.ahead = None
+        self.ending = self.input = self._awaited = self.sections.current = self.events.ahead = None

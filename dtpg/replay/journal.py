@@ -2,17 +2,26 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 from dtpg.model import history, limits, payloads
 from dtpg.model.errors import LimitExceededError, NonDeterminismError, PayloadError
 from dtpg.replay.comparison import Comparison
-from dtpg.replay.tasks import Moment
 
 _HANDLED_AT = "__dtpg_handled_at__"
 
 
+class Moment(NamedTuple):
+    """A point in an execution: the event being handled, and the id of the next action."""
+
+    event: int
+    next_id: int
+
+
 class Journal:
+    """An execution's place in its history, and what its code has asked for since the last event."""
+
     __slots__ = (
         "_patches",
         "_refusals",
@@ -20,6 +29,7 @@ class Journal:
         "_skips",
         "allows_changes",
         "asked",
+        "cancels",
         "comparison",
         "index",
         "is_closed",
@@ -28,12 +38,14 @@ class Journal:
         "mismatch",
         "next_id",
         "notes",
+        "now",
         "turn_bytes",
     )
 
     def __init__(self) -> None:
         self.index = 0
         """Where in the history the event stands that is being handled."""
+        self.now: datetime = history.UNSTAMPED
         self.next_id = 1
         self.last_work_id = 0
         self.is_fresh = True
@@ -42,6 +54,8 @@ class Journal:
         self.asked: dict[int, history.Action] = {}
         """Actions that are neither recorded nor matched yet."""
         self.notes: list[history.Note] = []
+        self.cancels: dict[int, bool] = {}
+        """Open tasks that the code has cancelled. False where a rewind has undone that."""
         self.turn_bytes = 0
         self.mismatch: str | None = None
         self.comparison: Comparison | None = None
@@ -52,6 +66,9 @@ class Journal:
         self._refusals: set[int] = set()
         self._rejections: dict[int, str] = {}
         self._skips: dict[int, int] = {}
+
+    def moment(self) -> Moment:
+        return Moment(self.index, self.next_id)
 
     def new_id(self) -> int:
         action_id = self.next_id
@@ -75,8 +92,14 @@ class Journal:
             # From an `except` or a `finally`: if that error ends the execution, this came after it.
             if (error := sys.exception()) is not None and not hasattr(error, _HANDLED_AT):
                 BaseException.__setattr__(error, _HANDLED_AT, Moment(self.index, action.event_id))
-            if type(action) is not history.TimerCreatedEvent:
-                self.last_work_id = max(self.last_work_id, action.event_id)
+            is_work = type(action) is not history.TimerCreatedEvent
+            if is_work and action.event_id > self.last_work_id:
+                self.last_work_id = action.event_id
+
+    def request_cancel(self, task_id: int) -> None:
+        if not self.cancels.get(task_id):
+            self.cancels[task_id] = True
+            self.note(history.TaskCancelRequestedEvent(task_id))
 
     def note(self, note: history.Note) -> None:
         if self.is_fresh and not self.is_closed:

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from dtpg.model.errors import TaskCancelledError
+from dtpg.replay.scheduled import TaskTable
 from dtpg.replay.tasks import Group, Task
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
 
 T = TypeVar("T")
 
@@ -20,21 +18,21 @@ class MapTask(Group[list[T]]):
 
     def __init__(
         self,
-        execution: Execution,
+        table: TaskTable,
         call: Callable[[Any], Task[T]],
         inputs: list[Any],
         window: int,
         on_progress: Callable[[int, int], object] | None,
     ) -> None:
         super().__init__([])  # only the calls that fail become members
-        self._execution, self._call, self._inputs = execution, call, inputs
+        self._table, self._call, self._inputs = table, call, inputs
         self._window, self._on_progress = window, on_progress
         self._results: list[Any] = [None] * len(inputs)
         self._running: dict[Task[Any], int] = {}
         self._next = self._completed = 0
         self._stopped_by: Exception | None = None
-        self._first_id = execution.journal.next_id
-        execution.maps[self] = None
+        self._first_id = table.journal.next_id
+        table.maps[self] = None
         self._fill()
 
     def __hash__(self) -> int:
@@ -86,7 +84,7 @@ class MapTask(Group[list[T]]):
             self._finish()
 
     def _finish(self) -> None:
-        del self._execution.maps[self]
+        del self._table.maps[self]
         self._inputs = []
         if self._members:
             self._fail_with_first(self._members)
@@ -95,4 +93,4 @@ class MapTask(Group[list[T]]):
         ):
             self._settle(self._results)
         else:
-            self._fail(self._stopped_by, self._execution.journal.index)
+            self._fail(self._stopped_by, self._table.journal.index)

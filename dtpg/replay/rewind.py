@@ -8,17 +8,16 @@ nothing that the code did from that point on. Results and events that came later
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dtpg.model import history
 from dtpg.model.errors import OrchestrationCancelledError
 from dtpg.model.exchange import RewindInfo
 from dtpg.model.failures import is_retryable
-from dtpg.replay.journal import handled_at
+from dtpg.replay.cancellation import Cancellation
+from dtpg.replay.journal import Journal, handled_at
+from dtpg.replay.sections import Sections
 from dtpg.replay.tasks import Task, origin_of
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
 
 Indexed = tuple[int, history.HistoryEvent]
 
@@ -40,23 +39,26 @@ class Reopened(history.HistoryEvent):
     cancelled: list[int]
 
 
-def plan_for(execution: Execution, error: BaseException) -> tuple[history.RewindPlan, RewindInfo]:
+def plan_for(
+    error: BaseException, journal: Journal, sections: Sections, cancellation: Cancellation
+) -> tuple[history.RewindPlan, RewindInfo]:
+    """Work out what a rewind must undo of an execution that has failed with this error."""
     chain = _chain(error)
     origin = next(filter(None, map(origin_of, chain)), None)
     failed: list[Task[Any]] = list(origin._failed_leaves()) if origin else []
     moments = [task._seen_at for task in failed] or [handled_at(link) for link in chain]
-    seen_at = min([execution.moment(), *filter(None, moments)])
+    seen_at = min([journal.moment(), *filter(None, moments)])
     tasks = sorted({task_id for task in failed if (task_id := task._rerun_id()) is not None})
     info = RewindInfo(is_retryable(error), tasks)
-    left_at = execution.left_section_at
-    links = (*chain, execution.cancellation.pending)
+    left_at = sections.left_at
+    links = (*chain, cancellation.pending)
     if any(isinstance(link, OrchestrationCancelledError) for link in links):
         info.obstacle = "cancelled"
-    elif execution.section is not None or (left_at is not None and left_at.event >= seen_at.event):
+    elif sections.current is not None or (left_at is not None and left_at.event >= seen_at.event):
         info.obstacle = "section"
-    elif execution.journal.last_work_id >= seen_at.next_id:
+    elif journal.last_work_id >= seen_at.next_id:
         info.obstacle = "work"
-    plan = history.RewindPlan(seen_at.event, seen_at.next_id, execution.journal.next_id, tasks)
+    plan = history.RewindPlan(seen_at.event, seen_at.next_id, journal.next_id, tasks)
     return plan, info
 
 

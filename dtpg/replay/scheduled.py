@@ -2,24 +2,66 @@
 
 from __future__ import annotations
 
+import weakref
+import zlib
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from dtpg.model import history, payloads
 from dtpg.model.entities import EntityOperationFailedException, stored_entity_id
 from dtpg.model.errors import PayloadError, TaskCancelledError
 from dtpg.model.exchange import Message
 from dtpg.model.failures import TaskFailedError, TaskTimeoutError, describe
-from dtpg.replay.tasks import Leaf
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
+from dtpg.replay.journal import Journal
+from dtpg.replay.tasks import Task
 
 T_co = TypeVar("T_co", covariant=True)
 
 
+class TaskTable:
+    """One execution's unfinished tasks. Each task enters itself, and gets its journal from here."""
+
+    __slots__ = ("errors", "instance_id", "journal", "maps", "open")
+
+    def __init__(self, instance_id: str, journal: Journal) -> None:
+        self.instance_id, self.journal = instance_id, journal
+        self.open: dict[int, ScheduledTask[Any]] = {}
+        self.maps: dict[Task[Any], None] = {}
+        self.errors: list[weakref.ref[Exception]] = []
+        """What tasks have failed with. Their tracebacks keep the code's variables alive."""
+
+
+class Leaf(Task[T_co]):
+    """A task that the scheduler or an event ends."""
+
+    __slots__ = ("_table",)
+
+    def __init__(self, table: TaskTable) -> None:
+        Task.__init__(self)
+        self._table = table
+
+    def __hash__(self) -> int:
+        """Not by address, so that a set of tasks has the same order in every replay."""
+        return zlib.crc32(self._task_name().encode())
+
+    def _fail(self, error: Exception, order: int) -> None:
+        if isinstance(error, TaskFailedError):
+            error.task_name = self._task_name()
+        self._table.errors.append(weakref.ref(error))
+        Task._fail(self, error, order)
+
+    def _task_name(self) -> str:
+        raise NotImplementedError
+
+    def _see(self) -> None:
+        if self._seen_at is None:
+            self._seen_at = self._table.journal.moment()
+
+
 class ScheduledTask(Leaf[T_co]):
-    __slots__ = ("_action", "_decode", "_is_rerunnable")
+    """A task that asks for one action, and ends with the outcome that has the action's id."""
+
+    __slots__ = ("_action", "_decode", "_id", "_is_rerunnable")
 
     _success: ClassVar[type[history.Success]]
     _failure: ClassVar[type[history.Failure]] = history.TaskFailedEvent
@@ -27,35 +69,35 @@ class ScheduledTask(Leaf[T_co]):
 
     def __init__(
         self,
-        execution: Execution,
+        table: TaskTable,
         action: history.Action,
         decode: payloads.Decoder = payloads.decode,
     ) -> None:
-        Leaf.__init__(self, execution)
+        Leaf.__init__(self, table)
+        self._id = action.event_id
         self._action: Any = action
         self._decode = decode
         self._is_rerunnable = False
-        execution.open_tasks[action.event_id] = self
-        execution.journal.ask(action)
+        table.open[action.event_id] = self
+        table.journal.ask(action)
 
     def __hash__(self) -> int:
-        task_id: int = self._action.event_id
-        return task_id
+        return self._id
 
     def cancel(self) -> bool:
         """Drop the work if it has not begun, else signal it. Awaiting gives the real outcome."""
         if not self._done:
-            self._execution.request_cancel(self._action.event_id)
+            self._table.journal.request_cancel(self._id)
         return not self._done
 
     def _rerun_id(self) -> int | None:
-        return self._action.event_id if self._is_rerunnable else None
+        return self._id if self._is_rerunnable else None
 
     def _rerun(self, now: datetime) -> None:
-        self._execution.journal.ask(self._action)
+        self._table.journal.ask(self._action)
 
     def _event_for(self, message: Message) -> history.Outcome:
-        task_id = self._action.event_id
+        task_id = self._id
         worker, worker_id, attempt = message.worker, message.worker_id, message.attempt or 1
         match message.type:
             case "failed" | "timed_out" | "dropped" as cause:
@@ -74,20 +116,18 @@ class ScheduledTask(Leaf[T_co]):
             return
         assert isinstance(outcome, history.Success)
         try:
-            value = self._execution.journal.decode(
-                self._decode, outcome.result, self._what(), index
-            )
+            value = self._table.journal.decode(self._decode, outcome.result, self._what(), index)
         except PayloadError as error:
             self._see()  # the work itself succeeded, so a rewind only decodes it again
             self._fail(TaskFailedError(self._failed(str(error)), describe(error)), index)
         else:
-            self._action = _Finished(self._action.event_id)  # lets go of the input
+            self._action = None  # lets go of the input
             self._settle(value)
 
     def _error_for(self, outcome: history.Failure) -> Exception:
         details = outcome.failure_details
         if outcome.cause == "dropped":
-            return TaskCancelledError(f"{self._noun} #{self._action.event_id} was cancelled.")
+            return TaskCancelledError(f"{self._noun} #{self._id} was cancelled.")
         error_type = TaskTimeoutError if outcome.cause == "timed_out" else TaskFailedError
         return error_type(self._failed(details.message), details)
 
@@ -98,26 +138,23 @@ class ScheduledTask(Leaf[T_co]):
         return f'result of "{self._action.name}"'
 
     def _failed(self, reason: str) -> str:
-        return f"{self._noun} #{self._action.event_id} failed: {reason}"
-
-
-class _Finished:
-    __slots__ = ("event_id",)
-
-    def __init__(self, event_id: int) -> None:
-        self.event_id = event_id
+        return f"{self._noun} #{self._id} failed: {reason}"
 
 
 class ActivityTask(ScheduledTask[T_co]):
+    """A call of an activity."""
+
     __slots__ = ()
     _success = history.TaskCompletedEvent
     _noun = "Activity task"
 
     def _failed(self, reason: str) -> str:
-        return f"{self._execution.identity.instance_id}: {super()._failed(reason)}"
+        return f"{self._table.instance_id}: {super()._failed(reason)}"
 
 
 class ChildTask(ScheduledTask[T_co]):
+    """A call of a sub-orchestration."""
+
     __slots__ = ()
     _success = history.SubOrchestrationInstanceCompletedEvent
     _failure = history.SubOrchestrationInstanceFailedEvent
@@ -125,6 +162,8 @@ class ChildTask(ScheduledTask[T_co]):
 
 
 class EntityCallTask(ScheduledTask[T_co]):
+    """A call of an entity's operation."""
+
     __slots__ = ()
     _success = history.EntityOperationCompletedEvent
     _failure = history.EntityOperationFailedEvent
@@ -159,15 +198,15 @@ class TimerTask(ScheduledTask[None]):
     _success = history.TimerFiredEvent
     _noun = "Timer"
 
-    def __init__(self, execution: Execution, action: history.TimerCreatedEvent) -> None:
-        self._is_instant = action.fire_at == execution.now
-        super().__init__(execution, action)
+    def __init__(self, table: TaskTable, action: history.TimerCreatedEvent) -> None:
+        self._is_instant = action.fire_at == table.journal.now
+        super().__init__(table, action)
 
     def cancel(self) -> bool:
         if not super().cancel():
             return False
-        del self._execution.open_tasks[self._action.event_id]
-        self._fail(TaskCancelledError("The timer was cancelled."), self._execution.journal.index)
+        del self._table.open[self._id]
+        self._fail(TaskCancelledError("The timer was cancelled."), self._table.journal.index)
         return True
 
     def _end(self, outcome: history.Outcome, index: int) -> None:

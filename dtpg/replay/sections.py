@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from dtpg.model import history
 from dtpg.model.errors import TaskCancelledError
-from dtpg.replay.scheduled import ScheduledTask
+from dtpg.replay.journal import Moment
+from dtpg.replay.scheduled import ScheduledTask, TaskTable
 from dtpg.replay.tasks import Task
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
 
 
 class EntityLock:
@@ -29,33 +27,38 @@ class EntityLock:
         self._section._leave()
 
 
+class Sections:
+    """The critical section that an execution is in, and when it last left one."""
+
+    current: Section | None = None
+    left_at: Moment | None = None
+
+
 class Section(ScheduledTask[EntityLock]):
     """The task of acquiring a section, and afterwards the section itself."""
 
-    __slots__ = ("_calls", "_entities")
+    __slots__ = ("_calls", "_entities", "_sections")
     _success = history.EntityLockGrantedEvent
     _noun = "Lock request"
 
-    def __init__(self, execution: Execution, entities: list[str]) -> None:
-        if execution.section is not None:
+    def __init__(self, table: TaskTable, sections: Sections, entities: list[str]) -> None:
+        if sections.current is not None:
             raise RuntimeError("Critical sections cannot be nested. Lock all the entities at once.")
         if not entities:
             raise RuntimeError("A critical section needs at least one entity.")
-        action = history.EntityLockRequestedEvent(execution.journal.new_id(), entities)
-        super().__init__(execution, action)
-        self._entities = entities
+        action = history.EntityLockRequestedEvent(table.journal.new_id(), entities)
+        super().__init__(table, action)
+        self._sections, self._entities = sections, entities
         self._calls: dict[str, Task[Any] | None] = dict.fromkeys(entities)
-        execution.section = self
+        sections.current = self
 
     def cancel(self) -> bool:
         """Withdraw a request that has not been granted."""
         if self._done:
             return False
         self._leave()
-        del self._execution.open_tasks[self._action.event_id]
-        self._fail(
-            TaskCancelledError("The lock request was cancelled."), self._execution.journal.index
-        )
+        del self._table.open[self._id]
+        self._fail(TaskCancelledError("The lock request was cancelled."), self._table.journal.index)
         return True
 
     def _check_call(self, entity: str) -> None:
@@ -76,9 +79,7 @@ class Section(ScheduledTask[EntityLock]):
         self._settle(EntityLock(self))
 
     def _leave(self) -> None:
-        execution = self._execution
-        if execution.section is self:
-            execution.section = None
-            execution.left_section_at = execution.moment()
-            journal = execution.journal
+        sections, journal = self._sections, self._table.journal
+        if sections.current is self:
+            sections.current, sections.left_at = None, journal.moment()
             journal.ask(history.EntityUnlockSentEvent(journal.new_id(), self._entities))

@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import weakref
-import zlib
 from collections.abc import Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from dtpg.model.errors import TaskCancelledError
-from dtpg.model.failures import TaskFailedError
-
-if TYPE_CHECKING:
-    from dtpg.replay.execution import Execution
+from dtpg.replay.journal import Moment
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 AnyTask = TypeVar("AnyTask", bound="Task[Any]")
 
 _ORIGIN = "__dtpg_origin__"
-
-
-class Moment(NamedTuple):
-    """A point in an execution: the event being handled, and the id of the next action."""
-
-    event: int
-    next_id: int
 
 
 class Task(Generic[T_co]):
@@ -141,33 +129,6 @@ def unlink(tasks: list[Task[Any]]) -> None:
             task._members = []
 
 
-class Leaf(Task[T_co]):
-    """A task that the scheduler or an event ends."""
-
-    __slots__ = ("_execution",)
-
-    def __init__(self, execution: Execution) -> None:
-        Task.__init__(self)
-        self._execution = execution
-
-    def __hash__(self) -> int:
-        """Not by address, so that a set of tasks has the same order in every replay."""
-        return zlib.crc32(self._task_name().encode())
-
-    def _fail(self, error: Exception, order: int) -> None:
-        if isinstance(error, TaskFailedError):
-            error.task_name = self._task_name()
-        self._execution.task_errors.append(weakref.ref(error))
-        Task._fail(self, error, order)
-
-    def _task_name(self) -> str:
-        raise NotImplementedError
-
-    def _see(self) -> None:
-        if self._seen_at is None:
-            self._seen_at = self._execution.moment()
-
-
 class Group(Task[T_co]):
     """A task that ends with its members."""
 
@@ -222,6 +183,8 @@ class Group(Task[T_co]):
 
 
 class WhenAllTask(Group[list[T]]):
+    """Ends once every member has: see `when_all`."""
+
     __slots__ = ("_pending",)
 
     def __init__(self, members: list[Task[T]]) -> None:
@@ -254,6 +217,8 @@ class WhenAllTask(Group[list[T]]):
 
 
 class WhenAnyTask(Group[AnyTask]):
+    """Ends with the first member that does: see `when_any`."""
+
     __slots__ = ()
 
     def __init__(self, members: list[AnyTask]) -> None:

@@ -51,7 +51,7 @@ def take_turn(
         return _out_of_room()
 
     _record(execution, events, turn)  # what a rewind has set going
-    clock = execution.now
+    clock = execution.journal.now
     execution.begin_turn(started.timestamp)
     execution.events.ahead = ahead
     if not execution.has_begun:
@@ -78,8 +78,7 @@ def take_turn(
     if execution.ending is not None:
         _end(execution, started, events, turn, ahead)
     else:
-        execution.events.end_turn()
-        turn.awaited_events = execution.events.awaited()
+        turn.awaited_events = execution.events.end_turn()
     execution.events.ahead = None
     turn.unread_events = execution.events.unread_counts(None if turn.status else 100)
     if execution.events.looked_before:
@@ -88,7 +87,7 @@ def take_turn(
     # The turn after a rewind is always recorded, which settles the new course.
     follows_rewind, execution.follows_rewind = execution.follows_rewind, False
     if len(events) == 1 and not follows_rewind:
-        execution.now = clock  # nothing is recorded, so a replay will not see this turn
+        execution.journal.now = clock  # nothing is recorded, so a replay will not see this turn
     elif not isinstance(execution.ending, Continued):
         turn.events = history.encode_turn(events)
         execution.length += len(events)
@@ -248,7 +247,9 @@ def _end(
             events.append(history.ExecutionCompletedEvent("completed"))
         case Raised(error):
             turn.status, turn.failure = "failed", encode_failure(error)
-            plan, turn.rewind = rewind.plan_for(execution, error)
+            plan, turn.rewind = rewind.plan_for(
+                error, execution.journal, execution.sections, execution.cancellation
+            )
             events.append(history.ExecutionCompletedEvent("failed", None, turn.failure, plan))
         case Continued(new_input, version, keeps_events):
             left = execution.events.unread() if keeps_events else []

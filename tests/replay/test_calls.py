@@ -272,7 +272,7 @@ def test_time_uuids_and_log_lines_are_not_made_anew_by_a_replay(hub, caplog):
 
 def test_uuids_are_those_of_microsofts_sdk():
     execution = Execution(None, Identity("i", "", "", "", None), None)
-    execution.begin_turn(execution.now.replace(year=2026))
+    execution.begin_turn(execution.journal.now.replace(year=2026))
     assert dtpg.OrchestrationContext(execution).new_uuid() == "f7ab887a-567e-50bf-a714-7da93ea9ea89"
 
 
