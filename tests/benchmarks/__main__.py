@@ -28,7 +28,7 @@ from tests.benchmarks.server import (
     new_database,
     throwaway_server,
 )
-from tests.benchmarks.systems import SYSTEMS, WORKLOADS, install_peers, runnable
+from tests.benchmarks.systems import SYSTEMS, WORKLOADS, baseline, install_peers, runnable
 
 DRIVER_TIMEOUT = 900
 
@@ -69,6 +69,7 @@ def parse_arguments():
     add("-n", "--size", type=positive, metavar="N", help="default: each driver's own")
     add("--server-url", type=server_url, metavar="URL", help="of a role that may create databases")
     add("--delay", type=above_zero, metavar="MS", help="added to each round trip by a local proxy")
+    add("--baseline", type=Path, metavar="CHECKOUT", help="another version of dtpg to measure too")
     add("--save", type=Path, metavar="FILE", help="also write the results as JSON, for the chart")
     parser.set_defaults(command=compare)
     commands = parser.add_subparsers(title="or, in place of the comparison")
@@ -167,6 +168,8 @@ def run(url, systems, workloads, rounds, size, save):
 def compare(arguments):
     workloads = list(dict.fromkeys(arguments.workloads or WORKLOADS))
     systems = list(runnable(chosen_systems(arguments, workloads)))
+    if arguments.baseline:
+        systems.append(baseline(arguments.baseline.absolute()))
     if not systems:
         raise SystemExit("None of the chosen systems can run the chosen workloads.")
     if any(system.is_peer for system in systems):

@@ -47,6 +47,7 @@ class System:
     drivers: dict[str, str]  # workload: module in this package
     variables: dict[str, str] = field(default_factory=dict)
     program: str | None = None  # needed beside the Python packages
+    checkout: Path | None = None  # of another version of dtpg, with its own drivers and .venv
 
     @property
     def is_peer(self):
@@ -60,6 +61,8 @@ class System:
 
     def command(self, workload):
         python = PEERS_PYTHON if self.is_peer else sys.executable
+        if self.checkout is not None:
+            python = self.checkout / ".venv/bin/python"
         return [python, "-m", f"{__package__}.{self.drivers[workload]}", workload]
 
 
@@ -100,6 +103,15 @@ SYSTEMS = [
     ),
     peer("pgqueuer", "PgQueuer", ["jobs"]),
 ]
+
+
+def baseline(checkout):
+    """dtpg with `def` activities, as it is in another checkout."""
+    if not (checkout / ".venv").is_dir():
+        raise SystemExit(f"The baseline has no environment: run `make install` in {checkout}.")
+    own = SYSTEMS[0]
+    variables = own.variables | {"PYTHONPATH": str(checkout)}
+    return System("dtpg-baseline", "baseline", own.drivers, variables, checkout=checkout)
 
 
 def runnable(systems):
