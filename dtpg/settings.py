@@ -2,15 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from pydantic import AliasChoices, Field, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dtpg.model.errors import ConfigurationError
+from dtpg.model.hubs import DEFAULT_SCHEMA, checked_schema
 
 EXAMPLE_URL = "postgresql://user:password@host:5432/database"
+
+S = TypeVar("S", bound=BaseSettings)
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _LONGEST_WAIT = 2_000_000  # seconds: a wait on a socket counts milliseconds in 31 bits
@@ -39,6 +42,8 @@ class Settings(BaseSettings):
     database_url: SecretStr = Field(
         default=SecretStr(""), validation_alias=AliasChoices("DTPG_DATABASE_URL", "DATABASE_URL")
     )
+    hub_schema: str = Field(default=DEFAULT_SCHEMA, validation_alias="DTPG_SCHEMA")
+    """The schema of the hub, where a database has several."""
     listen_url: SecretStr | None = None
     """A direct connection for notifications, where `database_url` goes through a pooler."""
     call_timeout: Annotated[_Seconds, Field(le=_LONGEST_WAIT)] = 30.0
@@ -67,13 +72,30 @@ class Settings(BaseSettings):
         return _for_libpq(self.listen_url, "The listen URL") if self.listen_url else None
 
 
-def load_settings(database_url: str | None = None, *, listen_url: str | None = None) -> Settings:
+class _Schema(BaseSettings):
+    """Reads DTPG_SCHEMA, the one variable that must not count as unset when it is empty."""
+
+    model_config = variables_config("DTPG_") | SettingsConfigDict(env_ignore_empty=False)
+
+    name: str = Field(default=DEFAULT_SCHEMA, validation_alias="DTPG_SCHEMA")
+
+
+def load_schema(schema: str | None = None) -> str:
+    """Return the hub's schema: the one given, else that of DTPG_SCHEMA, else the default."""
+    if schema is not None:
+        return checked_schema(schema)
+    return checked_schema(_read(_Schema).name, "DTPG_SCHEMA")
+
+
+def load_settings(
+    database_url: str | None = None, *, schema: str | None = None, listen_url: str | None = None
+) -> Settings:
     """Read the settings, or raise `ConfigurationError` with the fix."""
-    configured = _read()
-    arguments = {}
+    configured = _read(Settings)
+    arguments: dict[str, object] = {"hub_schema": load_schema(schema)}
     if database_url is not None and database_url != configured.database_url.get_secret_value():
         # A configured listen URL belongs to the configured database, not to this one.
-        arguments = {"database_url": SecretStr(database_url), "listen_url": None}
+        arguments |= {"database_url": SecretStr(database_url), "listen_url": None}
     if listen_url:
         arguments["listen_url"] = SecretStr(listen_url)
     settings = configured.model_copy(update=arguments)
@@ -89,13 +111,13 @@ def load_settings(database_url: str | None = None, *, listen_url: str | None = N
 
 
 def load_dashboard_token() -> str | None:
-    token = _read().dashboard_token
+    token = _read(Settings).dashboard_token
     return None if token is None else token.get_secret_value()
 
 
-def _read() -> Settings:
+def _read(settings: type[S]) -> S:
     try:
-        return Settings()
+        return settings()
     except ValidationError as error:
         problem = " ".join(_explain(found) for found in error.errors())
     except UnicodeError:

@@ -111,7 +111,7 @@ def test_an_applications_own_token_is_not_the_gateways():
         return load_config(**listening, hubs=[], database_url=URL, insecure=False, drain_timeout=1)
 
     dotenv("TOKEN=the-token-of-a-chat-bot\nHUBS=north,south\nDTPG_TOKEN=something-else-again")
-    assert (config().token, config().hubs) == ("", {"default": URL})
+    assert (config().token, config().hubs) == ("", {"default": (URL, "dtpg")})
     dotenv("DTPG_GATEWAY_TOKEN=the-token-of-the-gateway\nTOKEN=the-token-of-a-chat-bot")
     assert config().token == "the-token-of-the-gateway"
 

@@ -15,6 +15,7 @@ from dtpg.cli import (
     keda,
     managing,
     policies,
+    schema_option,
     sending,
     serving,
 )
@@ -23,6 +24,12 @@ from dtpg.model.errors import DtpgError
 
 
 class _Commands(TyperGroup):
+    """The top-level group, which adds what all commands share."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        schema_option.add_to_commands(self)
+
     def invoke(self, ctx: Any) -> Any:
         """Show dtpg's own errors without a traceback."""
         try:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dtpg.cli import schema_option
 from dtpg.cli.options import AsJson, DatabaseUrl, ExitCode, Status, Target, connected, duration
 from dtpg.model.errors import NonDeterminismError, OrchestrationNotFoundError, SchemaMismatchError
 
@@ -40,11 +41,14 @@ def doctor(
     from dtpg.cli.target import blueprint_of, load_worker
     from dtpg.client.diagnosis import GRACE, diagnose_deploy
     from dtpg.client.findings import Finding
+    from dtpg.model.hubs import migrate_command
+    from dtpg.settings import load_schema
 
     planned = None if target is None else blueprint_of(load_worker(target))
+    schema = load_schema() if planned is None else planned.settings.hub_schema
     verdict = "No problems found."
     try:
-        with connected(database_url) as client:
+        with connected(database_url, schema) as client:
             if planned is None:
                 findings = client.diagnose(grace=GRACE if grace is None else grace)
             else:
@@ -56,7 +60,10 @@ def doctor(
                     else f'No live work would lose its last host if this replaced "{planned.name}".'
                 )
     except SchemaMismatchError as error:
-        fix = "Run `dtpg migrate` with the newest release in use, and upgrade any that is too old."
+        fix = (
+            f"Run `{migrate_command(schema)}` with the newest release in use, and upgrade any "
+            "that is too old."
+        )
         findings = [Finding("schema_mismatch", str(error), fix)]
 
     if as_json:
@@ -65,6 +72,8 @@ def doctor(
         output.show(output.explained(findings[0]))
         for finding in findings[1:]:
             output.show("", output.explained(finding))
+        if schema_option.given.get():
+            output.note(f"Give each dtpg command above `--schema {schema}` too.")
     else:
         output.say(verdict)
     if findings:
@@ -90,7 +99,7 @@ def replay(
     worker = load_worker(target)
     declared = blueprint_of(worker).declared
     checked, problems = 0, []
-    with connected(database_url) as client, output.progress("Replaying") as bar:
+    with connected(database_url, worker._schema) as client, output.progress("Replaying") as bar:
         for instance_id in bar.track(ids or _live_instances(client, declared)):
             try:
                 worker.check_replay([client.get_orchestration_history(instance_id)])

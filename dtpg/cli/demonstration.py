@@ -22,7 +22,7 @@ from dtpg.local.processes import ChildProcesses, forget_variables
 from dtpg.model.errors import DtpgError
 from dtpg.model.states import DeclaredFilter, WorkerInfo
 from dtpg.resources import shipped_folder
-from dtpg.settings import load_settings
+from dtpg.settings import load_schema, load_settings
 from dtpg.store.migrate import migrate
 
 _ORDERS = [
@@ -55,7 +55,9 @@ def run_demo(database_url: str | None) -> None:
             _heading("Starting a throwaway PostgreSQL")
             url, prefix = stack.enter_context(LocalServer()).url, ""
         else:
+            schema = load_schema()
             forget_variables("DATABASE_URL", "DTPG_")
+            os.environ["DTPG_SCHEMA"] = schema
             # Real workers there may host the same names. Neither side must get the other's work.
             url, prefix = load_settings(database_url).conninfo, "demo."
         migrate(url)

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
 
 _RUN_COMMAND = Path(__file__).parent.with_name("__main__.py")
@@ -46,6 +47,8 @@ def dev(
         os.environ.update(DATABASE_URL=url, DTPG_DATABASE_URL=url, DTPG_LISTEN_URL=url)
         output.note(f"PostgreSQL keeps its data in {server.home}. To use it from another shell:")
         output.say(f"export DATABASE_URL={shlex.quote(url)}")
+        if schema := schema_option.given.get():
+            output.say(f"export DTPG_SCHEMA={schema}")
         if dashboard:
             try:
                 dashboard_server()

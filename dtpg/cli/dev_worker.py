@@ -7,6 +7,7 @@ from dtpg.cli.output import note
 from dtpg.cli.serving import log_to_terminal
 from dtpg.cli.target import load_worker
 from dtpg.model.errors import DtpgError
+from dtpg.store.migrate import migrate
 
 
 def main(target: str) -> None:
@@ -17,6 +18,8 @@ def main(target: str) -> None:
         worker = load_worker(target)
         log_to_terminal("info")
         worker._database_url = url  # even if its code names another database
+        if worker._schema is not None:
+            migrate(url, schema=worker._schema)
         worker._drain_timeout = min(worker._drain_timeout, 1.0)  # a reload should not wait long
         worker.run()
     except DtpgError as error:

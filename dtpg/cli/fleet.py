@@ -199,8 +199,9 @@ def health(
     name = name and checked_name("worker name", name)
     host = None if any_host else checked_name("host", host or socket.gethostname())
     subject = ("worker" if name is None else f'worker "{name}"') + (f" on {host}" if host else "")
+    settings = load_settings(database_url)
     try:
-        with Session(load_settings(database_url).conninfo, "dtpg health", _HEALTH_SECONDS) as hub:
+        with Session(settings.conninfo, settings.hub_schema, "dtpg health", _HEALTH_SECONDS) as hub:
             [(live, polling)] = hub.rows("select * from dtpg.worker_health($1, $2)", (name, host))
     except DatabaseUnavailableError as error:
         status, detail = "unhealthy", str(error)

@@ -18,7 +18,8 @@ def gateway(
     hub: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME[=URL]", help="A task hub to serve in place of `default`. May be repeated."
+            metavar="NAME[:SCHEMA][=URL]",
+            help="A task hub to serve in place of `default`. May be repeated.",
         ),
     ] = None,
     tls_cert: Annotated[

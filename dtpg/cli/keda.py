@@ -7,6 +7,7 @@ import typer
 
 from dtpg.cli.options import AsJson, Target
 from dtpg.model.errors import ConfigurationError
+from dtpg.model.hubs import DEFAULT_SCHEMA
 
 if TYPE_CHECKING:
     from dtpg.model.leases import Declared
@@ -62,7 +63,8 @@ def keda(
         hosted.append(worker.settings.transaction_pool_size)
     per_replica = per_replica or min(hosted)
     # Counting further would not add a replica.
-    query = _demand_query(worker.declared, cap=per_replica * max_replicas)
+    schema = worker.settings.hub_schema
+    query = _demand_query(worker.declared, schema, cap=per_replica * max_replicas)
     if kind == "query":
         typer.echo(query)
         return
@@ -76,7 +78,9 @@ def keda(
     if kind == "container-app":
         documents = [_container_app(name, secret, metadata, max_replicas)]
     else:
-        own = _job(name, secret, image, target) if kind == "scaled-job" else _deployment(name)
+        own = (
+            _job(name, secret, image, target, schema) if kind == "scaled-job" else _deployment(name)
+        )
         resource = "ScaledJob" if kind == "scaled-job" else "ScaledObject"
         trigger = {"type": "postgresql", "metadata": metadata, "authenticationRef": {"name": name}}
         spec = own | {
@@ -98,9 +102,12 @@ def keda(
         output.print_json({"apiVersion": "v1", "kind": "List", "items": documents})
 
 
-def _demand_query(declared: "Declared", cap: int) -> str:
+def _demand_query(declared: "Declared", schema: str, cap: int) -> str:
+    from dtpg.store.renaming import renamed
+
+    demand = renamed("dtpg.demand", schema)
     terms = [
-        f"dtpg.demand('{kind}', {_literal(name)}, {version}cap => {cap})"
+        f"{demand}('{kind}', {_literal(name)}, {version}cap => {cap})"
         for kind, names in declared.items()
         for name, versions in sorted(names.items())
         for version in [f"{_literal(found)}, " for found in versions] or [""]
@@ -127,12 +134,13 @@ def _deployment(name: str) -> dict[str, object]:
     return {"scaleTargetRef": {"name": name}}
 
 
-def _job(name: str, secret: str, image: str | None, target: str) -> dict[str, object]:
+def _job(name: str, secret: str, image: str | None, target: str, schema: str) -> dict[str, object]:
+    hub = [] if schema == DEFAULT_SCHEMA else ["--schema", schema]
     url = {"secretKeyRef": {"name": secret, "key": "DATABASE_URL"}}
     container = {
         "name": name,
         "image": image,
-        "command": ["dtpg", "worker", target, "--idle-timeout", str(_JOB_IDLE_SECONDS)],
+        "command": ["dtpg", "worker", target, *hub, "--idle-timeout", str(_JOB_IDLE_SECONDS)],
         "env": [{"name": "DATABASE_URL", "valueFrom": url}],
     }
     return {

@@ -102,15 +102,15 @@ Target = Annotated[
 
 
 @contextmanager
-def connected(database_url: str | None) -> Iterator["Client"]:
+def connected(database_url: str | None, schema: str | None = None) -> Iterator["Client"]:
     """Give a client. It would retry a server that is not there, and a person wants to know now."""
     from dtpg import Client
     from dtpg.settings import load_settings
     from dtpg.store.session import Session
 
-    settings = load_settings(database_url)
-    Session(settings.conninfo, "dtpg command", settings.call_timeout).close()
-    with Client(database_url) as client:
+    settings = load_settings(database_url, schema=schema)
+    Session(settings.conninfo, settings.hub_schema, "dtpg command", settings.call_timeout).close()
+    with Client(database_url, schema=schema) as client:
         yield client
 
 

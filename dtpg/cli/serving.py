@@ -34,16 +34,16 @@ def migrate(
         bool, typer.Option("--sql", help="Print the SQL, and connect to nothing.")
     ] = False,
 ) -> None:
-    """Create or upgrade the dtpg schema."""
-    from dtpg.settings import load_settings
+    """Create or upgrade the hub's schema."""
+    from dtpg.settings import load_schema, load_settings
     from dtpg.store import migrate as migrations
 
     if sql:
         typer.echo(migrations.migration_sql(), nl=False)
     elif migrations.migrate(load_settings(database_url).conninfo):
-        typer.echo("Migrated the dtpg schema to this release.")
+        typer.echo(f"Migrated the {load_schema()} schema to this release.")
     else:
-        typer.echo("The dtpg schema was already up to date.")
+        typer.echo(f"The {load_schema()} schema was already up to date.")
 
 
 def worker(

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 from dtpg import Worker
+from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
 from dtpg.worker.supervisor import Config
 
@@ -20,7 +21,7 @@ def split_target(target: str) -> tuple[str, str]:
 
 def blueprint_of(worker: Worker) -> Config:
     """Return what the worker would register. Its settings lead to no database."""
-    return worker._config("dbname=unused")
+    return worker._config("dbname=unused", worker._schema)
 
 
 def load_worker(target: str) -> Worker:
@@ -42,6 +43,12 @@ def load_worker(target: str) -> Worker:
     if attribute not in workers:
         choices = " or ".join(f"{source}:{name}" for name in workers)
         raise ConfigurationError(f'{source} has no dtpg.Worker named "{attribute}". Use {choices}')
+    own, asked = workers[attribute]._schema, schema_option.given.get()
+    if own and asked and own != asked:
+        raise ConfigurationError(
+            f'The worker in {source} is made with schema="{own}", and --schema is {asked}. '
+            "Remove one of the two."
+        )
     return workers[attribute]
 
 

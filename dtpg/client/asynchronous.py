@@ -30,9 +30,9 @@ def _method(
 class AsyncClient(BaseClient):
     """`Client`, with coroutines for methods."""
 
-    def __init__(self, database_url: str | None = None) -> None:
-        super().__init__(database_url)
-        self._pool = AsyncPool(self._settings.conninfo, self._settings.call_timeout)
+    def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
+        super().__init__(database_url, schema=schema)
+        self._pool = AsyncPool(self._settings.conninfo, self.schema, self._settings.call_timeout)
 
     schedule_new_orchestration = _method(starting.schedule_new_orchestration)
     schedule_many = _method(starting.schedule_many)
@@ -96,7 +96,7 @@ class AsyncClient(BaseClient):
                     case Query():
                         answer = await self._query(step)
                     case Join():
-                        await foreign.request_async(*step)
+                        await foreign.request_async(self.schema, *step)
                     case Pause(seconds):
                         await asyncio.sleep(seconds)
                     case Subscribe(channel):

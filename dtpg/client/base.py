@@ -28,11 +28,13 @@ def as_method(method: Method, operation: Callable[..., Any]) -> Method:
 
 
 class BaseClient:
-    def __init__(self, database_url: str | None = None) -> None:
-        self._settings = load_settings(database_url)
+    def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
+        self._settings = load_settings(database_url, schema=schema)
+        self.schema = self._settings.hub_schema
+        """The schema of its hub."""
         conninfo = self._settings.listen_conninfo or self._settings.conninfo
         self._watchers = {
-            name: Watcher(conninfo, name, self._settings.call_timeout)
+            name: Watcher(conninfo, self.schema, name, self._settings.call_timeout)
             for name in ("dtpg_started", "dtpg_ended")
         }
         self._is_closed = False

@@ -32,9 +32,9 @@ class Client(BaseClient):
     A call reconnects and retries by itself, applying once, until `DTPG_CALL_TIMEOUT`.
     """
 
-    def __init__(self, database_url: str | None = None) -> None:
-        super().__init__(database_url)
-        self._pool = Pool(self._settings.conninfo, self._settings.call_timeout)
+    def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
+        super().__init__(database_url, schema=schema)
+        self._pool = Pool(self._settings.conninfo, self.schema, self._settings.call_timeout)
 
     schedule_new_orchestration = _method(starting.schedule_new_orchestration)
     schedule_many = _method(starting.schedule_many)
@@ -98,7 +98,7 @@ class Client(BaseClient):
                     case Query():
                         answer = self._query(step)
                     case Join():
-                        foreign.request(*step)
+                        foreign.request(self.schema, *step)
                     case Pause(seconds):
                         time.sleep(seconds)
                     case Subscribe(channel):

@@ -93,7 +93,7 @@ def _unended(backend: _Unended) -> Finding:
         f'Session {backend.pid} (role "{backend.role}") holds the transaction of a worker that '
         "is gone, with its locks.",
         f"Run `select pg_terminate_backend({backend.pid})`. So that workers of other roles can do "
-        "that, grant pg_signal_backend to the owner of the schema dtpg.",
+        "that, grant pg_signal_backend to the owner of the hub's schema.",
     )
 
 

@@ -51,7 +51,11 @@ _STATUSES: tuple[tuple[type[Exception], int, str], ...] = (
 
 
 def create_app(
-    database_url: str | None = None, *, read_only: bool = False, token: str | None = None
+    database_url: str | None = None,
+    *,
+    schema: str | None = None,
+    read_only: bool = False,
+    token: str | None = None,
 ) -> Starlette:
     """Return the dashboard as an ASGI app, to run by itself or to mount under any prefix.
 
@@ -59,7 +63,7 @@ def create_app(
     It connects on first use. Where its lifespan is not run, `app.state.close()` disconnects.
     """
     guard = Middleware(Guard, token=configured_token(token), read_only=read_only)
-    client = Reader(database_url)
+    client = Reader(database_url, schema=schema)
     readings = Readings(client)
 
     def route(path: str, handlers: dict[str, Handler]) -> Route:

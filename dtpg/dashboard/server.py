@@ -13,6 +13,7 @@ from dtpg.model.errors import ConfigurationError
 def serve(
     database_url: str | None = None,
     *,
+    schema: str | None = None,
     host: str = "127.0.0.1",
     port: int = 8082,
     read_only: bool = False,
@@ -27,7 +28,7 @@ def serve(
             f'On "{host}" other machines could use the dashboard, so it needs a token. Set '
             "DTPG_DASHBOARD_TOKEN to a long random text, such as `openssl rand -hex 32` prints."
         )
-    app = create_app(database_url, read_only=read_only, token=token)
+    app = create_app(database_url, schema=schema, read_only=read_only, token=token)
     compile_templates()
     with _listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host

@@ -11,6 +11,7 @@ from dtpg.client.findings import Finding
 from dtpg.dashboard.inputs import Fields, integer
 from dtpg.dashboard.readings import Reader, Readings
 from dtpg.dashboard.rendering import link, render
+from dtpg.model.hubs import DEFAULT_SCHEMA
 
 T = TypeVar("T")
 
@@ -54,6 +55,7 @@ class Visit:
         return render(
             template,
             hub=self.hub,
+            schema=None if self.client.schema == DEFAULT_SCHEMA else self.client.schema,
             now=self.hub.now,
             read_only=self.read_only,
             query={name: value for name, value in self.query.items() if name != "done"},

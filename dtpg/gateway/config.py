@@ -4,13 +4,14 @@ import ipaddress
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from pydantic import SecretStr
 from pydantic_settings import BaseSettings
 
 from dtpg.model.errors import ConfigurationError
-from dtpg.settings import load_settings, variables_config
+from dtpg.settings import load_schema, load_settings, variables_config
 
 DEFAULT_HUB = "default"
 _SHORTEST_TOKEN = 16
@@ -23,11 +24,20 @@ class _Environment(BaseSettings):
     hubs: SecretStr = SecretStr("{}")
 
 
+class HubAddress(NamedTuple):
+    """Where a task hub is. A URL of None is the configured database."""
+
+    database_url: str | None
+    schema: str
+
+
 @dataclass(frozen=True)
 class Config:
+    """All that a gateway is started with."""
+
     address: str
-    hubs: dict[str, str | None] = field(repr=False)
-    """Each name in lower case, and its database's URL. None is the configured database."""
+    hubs: dict[str, HubAddress] = field(repr=False)
+    """By name, in lower case."""
     token: str = field(repr=False)
     tls: tuple[bytes, bytes] | None = field(repr=False)
     """The private key and the certificate chain."""
@@ -84,28 +94,33 @@ def _read_tls(certificate: Path | None, key: Path | None) -> tuple[bytes, bytes]
         raise ConfigurationError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def _hubs(options: Sequence[str], as_json: str, database_url: str | None) -> dict[str, str | None]:
+def _hubs(options: Sequence[str], as_json: str, database_url: str | None) -> dict[str, HubAddress]:
     try:
-        pairs: list[tuple[str, str | None]] = [
-            *msgspec.json.decode(as_json, type=dict[str, str]).items()
-        ]
+        pairs = [*msgspec.json.decode(as_json, type=dict[str, str | None]).items()]
     except msgspec.MsgspecError:
         raise ConfigurationError(
             'DTPG_GATEWAY_HUBS must be a JSON object, as in {"orders": "postgresql://..."}.'
         ) from None
     for option in options:
-        name, has_url, url = option.partition("=")
-        pairs.append((name, url if has_url else database_url))
-    served: dict[str, str | None] = {}
-    for name, found in pairs or [(DEFAULT_HUB, database_url)]:
-        if not name.strip() or "://" in name:  # not shown: a URL may hold a password
-            raise ConfigurationError("Write a hub as NAME, or as NAME=URL.")
-        if name.strip().lower() in served:
-            raise ConfigurationError(f'The hub "{name}" is given more than once.')
-        if found in served.values():
+        hub, has_url, url = option.partition("=")
+        pairs.append((hub, url if has_url else None))
+    served: dict[str, HubAddress] = {}
+    for hub, own_url in pairs or [(DEFAULT_HUB, None)]:
+        name, has_schema, schema = hub.strip().partition(":")
+        if not name or "://" in hub:  # not shown: a URL may hold a password
             raise ConfigurationError(
-                f'The hub "{name}" has the same database as another, so each would run the '
-                "other's work. Give it one of its own, with NAME=URL."
+                "Write a hub as NAME, NAME:SCHEMA, NAME=URL or NAME:SCHEMA=URL."
             )
-        served[name.strip().lower()] = found
+        if name.lower() in served:
+            raise ConfigurationError(f'The hub "{name}" is given more than once.')
+        address = HubAddress(
+            database_url if own_url is None else own_url,
+            load_schema(schema if has_schema else None),
+        )
+        if address in served.values():
+            raise ConfigurationError(
+                f'The hub "{name}" has the same database and schema as another, so each would run '
+                "the other's work. Give it one of its own, with NAME:SCHEMA or NAME=URL."
+            )
+        served[name.lower()] = address
     return served

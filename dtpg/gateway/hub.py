@@ -65,10 +65,10 @@ class _Client(AsyncClient):
 
 
 class Hub:
-    def __init__(self, database_url: str | None) -> None:
-        self.settings = load_settings(database_url)
+    def __init__(self, database_url: str | None, schema: str) -> None:
+        self.settings = load_settings(database_url, schema=schema)
         self.workers = Workers(self.settings)
-        self.client = _Client(database_url)
+        self.client = _Client(database_url, schema=schema)
         calls: dict[str, _Call] = {
             **{name: partial(self._follow, plan) for name, plan in _PLANS.items()},
             **dict.fromkeys(_WITHOUT_EFFECT, _do_nothing),

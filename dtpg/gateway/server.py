@@ -72,7 +72,7 @@ def serve(config: Config) -> None:
 
 
 async def _serve(config: Config) -> None:
-    hubs = {name: Hub(url) for name, url in config.hubs.items()}
+    hubs = {name: Hub(*address) for name, address in config.hubs.items()}
     for name, hub in hubs.items():
         await asyncio.to_thread(_check, name, hub)
     server = grpc.aio.server(handlers=[_Door(hubs, config.token)], options=_OPTIONS)
@@ -97,7 +97,12 @@ async def _serve(config: Config) -> None:
 def _check(name: str, hub: Hub) -> None:
     """A refused login or a wrong schema ends the gateway. An outage does not."""
     try:
-        Session(hub.settings.conninfo, "dtpg gateway", hub.settings.call_timeout).close()
+        Session(
+            hub.settings.conninfo,
+            hub.settings.hub_schema,
+            "dtpg gateway",
+            hub.settings.call_timeout,
+        ).close()
     except DatabaseUnavailableError as error:
         logger.warning('The hub "%s" cannot be reached yet. %s', name, error)
 

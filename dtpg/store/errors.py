@@ -5,6 +5,7 @@ import re
 import psycopg
 
 from dtpg.model import errors
+from dtpg.model.hubs import DEFAULT_SCHEMA, migrate_command
 from dtpg.model.limits import storable_text
 
 SCHEMA_VERSION = 2
@@ -42,7 +43,7 @@ def refusal(code: str, message: str) -> errors.DtpgError:
     return _OWN[code](message) if code in _OWN else errors.DatabaseError(message, code)
 
 
-def translate(error: psycopg.Error) -> errors.DtpgError:
+def translate(error: psycopg.Error, schema: str) -> errors.DtpgError:
     code = error.sqlstate or ""
     message = error.diag.message_primary or str(error).partition("\n")[0]
     is_lost = not code and isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
@@ -50,7 +51,9 @@ def translate(error: psycopg.Error) -> errors.DtpgError:
     if is_lost or is_stale or code.startswith(_UNAVAILABLE):
         return errors.DatabaseUnavailableError(f"The connection to PostgreSQL failed: {message}")
     if code in _MISSING and not error.diag.context:
-        return errors.SchemaMismatchError("The database has no dtpg schema: run `dtpg migrate`.")
+        return errors.SchemaMismatchError(
+            f"The database has no {hub_in(schema)}: run `{migrate_command(schema)}`."
+        )
     if code == "42501":
         return errors.PermissionDeniedError(
             f"The database refused the call: {message}. Grant this role the rights that it needs."
@@ -93,14 +96,19 @@ def explain_refusal(action: str, error: errors.DatabaseError) -> str:
     return storable_text(f"The database refused to {action}: {str(error).rstrip('.')}. {fix}")
 
 
-def check_schema(version: int, oldest_supported: int) -> None:
+def hub_in(schema: str) -> str:
+    return "dtpg schema" if schema == DEFAULT_SCHEMA else f'dtpg hub in the schema "{schema}"'
+
+
+def check_schema(schema: str, version: int, oldest_supported: int) -> None:
+    hub = "The database" if schema == DEFAULT_SCHEMA else f'The hub "{schema}"'
     if version < SCHEMA_VERSION:
         raise errors.SchemaMismatchError(
-            f"The database has dtpg schema {version} and this release needs {SCHEMA_VERSION}: "
-            "run `dtpg migrate`."
+            f"{hub} has dtpg schema {version} and this release needs {SCHEMA_VERSION}: "
+            f"run `{migrate_command(schema)}`."
         )
     if oldest_supported > SCHEMA_VERSION:
         raise errors.SchemaMismatchError(
-            f"The database has dtpg schema {version}, which is too new for this release (schema "
+            f"{hub} has dtpg schema {version}, which is too new for this release (schema "
             f"{SCHEMA_VERSION}): upgrade the dtpg package."
         )

@@ -10,24 +10,27 @@ import psycopg
 from psycopg.rows import tuple_row
 
 from dtpg.model.errors import InvalidArgumentError, SchemaMismatchError
-from dtpg.store.errors import refusal
+from dtpg.model.hubs import migrate_command
+from dtpg.store.errors import hub_in, refusal
+from dtpg.store.renaming import renamed_query
 
 _CALL = "select dtpg.request_in_transaction({}, {})"
 _NO_SUCH_SCHEMA = "3F000"
 
 
-def request(connection: Any, operation: str, body: str) -> None:
+def request(schema: str, connection: Any, operation: str, body: str) -> None:
     if _is_async(connection):
         raise InvalidArgumentError(f"{type(connection).__name__} is asynchronous. Use AsyncClient.")
-    with _naming_missing_schema():
+    call = renamed_query(_CALL, schema)
+    with _naming_missing(schema):
         if isinstance(connection, psycopg.Connection):
             with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-                [(answer,)] = cursor.execute(_CALL.format("%s", "%s"), (operation, body))
+                [(answer,)] = cursor.execute(call.format("%s", "%s"), (operation, body))
         elif _is_sqlalchemy(connection):
-            answer = connection.scalar(*_for_sqlalchemy(operation, body))
+            answer = connection.scalar(*_for_sqlalchemy(call, operation, body))
         elif hasattr(connection, "cursor"):  # Django's, or another driver's
             with connection.cursor() as cursor:
-                cursor.execute(_CALL.format("%s", "%s") + " as answer", (operation, body))
+                cursor.execute(call.format("%s", "%s") + " as answer", (operation, body))
                 row = cursor.fetchone()
             answer = row["answer"] if isinstance(row, dict) else row[0]
         else:
@@ -35,20 +38,21 @@ def request(connection: Any, operation: str, body: str) -> None:
     _raise_refusal(answer)
 
 
-async def request_async(connection: Any, operation: str, body: str) -> None:
+async def request_async(schema: str, connection: Any, operation: str, body: str) -> None:
     if not _is_async(connection):
         raise InvalidArgumentError(
             f"{type(connection).__name__} is no asynchronous connection or session. Use Client."
         )
-    with _naming_missing_schema():
+    call = renamed_query(_CALL, schema)
+    with _naming_missing(schema):
         if isinstance(connection, psycopg.AsyncConnection):
             async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
-                await cursor.execute(_CALL.format("%s", "%s"), (operation, body))
+                await cursor.execute(call.format("%s", "%s"), (operation, body))
                 [(answer,)] = await cursor.fetchall()
         elif _is_sqlalchemy(connection):
-            answer = await connection.scalar(*_for_sqlalchemy(operation, body))
+            answer = await connection.scalar(*_for_sqlalchemy(call, operation, body))
         elif hasattr(connection, "is_in_transaction"):  # asyncpg's connection, and not its pool
-            answer = await connection.fetchval(_CALL.format("$1", "$2"), operation, body)
+            answer = await connection.fetchval(call.format("$1", "$2"), operation, body)
         else:
             raise _unknown(connection)
     _raise_refusal(answer)
@@ -64,10 +68,10 @@ def _is_sqlalchemy(connection: object) -> bool:
     return hasattr(connection, "scalar")
 
 
-def _for_sqlalchemy(operation: str, body: str) -> tuple[object, dict[str, str]]:
+def _for_sqlalchemy(call: str, operation: str, body: str) -> tuple[object, dict[str, str]]:
     from sqlalchemy import text
 
-    return text(_CALL.format(":operation", ":body")), {"operation": operation, "body": body}
+    return text(call.format(":operation", ":body")), {"operation": operation, "body": body}
 
 
 def _unknown(connection: object) -> InvalidArgumentError:
@@ -83,7 +87,7 @@ def _raise_refusal(answer: str | None) -> None:
 
 
 @contextmanager
-def _naming_missing_schema() -> Iterator[None]:
+def _naming_missing(schema: str) -> Iterator[None]:
     """Any other error belongs to the caller's transaction, whose handling expects its driver's."""
     try:
         yield
@@ -93,7 +97,7 @@ def _naming_missing_schema() -> Iterator[None]:
             getattr(driver_error, name, None) for name in ("sqlstate", "pgcode")
         ):
             raise SchemaMismatchError(
-                "This connection's database has no dtpg schema. Use a connection to the hub's "
-                "database, or run `dtpg migrate`."
+                f"This connection's database has no {hub_in(schema)}. Use a connection to the "
+                f"hub's database, or run `{migrate_command(schema)}`."
             ) from None
         raise

@@ -18,6 +18,7 @@ from dtpg.store import forks
 from dtpg.store.connect import connection_options
 from dtpg.store.deadlines import Deadline
 from dtpg.store.errors import translate
+from dtpg.store.renaming import renamed_query
 from dtpg.store.session import SET_ISOLATION, Row, Session
 
 _APPLICATION = "dtpg client"
@@ -27,8 +28,8 @@ _CHECKOUT_SECONDS = 1.0
 class _Pools:
     _cursor_factory: type
 
-    def __init__(self, conninfo: str, timeout: float) -> None:
-        self._conninfo, self._timeout = conninfo, timeout
+    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
+        self._conninfo, self._schema, self._timeout = conninfo, schema, timeout
         self._needs_isolation = self._is_direct = self._is_closed = False
         self._inherited: list[object] = []
         connection_options(conninfo)  # refuses a malformed URL at once
@@ -43,7 +44,9 @@ class _Pools:
 
     def _probe(self, seconds: float) -> None:
         """It gets only the time of one try, so that a half-open connection leaves time for more."""
-        with Session(self._conninfo, _APPLICATION, min(seconds, self._timeout)) as session:
+        with Session(
+            self._conninfo, self._schema, _APPLICATION, min(seconds, self._timeout)
+        ) as session:
             self._needs_isolation, self._is_direct = session.needs_isolation, session.is_direct
 
     def _adapt(self, connection: psycopg.BaseConnection[Any]) -> None:
@@ -65,8 +68,8 @@ def _busy() -> DatabaseUnavailableError:
 class Pool(_Pools):
     _cursor_factory = psycopg.RawCursor
 
-    def __init__(self, conninfo: str, timeout: float) -> None:
-        super().__init__(conninfo, timeout)
+    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
+        super().__init__(conninfo, schema, timeout)
         self._pool: ConnectionPool | None = None
         self._opening = threading.Lock()
         forks.reset_in_children(self, Pool._start_afresh)
@@ -80,6 +83,7 @@ class Pool(_Pools):
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float
     ) -> list[Row]:
         """Try once."""
+        query = renamed_query(query, self._schema)
         pool = self._pool or self._open(seconds)
         try:
             connection = pool.getconn(_CHECKOUT_SECONDS)
@@ -94,7 +98,7 @@ class Pool(_Pools):
             finally:
                 pool.putconn(connection)
         except psycopg.Error as error:
-            translated = translate(error)
+            translated = translate(error, self._schema)
         if isinstance(translated, DatabaseUnavailableError):
             self._discard(pool)  # the others have most likely gone too
         raise translated
@@ -133,8 +137,8 @@ class Pool(_Pools):
 class AsyncPool(_Pools):
     _cursor_factory = psycopg.AsyncRawCursor
 
-    def __init__(self, conninfo: str, timeout: float) -> None:
-        super().__init__(conninfo, timeout)
+    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
+        super().__init__(conninfo, schema, timeout)
         self._pool: AsyncConnectionPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Future[AsyncConnectionPool] | None = None
@@ -149,6 +153,7 @@ class AsyncPool(_Pools):
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float
     ) -> list[Row]:
         """Try once."""
+        query = renamed_query(query, self._schema)
         if self._loop is not (loop := asyncio.get_running_loop()):  # a pool serves one loop
             self._pool, self._opening, self._loop = None, None, loop
         pool = self._pool or await self._opened(seconds)
@@ -166,7 +171,7 @@ class AsyncPool(_Pools):
             finally:
                 await pool.putconn(connection)
         except psycopg.Error as error:
-            translated = translate(error)
+            translated = translate(error, self._schema)
         if isinstance(translated, DatabaseUnavailableError):
             await self._discard(pool)
         raise translated

@@ -24,7 +24,7 @@ REPEAT_WARNING_SECONDS = 60.0
 class _Renewing:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._name, self._pid = settings["name"], settings["pid"]
-        self._conninfo = settings["conninfo"]
+        self._conninfo, self._schema = settings["conninfo"], settings["schema"]
         self._lease: tuple[int, str] | None = None
         self._has_heard = threading.Event()
         self._warn_at = 0.0
@@ -52,7 +52,7 @@ class _Renewing:
         # Whatever keeps this process from the server, the worker will meet and report itself.
         with (
             contextlib.suppress(DtpgError),
-            Session(self._conninfo, "dtpg renewer", _CALL_TIMEOUT) as session,
+            Session(self._conninfo, self._schema, "dtpg renewer", _CALL_TIMEOUT) as session,
         ):
             while not self._has_heard.is_set() and self._is_worker_running():
                 [(busy_for,)] = session.rows(

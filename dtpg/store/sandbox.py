@@ -73,9 +73,8 @@ class Clock:
 
     def pending_work(self, ignored_activities: Collection[str] = ()) -> PendingWork:
         """An ignored activity counts until one of its name has begun, which may take every slot."""
-        ignored = sql.Literal(list(ignored_activities)).as_string()
-        [(work, is_due, seconds)] = self._session.rows(
-            f"""
+        [(work, is_due, seconds)] = self._session.script(
+            """
             set local jit = off;  -- compiling this takes far longer than running it
             select (select array[w.kind::text, w.name] from dtpg.work w, dtpg._workers l
                     where dtpg.may_take(l, w.kind, w.name, w.version)
@@ -96,15 +95,16 @@ class Clock:
                                (select dtpg.now() + make_interval(secs => min(dtpg.rate_wait(l)))
                                 from dtpg._limits l, dtpg.queue_heads(l.kind, l.name)),
                                dtpg.next_send_at()) as due_at) d
-            """
+            """,
+            ignored=list(ignored_activities),
         )
         due_in = None if seconds is None else timedelta(seconds=seconds)
         return PendingWork(bool(work or is_due), due_in, work and (work[0], work[1]))
 
 
-def reserve_activities(url: str, names: Collection[str], worker_name: str) -> None:
+def reserve_activities(session: Session, names: Collection[str], worker_name: str) -> None:
     """Take these activities from every worker, and from each later one that has another name."""
-    script = sql.SQL(
+    session.script(
         """
         create or replace function dtpg.withhold_mocked() returns trigger language plpgsql as $$
         declare
@@ -121,10 +121,10 @@ def reserve_activities(url: str, names: Collection[str], worker_name: str) -> No
         create or replace trigger withhold_from_present before update of filters on dtpg._workers
             for each row execute function dtpg.withhold_mocked({names});
         update dtpg._workers set filters = filters
-        """
-    ).format(worker=worker_name, names=sql.SQL(", ").join(map(sql.Literal, names)))
-    with connect(url) as connection:
-        connection.execute(script)
+        """,
+        worker=worker_name,
+        names=sql.SQL(", ").join(map(sql.Literal, names)),
+    )
 
 
 def _interval(duration: timedelta) -> str:

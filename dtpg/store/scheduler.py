@@ -44,11 +44,11 @@ def mail_channel(lease: Lease) -> str:
 
 
 def heartbeat(session: Session, lease: Lease, beat: Beat) -> BeatReply:
-    [(reply, *schema)] = session.rows(
+    [(reply, *versions)] = session.rows(
         "select dtpg.heartbeat($1, $2), version, oldest_supported from dtpg.schema_version()",
         [lease.worker_id, as_json(beat)],
     )
-    check_schema(*schema)  # a migration may have dropped this release
+    check_schema(session.schema, *versions)  # a migration may have dropped this release
     return msgspec.json.decode(reply, type=BeatReply)
 
 

@@ -18,6 +18,7 @@ from psycopg.pq.abc import PGresult
 from dtpg.store.connect import connect
 from dtpg.store.deadlines import Deadline, sever, time_for
 from dtpg.store.errors import check_schema, translate
+from dtpg.store.renaming import renamed, renamed_channel, renamed_query
 
 logger = logging.getLogger("dtpg.scheduler")
 
@@ -27,10 +28,15 @@ _SUCCESS = (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK)
 
 
 class Session:
-    """Raises only dtpg's errors. Opening one checks the schema."""
+    """Calls one hub, whose `schema` takes the place of `dtpg` in each query and channel.
 
-    def __init__(self, conninfo: str, application_name: str, timeout: float) -> None:
-        self._conninfo = conninfo
+    It raises only dtpg's errors. Opening one checks the schema's version.
+    """
+
+    def __init__(self, conninfo: str, schema: str, application_name: str, timeout: float) -> None:
+        self._conninfo, self.schema = conninfo, schema
+        self._channels: dict[bytes, str] = {}
+        """Each channel's name on the server, and the name that `listen` was given."""
         self._connection = connect(conninfo, application_name=application_name)
         self._connection.prepare_threshold = None
         self._prepared: dict[bytes, bytes] = {}
@@ -50,7 +56,7 @@ class Session:
                 "select version, oldest_supported, current_setting('transaction_isolation'), "
                 "pg_backend_pid() from dtpg.schema_version()"
             )
-            check_schema(version, oldest_supported)
+            check_schema(schema, version, oldest_supported)
             self.is_direct: bool = pid == self.backend_pid
             """False behind a pooler, which gives its clients process ids of its own."""
             self.needs_isolation = isolation != "read committed"
@@ -73,6 +79,15 @@ class Session:
     def rows(
         self, query: str, parameters: Sequence[object] | None = None, size: int = 0
     ) -> list[Row]:
+        return self._execute(renamed_query(query, self.schema), parameters, size)
+
+    def script(self, template: str, **values: object) -> list[Row]:
+        """Run statements that can take no parameters, with each value as a literal for `{name}`."""
+        return self._execute(sql.SQL(renamed(template, self.schema)).format(**values))
+
+    def _execute(
+        self, query: str | sql.Composed, parameters: Sequence[object] | None = None, size: int = 0
+    ) -> list[Row]:
         deadline = Deadline(self._connection, time_for(size, self.timeout))
         try:
             with deadline:
@@ -82,7 +97,7 @@ class Session:
                 return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.Error as error:
             self.has_timed_out = deadline.has_expired
-            raise translate(error) from None
+            raise translate(error, self.schema) from None
 
     def send(self, query: bytes, parameters: Sequence[bytes]) -> None:
         """Begin a call with one text for an answer, and return as soon as the server has it all.
@@ -98,14 +113,17 @@ class Session:
                     self._prepared.get(query) or self._prepare(query), parameters
                 )
             else:
-                pgconn.send_query_params(query, parameters)
+                pgconn.send_query_params(self._renamed(query), parameters)
             self._flush()
         except psycopg.Error as error:
-            raise translate(error) from None
+            raise translate(error, self.schema) from None
+
+    def _renamed(self, query: bytes) -> bytes:
+        return renamed_query(query.decode(), self.schema).encode()
 
     def _prepare(self, query: bytes) -> bytes:
         name = b"dtpg_%d" % len(self._prepared)
-        self._connection.pgconn.send_prepare(name, query)
+        self._connection.pgconn.send_prepare(name, self._renamed(query))
         self._flush()
         self._result()
         self._prepared[query] = name
@@ -127,7 +145,7 @@ class Session:
         try:
             return self._result().get_value(0, 0) or b""
         except psycopg.Error as error:
-            raise translate(error) from None
+            raise translate(error, self.schema) from None
 
     def _result(self) -> PGresult:
         pgconn = self._connection.pgconn
@@ -168,7 +186,9 @@ class Session:
             self._heard.append(notification)
 
     def listen(self, channels: Iterable[str]) -> None:
-        self.rows(";".join(f"listen {sql.Identifier(name).as_string()}" for name in channels))
+        named = {renamed_channel(channel, self.schema): channel for channel in channels}
+        self._channels |= {name.encode(): channel for name, channel in named.items()}
+        self._execute(";".join(f"listen {sql.Identifier(name).as_string()}" for name in named))
 
     def notifications(self, seconds: float) -> Generator[tuple[str, str]]:
         """Give each channel and payload that arrives in that time."""
@@ -177,22 +197,23 @@ class Session:
             while True:
                 while self._heard:
                     heard = self._heard.popleft()
-                    yield heard.relname.decode(), heard.extra.decode(errors="replace")
+                    if channel := self._channels.get(heard.relname):
+                        yield channel, heard.extra.decode(errors="replace")
                 left = until - time.monotonic()
                 if is_over or not self._is_ready(selectors.EVENT_READ, left):
                     return
                 self._take_notifications()
                 is_over = left <= 0
         except psycopg.Error as error:
-            raise translate(error) from None
+            raise translate(error, self.schema) from None
 
     def can_listen(self) -> bool:
         """Whether notifications arrive. A transaction pooler accepts LISTEN and drops them."""
         if self.is_direct:
             return True
-        channel = f"dtpg_probe_{secrets.token_hex(8)}"
+        channel = f"probe_{secrets.token_hex(8)}"
         self.listen([channel])
-        with Session(self._conninfo, "dtpg probe", self.timeout) as other:
+        with Session(self._conninfo, self.schema, "dtpg probe", self.timeout) as other:
             other.rows(f"notify {channel}")
         with closing(self.notifications(0.5)) as arriving:
             is_heard = any(heard == channel for heard, _ in arriving)

@@ -17,15 +17,16 @@ from dtpg.store.connect import connection_options, explain_connect_error
 from dtpg.store.deadlines import Deadline, sever, time_for
 from dtpg.store.errors import translate
 from dtpg.store.guards import AnyConnection, GuardedAsync, GuardedConnection, GuardedSync, misuse
+from dtpg.store.renaming import renamed
 from dtpg.store.scheduler import as_json
 
 _IDLE_SECONDS = 60.0
 # Any other transaction on the connection is read-only, so a rollback cannot lead to stray writes.
 _BEGIN = (
-    b"set transaction read write; "
-    b"declare dtpg_guard cursor with hold for select dtpg.refuse_commit(); "
-    b"select pg_catalog.current_setting('transaction_isolation') "
-    b"in ('repeatable read', 'serializable'), dtpg.mark_transaction(%d, %d, %d, %d, %d)"
+    "set transaction read write; "
+    "declare dtpg_guard cursor with hold for select dtpg.refuse_commit(); "
+    "select pg_catalog.current_setting('transaction_isolation') "
+    "in ('repeatable read', 'serializable'), dtpg.mark_transaction({:d}, {:d}, {:d}, {:d}, {:d})"
 )
 # The same for a cursor that bypasses guards.py. A pooler would pass this on to its other clients,
 # and is told by the process id, which it makes up.
@@ -35,14 +36,14 @@ _LOCK_DOWN = sql.SQL(
 )
 # What `discard all` does, which cannot share a message. A pooler gives a message one session.
 # The lock keeps the session from other work while a worker is about to end it as stale.
-_RESET = sql.SQL(
+_RESET = (
     "close all; reset session authorization; reset role; reset all; deallocate all; unlisten *; "
     "discard temp; discard sequences; select pg_catalog.pg_advisory_unlock_all(), "
     "pg_catalog.pg_advisory_xact_lock_shared("
     "pg_catalog.hashtext('dtpg ending'), pg_catalog.pg_backend_pid()); {}"
 )
 # One message, so that a worker that freezes cannot be left holding its item's row.
-_COMMIT = sql.SQL(
+_COMMIT = (
     "close dtpg_guard; set constraints all immediate; reset session authorization; reset role; "
     "select dtpg.complete_in_transaction({}, {}); commit; {}"
 )
@@ -61,8 +62,11 @@ class Transactions:
     the attempt ends, so neither its adapters nor a reference that it kept can reach the next.
     """
 
-    def __init__(self, conninfo: str, timeout: float) -> None:
-        self._conninfo, self._timeout = conninfo, timeout
+    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
+        self._conninfo, self._schema, self._timeout = conninfo, schema, timeout
+        self._begin_sql = renamed(_BEGIN, schema)
+        self._commit_sql = sql.SQL(renamed(_COMMIT, schema))
+        self._reset_sql = sql.SQL(renamed(_RESET, schema))
         self._idle: list[tuple[PGconn, float]] = []
         self._in_use: set[AnyConnection] = set()
         self._lock = threading.Lock()
@@ -78,7 +82,7 @@ class Transactions:
                     connection.execute(_lock_down(connection))
                 connection.set_autocommit(False)
                 connection.set_read_only(True)
-                cursor = psycopg.Cursor(connection).execute(_begin(worker_id, claim))
+                cursor = psycopg.Cursor(connection).execute(self._begin(worker_id, claim))
                 [(connection.has_fixed_snapshot, _)] = cursor.set_result(-1).fetchall()
                 return connection
 
@@ -93,7 +97,9 @@ class Transactions:
                     await connection.execute(_lock_down(connection))
                 await connection.set_autocommit(False)
                 await connection.set_read_only(True)
-                cursor = await psycopg.AsyncCursor(connection).execute(_begin(worker_id, claim))
+                cursor = await psycopg.AsyncCursor(connection).execute(
+                    self._begin(worker_id, claim)
+                )
                 [(connection.has_fixed_snapshot, _)] = await (
                     await cursor.set_result(-1)
                 ).fetchall()
@@ -111,14 +117,16 @@ class Transactions:
         """Roll back what is not committed, and put the connection away."""
         with self._ending(connection):
             if not is_committed:
-                psycopg.Cursor(connection).execute(_roll_back(connection), prepare=False)
+                psycopg.Cursor(connection).execute(self._roll_back(connection), prepare=False)
 
     async def end_async(
         self, connection: psycopg.AsyncConnection[Any], *, is_committed: bool
     ) -> None:
         with self._ending(connection):
             if not is_committed:
-                await psycopg.AsyncCursor(connection).execute(_roll_back(connection), prepare=False)
+                await psycopg.AsyncCursor(connection).execute(
+                    self._roll_back(connection), prepare=False
+                )
 
     def close_idle(self, *, all_of_them: bool = False) -> None:
         with self._lock:
@@ -175,7 +183,7 @@ class Transactions:
             if not isinstance(error, psycopg.Error):
                 raise
             if is_new:
-                raise translate(error) from None
+                raise translate(error, self._schema) from None
 
     @contextlib.contextmanager
     def _committing(
@@ -194,11 +202,11 @@ class Transactions:
         body = as_json(report)
         try:
             with Deadline(connection, time_for(len(body), self._timeout)):
-                yield _COMMIT.format(worker_id, body, _RESET.format(_lock_down(connection)))
+                yield self._commit_sql.format(worker_id, body, self._reset(connection))
         except psycopg.errors.InvalidCursorName:
             raise misuse("end its transaction") from None
         except psycopg.Error as error:
-            translated = translate(error)
+            translated = translate(error, self._schema)
             # A deferred constraint or a serialization failure is the activity's own error.
             raise (error if type(translated) is DatabaseError else translated) from None
 
@@ -219,14 +227,17 @@ class Transactions:
             else:
                 pgconn.finish()
 
+    def _begin(self, worker_id: int, claim: Report) -> str:
+        return self._begin_sql.format(
+            worker_id, claim.key, claim.execution, claim.task, claim.token
+        )
 
-def _begin(worker_id: int, claim: Report) -> bytes:
-    return _BEGIN % (worker_id, claim.key, claim.execution, claim.task, claim.token)
+    def _reset(self, connection: AnyConnection) -> sql.Composed:
+        return self._reset_sql.format(_lock_down(connection))
+
+    def _roll_back(self, connection: AnyConnection) -> sql.Composed:
+        return sql.SQL("rollback; {}").format(self._reset(connection))
 
 
 def _lock_down(connection: AnyConnection) -> sql.Composed:
     return _LOCK_DOWN.format(connection.info.backend_pid)
-
-
-def _roll_back(connection: AnyConnection) -> sql.Composed:
-    return sql.SQL("rollback; {}").format(_RESET.format(_lock_down(connection)))

@@ -57,8 +57,8 @@ class Watch:
 
 
 class Watcher:
-    def __init__(self, conninfo: str, channel: str, call_timeout: float) -> None:
-        self._conninfo, self._channel = conninfo, channel
+    def __init__(self, conninfo: str, schema: str, channel: str, call_timeout: float) -> None:
+        self._conninfo, self._schema, self._channel = conninfo, schema, channel
         self._check_seconds = min(call_timeout / 6, 5)
         self._reset()
         forks.reset_in_children(self, Watcher._reset)
@@ -105,7 +105,9 @@ class Watcher:
             if can_listen:
                 try:
                     timeout = 2 * self._check_seconds
-                    with Session(self._conninfo, "dtpg client listener", timeout) as session:
+                    with Session(
+                        self._conninfo, self._schema, "dtpg client listener", timeout
+                    ) as session:
                         self._session = session
                         if can_listen := session.can_listen():
                             self._listen(session)

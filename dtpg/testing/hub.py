@@ -12,6 +12,7 @@ from dtpg.model import limits, payloads
 from dtpg.model.errors import NonDeterminismError, OrchestrationTerminatedError
 from dtpg.model.names import result_decoder
 from dtpg.model.states import OrchestrationState, OrchestrationStatus, Wait
+from dtpg.settings import load_schema
 from dtpg.store.sandbox import Clock
 from dtpg.store.session import Session
 from dtpg.testing.mocks import Activity, Mock, Mocks
@@ -32,13 +33,13 @@ class TaskHub:
     replays = True
     """Whether `run`, `finish` and the end of a test replay the orchestrators that have run."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, *, schema: str | None = None) -> None:
+        self.url, self.schema = url, load_schema(schema)
         self._cleanup = ExitStack()
-        self._session = self._cleanup.enter_context(Session(url, "dtpg test", 30))
+        self._session = self._cleanup.enter_context(Session(url, self.schema, "dtpg test", 30))
         self._clock = Clock(self._session)
-        self.client = self._cleanup.enter_context(Client(url))
-        self._mocks = Mocks(url, self._serve)
+        self.client = self._cleanup.enter_context(Client(url, schema=self.schema))
+        self._mocks = Mocks(self._session, self._serve)
         self._registries: list[Registry] = []
         self._replayer = Replayer(self._session)
         if self.replays:
@@ -56,14 +57,14 @@ class TaskHub:
         return self._clock.now()
 
     def host(self, worker: Worker) -> Worker:
-        """Serve the worker on this hub, whatever URL it was given, until the test ends."""
+        """Serve the worker on this hub until the test ends, whatever its own URL and schema."""
         self._mocks.before_hosting(worker)
         self._serve(worker)
         self._registries.append(worker._registry)
         return worker
 
     def _serve(self, worker: Worker) -> None:
-        worker._start(self.url)
+        worker._start(self.url, self.schema)
         self._cleanup.callback(worker._stop, 0.5)
 
     def mock(self, activity: Activity, fn: Code, *, transactional: bool = False) -> Code:

@@ -10,6 +10,7 @@ from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
 from dtpg.model.registrations import targets_of
 from dtpg.store.sandbox import reserve_activities
+from dtpg.store.session import Session
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.worker import Worker
 
@@ -33,8 +34,8 @@ class _StandIn(NamedTuple):
 
 
 class Mocks:
-    def __init__(self, url: str, serve: Callable[[Worker], object]) -> None:
-        self._url, self._serve = url, serve
+    def __init__(self, session: Session, serve: Callable[[Worker], object]) -> None:
+        self._session, self._serve = session, serve
         self._mocks: list[Mock] = []
         self._real: list[Hosted] = []
         self._served: dict[tuple[str, str | None], _StandIn] = {}
@@ -73,7 +74,7 @@ class Mocks:
             )
         for hosted in worker._registry:
             self._intercept_input(hosted, wanted[hosted.name, hosted.version].real)
-        reserve_activities(self._url, {name for name, _ in wanted}, _WORKER_NAME)
+        reserve_activities(self._session, {name for name, _ in wanted}, _WORKER_NAME)
         if self._worker is not None and self._worker._supervisor is not None:
             self._worker._supervisor.stop(_DRAIN_SECONDS)  # without waiting for the mocks that run
         self._serve(worker)

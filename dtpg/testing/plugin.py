@@ -28,18 +28,26 @@ def dtpg_server_url() -> Iterator[str]:
 
 
 @pytest.fixture(scope="session")
-def _dtpg_template_url(dtpg_server_url: str) -> Iterator[str]:
+def dtpg_schema() -> str:
+    """The schema of `task_hub`: that of `DTPG_SCHEMA`, as for the code under test."""
+    from dtpg.settings import load_schema
+
+    return load_schema()
+
+
+@pytest.fixture(scope="session")
+def _dtpg_template_url(dtpg_server_url: str, dtpg_schema: str) -> Iterator[str]:
     from dtpg.store.migrate import migrate
     from dtpg.store.sandbox import scratch_database
 
     with scratch_database(dtpg_server_url) as url:
-        migrate(url)
+        migrate(url, schema=dtpg_schema)
         yield url
 
 
 @pytest.fixture
 def task_hub(
-    request: pytest.FixtureRequest, dtpg_server_url: str, _dtpg_template_url: str
+    request: pytest.FixtureRequest, dtpg_server_url: str, dtpg_schema: str, _dtpg_template_url: str
 ) -> Iterator["TaskHub"]:
     """A fresh hub in a database of its own. It never reads `DATABASE_URL`."""
     from dtpg.store.sandbox import scratch_database
@@ -47,7 +55,7 @@ def task_hub(
 
     with ExitStack() as cleanup:
         url = cleanup.enter_context(scratch_database(dtpg_server_url, _dtpg_template_url))
-        hub = request.node.stash[_HUB] = cleanup.enter_context(TaskHub(url))
+        hub = request.node.stash[_HUB] = cleanup.enter_context(TaskHub(url, schema=dtpg_schema))
         yield hub
         del request.node.stash[_HUB]
 

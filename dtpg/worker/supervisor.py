@@ -118,11 +118,11 @@ class Supervisor:
         resources = self._enter_lifespans(event_loop, cleanup)
         self._connect_by += time.monotonic() - began
         settings = config.settings
-        transactions = Transactions(settings.conninfo, settings.call_timeout)
+        transactions = Transactions(settings.conninfo, settings.hub_schema, settings.call_timeout)
         cleanup.callback(transactions.close_idle, all_of_them=True)
         cleanup.callback(event_loop.cancel_spawned)
         cleanup.callback(threads.close)
-        renewer = Renewer(settings.conninfo, config.name)
+        renewer = Renewer(settings.conninfo, settings.hub_schema, config.name)
         cleanup.callback(renewer.close)
         renewer.keep_running()
         connection.on_renewal_attempt = renewer.postpone

@@ -16,6 +16,7 @@ from dtpg.model.entities import entity_name
 from dtpg.model.errors import ConfigurationError
 from dtpg.model.filters import Kind, WorkItemFilters
 from dtpg.model.history import HistoryEvent
+from dtpg.model.hubs import checked_schema
 from dtpg.model.names import ActivityRef, own_name
 from dtpg.settings import load_settings
 from dtpg.worker.hosting.lifespans import check_lifespan
@@ -34,15 +35,17 @@ Seconds = float | timedelta
 class Worker:
     """Hosts orchestrators, activities and entities, and gets only the work that it hosts.
 
-    It connects only when it runs, by default to `DATABASE_URL`. Replicas share a `name`, which
-    defaults to that of the module that made the worker. `lifespan` is a context manager, or a
-    function that returns one, whose value activities get as `ctx.resources`.
+    It connects only when it runs, by default to `DATABASE_URL` and the hub in `DTPG_SCHEMA`.
+    Replicas share a `name`, which defaults to that of the module that made the worker. `lifespan`
+    is a context manager, or a function that returns one, whose value activities get as
+    `ctx.resources`.
     """
 
     def __init__(
         self,
         database_url: str | None = None,
         *,
+        schema: str | None = None,
         name: str | None = None,
         max_activities: int = 100,
         max_orchestrations: int = 1000,
@@ -53,6 +56,7 @@ class Worker:
         check_lifespan(lifespan)
         self.name = _calling_module() if name is None else limits.checked_name("worker name", name)
         self._database_url = database_url
+        self._schema = None if schema is None else checked_schema(schema)
         self._capacity = Capacity(
             _slots("max_orchestrations", max_orchestrations),
             _slots("max_activities", max_activities),
@@ -183,7 +187,7 @@ class Worker:
 
     def start(self) -> None:
         """Serve in the background. Returns once the filters are registered."""
-        self._start(self._database_url)
+        self._start(self._database_url, self._schema)
 
     def stop(self) -> None:
         """Stop claiming, wait up to `drain_timeout` for activities, and hand back the rest."""
@@ -248,9 +252,9 @@ class Worker:
         )
         return name
 
-    def _start(self, database_url: str | None) -> None:
+    def _start(self, database_url: str | None, schema: str | None) -> None:
         _check_not_imported_by_child()
-        config = self._config(database_url)
+        config = self._config(database_url, schema)
         supervisor = self._supervisor = Supervisor(
             config, connect_timeout=config.settings.start_timeout
         )
@@ -266,17 +270,17 @@ class Worker:
 
     def _new_supervisor(self, **options: Any) -> Supervisor:
         _check_not_imported_by_child()
-        self._supervisor = Supervisor(self._config(self._database_url), **options)
+        self._supervisor = Supervisor(self._config(self._database_url, self._schema), **options)
         return self._supervisor
 
-    def _config(self, database_url: str | None) -> Config:
+    def _config(self, database_url: str | None, schema: str | None) -> Config:
         self._check_not_serving()
         for hosted in self._registry:
             hosted.prepare()
         custom = self._filters if isinstance(self._filters, WorkItemFilters) else None
         declared = self._registry.declared(custom)
         return Config(
-            load_settings(database_url),
+            load_settings(database_url, schema=schema),
             self.name,
             self._registry,
             self._filters is not None,

@@ -144,7 +144,7 @@ def test_only_the_stale_transaction_is_ended(hub, direct, direct_url, empty_url)
     worker = direct.worker(activity=["pay"])
     claims = worker.ask("activity", "pay", 2)
     apply_source(empty_url)
-    here, elsewhere = Transactions(hub.url, 20), Transactions(empty_url, 20)
+    here, elsewhere = Transactions(hub.url, "dtpg", 20), Transactions(empty_url, "dtpg", 20)
     stale, live = (here.begin(worker.lease.worker_id, claim) for claim in claims)
     of_another_hub = elsewhere.begin(worker.lease.worker_id, claims[0])
     finished = here.begin(worker.lease.worker_id, claims[0])
@@ -170,7 +170,7 @@ def test_a_backend_that_is_about_to_be_ended_goes_on_to_no_other_work(hub, direc
     direct.schedule("pay")
     worker = direct.worker(activity=["pay"])
     [claim] = worker.ask("activity", "pay")
-    transactions = Transactions(hub.url, 20)
+    transactions = Transactions(hub.url, "dtpg", 20)
     stale = transactions.begin(worker.lease.worker_id, claim)
     worker.exchange(releases=[claim])
     with ThreadPoolExecutor() as pool, hub.db.transaction():
@@ -197,7 +197,7 @@ def test_it_takes_the_right_of_either_the_worker_or_the_owner(empty_url):
             return admin.execute("select dtpg.unended_transactions()").fetchone()[0]
 
         def is_ended_by(url):
-            with closing(connect(role_url)) as stale, Session(url, "test", 20) as session:
+            with closing(connect(role_url)) as stale, Session(url, "dtpg", "test", 20) as session:
                 stale.execute("begin; select dtpg.mark_transaction(1, 2, 3, 4, 5)")
                 assert unended() == [{"pid": stale.info.backend_pid, "role": role}]
                 if refused := end_stale_transactions(session):

@@ -41,7 +41,7 @@ def threads_kept_waiting(seconds):
 
 
 def test_a_call_that_gets_no_answer_is_cut(url):
-    with Session(url, "test", 30) as session:
+    with Session(url, "dtpg", "test", 30) as session:
         session.timeout = 0.1
         with pytest.raises(dtpg.DatabaseUnavailableError):
             session.rows("select pg_sleep(30)")
@@ -73,7 +73,7 @@ def test_a_call_outlasts_its_deadline_while_its_event_loop_is_blocked(url):
 
 
 def test_a_large_reply_is_read_however_late_the_reader_is(url):
-    with Session(url, "test", 30) as session:
+    with Session(url, "dtpg", "test", 30) as session:
         session.timeout = 0.8
         session.send(b"select repeat('x', 20000000)", [])
         time.sleep(0.85)

@@ -41,7 +41,7 @@ def test_a_client_goes_on_after_its_statement_is_lost(direct_url):
 
 def test_a_notification_in_another_encoding_breaks_no_listener(direct_url):
     latin = changed_url(direct_url, client_encoding="LATIN1")
-    with Session(latin, "test", 30) as session, connect(direct_url) as other:
+    with Session(latin, "dtpg", "test", 30) as session, connect(direct_url) as other:
         session.listen(["news"])
         other.execute("notify news, 'é'")
         with closing(session.notifications(30)) as arriving:

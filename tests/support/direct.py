@@ -30,7 +30,7 @@ class DirectWorker:
             kind: names if isinstance(names, dict) else {name: [] for name in names}
             for kind, names in filters.items()
         }
-        self.session = Session(url, "test", 30)
+        self.session = Session(url, "dtpg", "test", 30)
         registration = Registration(str(uuid.uuid4()), name, "host", 1, filtered, declared)
         self.lease = scheduler.register(self.session, registration)
 

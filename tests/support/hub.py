@@ -32,8 +32,8 @@ class Hub(Shortcuts, TaskHub):
 
     replays = False  # it adds a trigger, and some of these tests are nondeterministic on purpose
 
-    def __init__(self, url):
-        super().__init__(url)
+    def __init__(self, url, schema=None):
+        super().__init__(url, schema=schema)
         self.db = self._cleanup.enter_context(connect(url))
 
     def rows(self, query, *parameters):

@@ -36,7 +36,7 @@ class StaleTransactions:
             logger.warning(
                 "Backend %d holds the transaction of an attempt that is over, and this worker's "
                 "role may not end it. Run `select pg_terminate_backend(%d)`, and grant "
-                "pg_signal_backend to the owner of the schema dtpg.",
+                "pg_signal_backend to the owner of the hub's schema.",
                 *(pid, pid),
             )
         self._refused = refused

@@ -83,7 +83,9 @@ class SchedulerConnection:
             # Nothing can interrupt the opening, so it gets the whole time only at a second try.
             opening = timeout if self._has_opening_failed else min(timeout, _OPENING_SECONDS)
             self._has_opening_failed = True
-            self._session = Session(self.settings.conninfo, "dtpg worker", opening)
+            self._session = Session(
+                self.settings.conninfo, self.settings.hub_schema, "dtpg worker", opening
+            )
             self._session.timeout, self._has_opening_failed = timeout, False
             self._session.ignore_notifications()
             self.answered_at = time.monotonic()

@@ -95,7 +95,9 @@ class Heartbeat:
             until = time.monotonic() + _STAND_IN_SECONDS if is_standing_in else math.inf
             was_connected = False
             try:
-                with Session(url, "dtpg heartbeat", self._timeout) as session:
+                with Session(
+                    url, self._settings.hub_schema, "dtpg heartbeat", self._timeout
+                ) as session:
                     self._session, was_connected = session, True
                     self._serve(session, self._connection.lease, until)
                 is_standing_in = False

@@ -26,8 +26,8 @@ _CALM_SECONDS = 60.0
 class Renewer:
     """Runs dtpg/store/renewing.py, which ends with this process however that ends."""
 
-    def __init__(self, conninfo: str, name: str) -> None:
-        self._conninfo, self._name = conninfo, name
+    def __init__(self, conninfo: str, schema: str, name: str) -> None:
+        self._conninfo, self._schema, self._name = conninfo, schema, name
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._lease_line = b""
@@ -83,6 +83,7 @@ class Renewer:
             "name": self._name,
             "pid": os.getpid(),
             "conninfo": self._conninfo,
+            "schema": self._schema,
             "path": [str(folder) for folder in sys.path],
         }
         # A child that was forked meanwhile would hold pipes whose closing Popen waits for.
