@@ -40,6 +40,8 @@ CANNOT_BE_POOLED = {
     ],
     "it expects no warning, and a worker that polls is worth one": [
         "test_a_worker_names_unhosted_work_but_not_what_a_limit_holds_back",
+        "test_an_instance_that_swallowed_its_cancellation",
+        "test_a_thread_that_runs_on_after_its_timeout",
         "test_health_finds_a_real_worker_on_this_host",
         "test_the_readme_example_prints_what_it_says",
         "test_stalled_instances_are_counted_with_a_reason",

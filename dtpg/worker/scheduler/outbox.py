@@ -198,7 +198,8 @@ class Outbox:
 
         Returns all the entries that there were.
         """
-        entries = [*unanswered, *(entry for _, entry in self._put_off), *self._small, *self.large]
+        # What was just tried goes last, or one that keeps losing the connection starves the rest.
+        entries = [*(entry for _, entry in self._put_off), *self._small, *self.large, *unanswered]
         self._small.clear()
         self.large.clear()
         self._put_off = []
