@@ -6,15 +6,16 @@ Only `offer` may be called from outside the gateway's event loop.
 import asyncio
 import enum
 import itertools
-import json
 import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
+from ipaddress import IPv6Address, ip_address
 from typing import Any
+from urllib.parse import unquote
 
-from grpc._cython import cygrpc  # type: ignore[attr-defined]
+import psutil
 
 from dtpg.gateway.stubs import pb
 
@@ -170,7 +171,7 @@ class Stream:
         return (
             any(offer.subject[1] is not None for offer in self.out.values())
             and all(offer.size <= _USUAL_LIMIT for offer in self.out.values())  # else it broke
-            and self.peer in _connected_peers()
+            and _is_connected(self.peer)
         )
 
     def explain_loss(self) -> None:
@@ -183,12 +184,22 @@ class Stream:
                 )
 
 
-def _connected_peers() -> set[str]:
-    """Only channelz tells of connections, and its public face is a service for others to call."""
-    return {
-        socket.get("name", "").rpartition(" ")[2]
-        for server in json.loads(cygrpc.channelz_get_servers(0)).get("server", ())
-        for socket in json.loads(
-            cygrpc.channelz_get_server_sockets(int(server["ref"]["serverId"]), 0, 1_000_000)
-        ).get("socketRef", ())
-    }
+def _is_connected(peer: str) -> bool:
+    """gRPC tells of calls and not of connections, so the operating system is asked.
+
+    A peer is written as `ipv4:10.0.0.7:50312` or `ipv6:%5B::1%5D:50312`.
+    """
+    host, _, port = unquote(peer).partition(":")[2].rpartition(":")
+    return any(
+        found.status == psutil.CONN_ESTABLISHED
+        and found.raddr
+        and found.raddr.port == int(port)
+        and _canonical(found.raddr.ip) == _canonical(host)
+        for found in psutil.Process().net_connections("tcp")
+    )
+
+
+def _canonical(host: str) -> object:
+    """An IPv6 socket shows an IPv4 peer as ::ffff:10.0.0.7."""
+    address = ip_address(host.strip("[]").partition("%")[0])
+    return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address

@@ -66,7 +66,7 @@ def _named_by(annotation: Any) -> Any:
 
 def _needs_mark(annotation: Any, visiting: frozenset[Any]) -> bool:
     cls = class_of(annotation)
-    if hasattr(cls, "__get_pydantic_core_schema__") or hasattr(cls, "__pydantic_fields__"):
+    if hasattr(cls, "__get_pydantic_core_schema__") or records.is_pydantic_record(cls):
         return False
     if is_unknown_to_pydantic(cls) or builtin_base(annotation) is not None:
         return True

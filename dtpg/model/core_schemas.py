@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from dtpg.model.records import is_pydantic_record
+
 Schema = dict[str, Any]
 
 CLASSES = ("model", "dataclass", "typed-dict")
@@ -57,6 +59,4 @@ def is_base_model(schema: Schema) -> bool:
 
 def is_pydantic_class(schema: Schema) -> bool:
     kind = schema.get("type")
-    return kind == "model" or (
-        kind == "dataclass" and hasattr(schema["cls"], "__pydantic_fields__")
-    )
+    return kind == "model" or (kind == "dataclass" and is_pydantic_record(schema["cls"]))

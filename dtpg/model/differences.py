@@ -72,7 +72,7 @@ class Comparison:
 
     def _in_fields(self, sent: Any, got: Any, path: str) -> Difference | None:
         ours, theirs = _with_private(sent), _with_private(got)
-        declared = getattr(type(sent), "__pydantic_fields__", {})
+        declared = type(sent).model_fields if records.is_model(type(sent)) else {}
         for name, part in ours.items():
             found = (
                 self.find(part, theirs[name], records.step(path, name), in_record=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import pydantic_core
+from pydantic import RootModel, TypeAdapter
 from pydantic_core import CoreConfig, SchemaSerializer, core_schema
 
 from dtpg.model import records
@@ -68,8 +69,6 @@ def _by_own_schema(value: Any) -> object:
 
 @lru_cache(maxsize=4096)
 def _adapter(kind: Any) -> Any:
-    from pydantic import TypeAdapter
-
     return TypeAdapter(kind)
 
 
@@ -167,11 +166,11 @@ def _leave_out_unset(schema: Schema, model: Any, unset: Unset) -> None:
 def _unset_finder(model: Any, unset: Unset) -> Callable[[Any], set[str]] | None:
     """Return what names the fields to leave out of an instance, if the model has any."""
     names = {name for name, field in model.model_fields.items() if field.default is None}
-    if unset is Unset.KEPT or not names or model.__pydantic_root_model__:
+    if unset is Unset.KEPT or not names or issubclass(model, RootModel):
         return None
 
     def find_unset(value: Any) -> set[str]:
-        found: set[str] = names - value.__pydantic_fields_set__
+        found: set[str] = names - value.model_fields_set
         held = value.__dict__
         for name in found:
             if held.get(name) is not None:  # the model's own code has filled it in

@@ -6,13 +6,30 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+from pydantic import BaseModel, RootModel
+from pydantic.dataclasses import is_pydantic_dataclass
+
 COLLECTIONS = (list, tuple, set, frozenset, deque)
 PLAIN = frozenset({str, int, float, bool, type(None), list, dict})
 """The types that JSON is decoded to when no annotation says otherwise."""
 
 
 def is_model(kind: object) -> bool:
-    return hasattr(kind, "__pydantic_core_schema__") and hasattr(kind, "model_construct")
+    return BaseModel in getattr(kind, "__mro__", ())
+
+
+def is_pydantic_record(kind: Any) -> bool:
+    """Whether it is a model, a pydantic dataclass or a subclass of one."""
+    return is_model(kind) or any(map(is_pydantic_dataclass, getattr(kind, "__mro__", ())))
+
+
+def unwrapped(value: Any) -> Any:
+    """Return what a root model stands for, and any other value as it is."""
+    return value.root if RootModel in type(value).__mro__ else value
+
+
+def extra_fields(record: Any) -> dict[str, Any]:
+    return (record.model_extra if is_model(record.__class__) else None) or {}
 
 
 @lru_cache(maxsize=4096)
@@ -55,7 +72,7 @@ def fields(record: Any) -> dict[str, Any]:
     """Return the fields that have a value, with a model's extra ones."""
     names = field_names(record.__class__) or ()
     found = {name: getattr(record, name) for name in names if hasattr(record, name)}
-    return found | (getattr(record, "__pydantic_extra__", None) or {})
+    return found | extra_fields(record)
 
 
 def parts(value: Any) -> Iterable[tuple[object, Any]] | None:

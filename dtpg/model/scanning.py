@@ -176,7 +176,7 @@ def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Scan], It
 
     def one_by_one(value: Any, found: Scan) -> Iterable[Any]:
         found.needs_rewriting |= needs_rewriting
-        extra = getattr(value, "__pydantic_extra__", None) or {}
+        extra = records.extra_fields(value)
         return [*[getattr(value, name, None) for name in names], *extra.values()]
 
     if len(names) < 2 or needs_rewriting or _may_have_extras(kind):

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any
 
 import msgspec
+from pydantic import TypeAdapter
 from pydantic_core import CoreConfig, SchemaValidator, ValidationError, core_schema
 
 from dtpg.model import annotations, encoding, records, unions
@@ -58,8 +59,6 @@ class Reader:
             ) from None
 
     def _generate(self, annotation: Any) -> Schema:
-        from pydantic import TypeAdapter
-
         schema: Any = TypeAdapter(annotations.marked(annotation)).core_schema
         if schema["type"] != "definitions":
             return dict(schema)

@@ -83,13 +83,13 @@ class UnknownFields:
 
 def _has_other_keys(value: Any) -> bool:
     """Keys that are not text may be stored in another form, such as "1" for "1.0"."""
-    value = _unwrapped(value)
+    value = records.unwrapped(value)
     return isinstance(value, Mapping) and not all(isinstance(key, str) for key in value)
 
 
 def _beside(value: Any, data: Any) -> Iterator[tuple[Any, Any]]:
     """Yield each part that has parts itself, with its key or index in the value's JSON data."""
-    value = _unwrapped(value)
+    value = records.unwrapped(value)
     pairs: Iterable[tuple[Any, Any]] = ()
     if isinstance(value, Mapping) and isinstance(data, dict) and len(value) == len(data):
         in_order = zip(value.items(), data, strict=True)
@@ -104,12 +104,8 @@ def _beside(value: Any, data: Any) -> Iterator[tuple[Any, Any]]:
             yield key, part
 
 
-def _unwrapped(value: Any) -> Any:
-    return value.root if getattr(type(value), "__pydantic_root_model__", False) else value
-
-
 def _is_set(value: Any) -> bool:
-    return isinstance(_unwrapped(value), set | frozenset)
+    return isinstance(records.unwrapped(value), set | frozenset)
 
 
 def _ids(value: Any, data: Any) -> Iterator[int]:

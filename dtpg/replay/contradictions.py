@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dtpg.model import payloads
+from dtpg.model import payloads, records
 
 _SHOWN_CHARACTERS = 100
 _STACK_FRAME = re.compile(r' {0,40}File "[^"\n]+", line \d+.*(\n[ \t].*)*\n?')
@@ -57,8 +57,7 @@ def fingerprint(payload: str | None) -> str:
 
 
 def _compare(old: Any, new: Any, value: Any) -> Contradiction | None:
-    if getattr(type(value), "__pydantic_root_model__", False):
-        value = value.root
+    value = records.unwrapped(value)
     if isinstance(old, dict) and isinstance(new, dict):
         return _compare_objects(old, new, value)
     if isinstance(old, list) and isinstance(new, list):

@@ -1,10 +1,13 @@
 """Work moves on when an SDK's worker, a gateway or a connection ends."""
 
 import signal
+import socket
 import threading
 
+import pytest
 from durabletask.internal import orchestrator_service_pb2 as pb
 
+from dtpg.gateway.stream import _is_connected
 from tests.gateway.raw import RawWorker, call, complete, news
 from tests.gateway.support import Gateway
 from tests.support.fleet import expire
@@ -130,3 +133,26 @@ def test_another_gateway_takes_over_from_a_killed_one_and_drains_on_sigterm(url,
         assert "Traceback" not in second.log()
     assert hub.client.workers() == []
     assert hub.value("select count(*) from dtpg.work_items where kind = 'activity'") == 0
+
+
+@pytest.mark.parametrize(
+    ("listening", "dialled", "peer"),
+    [
+        ("127.0.0.1", "127.0.0.1", "ipv4:127.0.0.1"),
+        ("::1", "::1", "ipv6:%5B::1%5D"),
+        ("::ffff:127.0.0.1", "127.0.0.1", "ipv4:127.0.0.1"),
+    ],
+)
+def test_a_peer_counts_as_connected_until_it_closes_its_socket(listening, dialled, peer):
+    with socket.socket(socket.AF_INET6 if ":" in listening else socket.AF_INET) as server:
+        try:
+            server.bind((listening, 0))
+        except OSError:
+            pytest.skip("This machine has no IPv6.")
+        server.listen()
+        with socket.create_connection((dialled, server.getsockname()[1])) as client:
+            peer = f"{peer}:{client.getsockname()[1]}"
+            with server.accept()[0]:
+                assert _is_connected(peer)
+                client.close()
+                eventually(lambda: not _is_connected(peer))
