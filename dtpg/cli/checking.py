@@ -38,13 +38,13 @@ def doctor(
     It exits with 1 if it finds anything.
     """
     from dtpg.cli import output
-    from dtpg.cli.target import blueprint_of, load_worker
+    from dtpg.cli.target import config_of, load_worker
     from dtpg.client.diagnosis import GRACE, diagnose_deploy
     from dtpg.client.findings import Finding
     from dtpg.model.hubs import migrate_command
     from dtpg.settings import load_schema
 
-    planned = None if target is None else blueprint_of(load_worker(target))
+    planned = None if target is None else config_of(load_worker(target))
     schema = load_schema() if planned is None else planned.settings.hub_schema
     verdict = "No problems found."
     try:
@@ -52,7 +52,7 @@ def doctor(
             if planned is None:
                 findings = client.diagnose(grace=GRACE if grace is None else grace)
             else:
-                stranded = client._run(diagnose_deploy(planned.name, planned.declared))
+                stranded = client.run(diagnose_deploy(planned.name, planned.declared))
                 findings = stranded or []
                 verdict = (
                     f'No worker named "{planned.name}" has ever connected, so this replaces none.'
@@ -94,10 +94,10 @@ def replay(
     No activity runs and nothing is written. It exits with 1 if an instance would stall.
     """
     from dtpg.cli import output
-    from dtpg.cli.target import blueprint_of, load_worker
+    from dtpg.cli.target import config_of, load_worker
 
     worker = load_worker(target)
-    declared = blueprint_of(worker).declared
+    declared = config_of(worker).declared
     checked, problems = 0, []
     with connected(database_url, worker._schema) as client, output.progress("Replaying") as bar:
         for instance_id in bar.track(ids or _live_instances(client, declared)):

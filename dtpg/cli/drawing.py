@@ -2,43 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from dtpg.cli import output
-from dtpg.cli.instances import status_of
+from dtpg.cli.options import status_of
 from dtpg.client.findings import in_words
+from dtpg.client.timeline import Step, steps_of
 from dtpg.model import history
 from dtpg.model.failures import FailureDetails
 from dtpg.model.states import OrchestrationState, Wait
 
 _STEPS_SHOWN = 40
 _BAR_WIDTH = 12
-_UNANSWERED = (
-    history.EventSentEvent,
-    history.EntityOperationSignaledEvent,
-    history.EntityUnlockSentEvent,
-)
-
-
-@dataclass
-class _Step:
-    label: str
-    began: datetime
-    ended: datetime | None = None
-    status: str = "open"
-    worker: str | None = None
-    detail: str | None = None
 
 
 def draw(
-    state: OrchestrationState, events: Sequence[history.HistoryEvent], everything: bool
+    state: OrchestrationState, events: Sequence[history.AnyHistoryEvent], everything: bool
 ) -> Iterator[RenderableType]:
     yield output.table(("", ""), (fact for fact in _facts(state, everything) if fact[1]))
-    if steps := _steps(events):
+    if steps := steps_of(events):
         yield ""
         yield output.table(
             ("step", "status", "timeline", ">took", "worker", "result"),
@@ -94,52 +79,18 @@ def _in_one(failure: FailureDetails) -> str:
     return f"{failure.error_type.rpartition('.')[2]}: {failure.message}"
 
 
-def _steps(events: Sequence[history.HistoryEvent]) -> list[_Step]:
-    steps: list[_Step] = []
-    asked: dict[int, _Step] = {}
-    for event in events:
-        now = event.timestamp
-        match event:
-            case history.Action() if isinstance(event, _UNANSWERED):
-                steps.append(_Step(event.step(), now, now, "sent"))
-            case history.Action():
-                steps.append(_Step(_label(event), now))
-                asked[event.event_id] = steps[-1]
-            case history.Success() | history.Failure() if event.task_scheduled_id in asked:
-                step = asked[event.task_scheduled_id]
-                step.ended, step.worker = now, event.worker
-                if isinstance(event, history.Success):
-                    step.status, step.detail = "completed", event.result
-                else:
-                    step.status, step.detail = "failed", _in_one(event.failure_details)
-            case history.TaskCancelRequestedEvent() if event.task_scheduled_id in asked:
-                step = asked[event.task_scheduled_id]
-                step.ended, step.status = now, "cancelled"
-            case history.EventRaisedEvent():
-                steps.append(_Step(f"event {event.name}", now, now, "received", None, event.input))
-            case history.ExecutionCancelledEvent():
-                steps.append(_Step("cancel", now, now, "received", None, event.reason))
-            case history.ExecutionRewoundEvent():
-                steps.append(_Step("rewind", now, now, "received", None, event.reason))
-    return steps
-
-
-def _label(action: history.Action) -> str:
-    match action:
-        case history.TaskScheduledEvent():
-            return output.routed(action.name, action.version)
-        case history.SubOrchestrationInstanceCreatedEvent():
-            return f"{output.routed(action.name, action.version)} as {action.instance_id}"
-        case history.TimerCreatedEvent():
-            return "timer"
-    return action.step()
+def _label(step: Step) -> str:
+    if step.kind not in ("activity", "child"):
+        return f"{step.kind} {step.name}"
+    name = output.routed(step.name, step.version)
+    return name if step.instance_id is None else f"{name} as {step.instance_id}"
 
 
 def _step_rows(
-    state: OrchestrationState, steps: list[_Step], everything: bool
+    state: OrchestrationState, steps: list[Step], everything: bool
 ) -> Iterator[tuple[object, ...]]:
     has_ended = status_of(state) in ("completed", "failed", "terminated")
-    first = steps[0].began
+    first = steps[0].began_at
     last = state.last_updated_at if has_ended else datetime.now(UTC)
     whole = max((last - first).total_seconds(), 1e-3)
 
@@ -150,17 +101,18 @@ def _step_rows(
         yield (output.cell(f"{len(steps) - _STEPS_SHOWN:,} earlier: see --all", "dim"),)
         steps = steps[-_STEPS_SHOWN:]
     for step in steps:
-        word = step.status if step.ended else "abandoned" if has_ended else "waiting"
-        status, ended = output.status(word), step.ended or last
-        mark = "━" if step.ended else "┄"
-        bar = " " * column(step.began) + mark * (column(ended) - column(step.began) + 1)
+        word = "abandoned" if has_ended and not step.ended_at else step.state
+        status, ended = output.status(word), step.ended_at or last
+        mark = "━" if step.ended_at else "┄"
+        bar = " " * column(step.began_at) + mark * (column(ended) - column(step.began_at) + 1)
+        detail = _in_one(step.failure) if step.failure else step.detail
         yield (
-            step.label,
+            _label(step),
             status,
             Text(bar, status.style),
-            in_words(ended - step.began) if ended > step.began else None,
+            in_words(ended - step.began_at) if ended > step.began_at else None,
             step.worker,
-            step.detail if everything else output.shortened(step.detail, 40),
+            detail if everything else output.shortened(detail, 40),
         )
 
 

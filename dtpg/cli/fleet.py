@@ -136,8 +136,8 @@ def entities(
 ) -> None:
     """List entities in id order, with their state."""
     from dtpg.cli import output
-    from dtpg.cli.searching import entities_after
     from dtpg.client.browsing import entity_prefix
+    from dtpg.client.searching import entities_after
     from dtpg.client.states import checked_prefix
     from dtpg.model.entities import EntityInstanceId
 
@@ -148,7 +148,7 @@ def entities(
         with_payloads=as_json,
     )
     with connected(database_url) as client:
-        found = client._run(search)
+        found = client.run(search)
     shown = found[: limit or None]
     if as_json:
         output.print_json(
@@ -194,6 +194,7 @@ def health(
     from dtpg.cli import output
     from dtpg.model.limits import checked_name
     from dtpg.settings import load_settings
+    from dtpg.store.monitoring import worker_health
     from dtpg.store.session import Session
 
     name = name and checked_name("worker name", name)
@@ -202,7 +203,7 @@ def health(
     settings = load_settings(database_url)
     try:
         with Session(settings.conninfo, settings.hub_schema, "dtpg health", _HEALTH_SECONDS) as hub:
-            [(live, polling)] = hub.rows("select * from dtpg.worker_health($1, $2)", (name, host))
+            live, polling = worker_health(hub, name, host)
     except DatabaseUnavailableError as error:
         status, detail = "unhealthy", str(error)
     else:

@@ -15,6 +15,7 @@ from dtpg.cli.options import (
     ago,
     connected,
     duration,
+    status_of,
     tags_from,
 )
 
@@ -41,7 +42,7 @@ def list_instances(
 ) -> None:
     """List instances, newest first."""
     from dtpg.cli import drawing, output
-    from dtpg.cli.searching import newest_states
+    from dtpg.client.searching import newest_states
     from dtpg.client.states import checked_prefix
     from dtpg.model import limits
 
@@ -59,7 +60,7 @@ def list_instances(
         filters, after=after, limit=limit + 1 if limit else None, with_payloads=as_json
     )
     with connected(database_url) as client:
-        found = client._run(search)
+        found = client.run(search)
     states = found[: limit or None]
     if as_json:
         output.print_json(list(map(document_of, states)))
@@ -106,10 +107,6 @@ def show(
     output.show(*drawing.draw(state, history, everything))
     for finding in findings:
         output.show("", output.explained(finding))
-
-
-def status_of(state: "OrchestrationState") -> str:
-    return state.runtime_status.name.lower()
 
 
 def document_of(state: "OrchestrationState") -> dict[str, object]:

@@ -1,16 +1,13 @@
 """`keda`: autoscaling rules for KEDA's PostgreSQL scaler, made from a worker's code."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from dtpg.cli.options import AsJson, Target
 from dtpg.model.errors import ConfigurationError
 from dtpg.model.hubs import DEFAULT_SCHEMA
-
-if TYPE_CHECKING:
-    from dtpg.model.leases import Declared
 
 _POLLING_SECONDS = 10
 _JOB_IDLE_SECONDS = 30
@@ -46,11 +43,12 @@ def keda(
     import yaml
 
     from dtpg.cli import output
-    from dtpg.cli.target import blueprint_of, load_worker
+    from dtpg.cli.target import config_of, load_worker
+    from dtpg.store.monitoring import demand_query
 
     if kind == "scaled-job" and image is None:
         raise typer.BadParameter("A scaled-job needs --image.")
-    worker = blueprint_of(load_worker(target))
+    worker = config_of(load_worker(target))
     slots = {
         "orchestration": worker.capacity.orchestrations,
         "activity": worker.capacity.activities,
@@ -64,7 +62,7 @@ def keda(
     per_replica = per_replica or min(hosted)
     # Counting further would not add a replica.
     schema = worker.settings.hub_schema
-    query = _demand_query(worker.declared, schema, cap=per_replica * max_replicas)
+    query = demand_query(worker.declared, schema, cap=per_replica * max_replicas)
     if kind == "query":
         typer.echo(query)
         return
@@ -100,25 +98,6 @@ def keda(
         output.print_json(documents[0])
     else:
         output.print_json({"apiVersion": "v1", "kind": "List", "items": documents})
-
-
-def _demand_query(declared: "Declared", schema: str, cap: int) -> str:
-    from dtpg.store.renaming import renamed
-
-    demand = renamed("dtpg.demand", schema)
-    terms = [
-        f"{demand}('{kind}', {_literal(name)}, {version}cap => {cap})"
-        for kind, names in declared.items()
-        for name, versions in sorted(names.items())
-        for version in [f"{_literal(found)}, " for found in versions] or [""]
-    ]
-    return f"select {' + '.join(terms)}"
-
-
-def _literal(text: str) -> str:
-    """Quote a name so that neither SQL nor a shell or template on the way finds anything in it."""
-    escaped = re.sub(r"[^\w .:/@+-]", lambda found: f"\\U{ord(found[0]):08x}", text, flags=re.ASCII)
-    return f"'{text}'" if escaped == text else f"E'{escaped}'"
 
 
 def _resource(kind: str, name: str, spec: object) -> dict[str, object]:

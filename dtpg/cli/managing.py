@@ -18,6 +18,7 @@ from dtpg.cli.options import (
     connected,
     duration,
     exactly,
+    status_of,
 )
 from dtpg.model.errors import OrchestrationStateError
 
@@ -51,7 +52,6 @@ def terminate(
 ) -> None:
     """End instances at once. None of their code runs."""
     from dtpg.cli import inputs
-    from dtpg.cli.instances import status_of
 
     result = inputs.one_payload(output, None, option="--output")
     confirm(f"Terminate {len(ids):,} instances?", yes or len(ids) == 1)
@@ -196,7 +196,6 @@ def _purge_matching(client: "Client", before: datetime | None, statuses: list[St
 
 
 def _status(client: "Client", instance_id: str) -> str:
-    from dtpg.cli.instances import status_of
     from dtpg.client.states import not_found
 
     if (state := client.get_orchestration_state(instance_id, fetch_payloads=False)) is None:

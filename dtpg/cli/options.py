@@ -12,7 +12,8 @@ import typer
 from dtpg.model.errors import ConfigurationError, DtpgError
 
 if TYPE_CHECKING:
-    from dtpg import Client, OrchestrationStatus
+    from dtpg import OrchestrationState, OrchestrationStatus
+    from dtpg.client.admin import AdminClient
 
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|m|h|d|w)")
@@ -43,6 +44,10 @@ class Status(enum.StrEnum):
         from dtpg import OrchestrationStatus
 
         return OrchestrationStatus[self.name]
+
+
+def status_of(state: "OrchestrationState") -> str:
+    return state.runtime_status.name.lower()
 
 
 def duration(text: str) -> timedelta:
@@ -102,15 +107,15 @@ Target = Annotated[
 
 
 @contextmanager
-def connected(database_url: str | None, schema: str | None = None) -> Iterator["Client"]:
+def connected(database_url: str | None, schema: str | None = None) -> Iterator["AdminClient"]:
     """Give a client. It would retry a server that is not there, and a person wants to know now."""
-    from dtpg import Client
+    from dtpg.client.admin import AdminClient
     from dtpg.settings import load_settings
     from dtpg.store.session import Session
 
     settings = load_settings(database_url, schema=schema)
     Session(settings.conninfo, settings.hub_schema, "dtpg command", settings.call_timeout).close()
-    with Client(database_url, schema=schema) as client:
+    with AdminClient(database_url, schema=schema) as client:
         yield client
 
 

@@ -25,7 +25,7 @@ from dtpg.model.errors import InvalidArgumentError, ScheduleNotFoundError
 from dtpg.model.filters import Kind
 
 if TYPE_CHECKING:
-    from dtpg import Client
+    from dtpg.client.admin import AdminClient
 
 limits = typer.Typer(invoke_without_command=True)
 schedules = typer.Typer(invoke_without_command=True)
@@ -38,7 +38,7 @@ LimitName = Annotated[str, typer.Argument(metavar="NAME", help="The name that wo
 ScheduleId = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
 
 
-def _warn_if_never_hosted(client: "Client", kind: Kind, name: str) -> None:
+def _warn_if_never_hosted(client: "AdminClient", kind: Kind, name: str) -> None:
     """With a misspelled name a limit holds nothing back, and a schedule's runs only wait."""
     from difflib import get_close_matches
 
@@ -46,7 +46,7 @@ def _warn_if_never_hosted(client: "Client", kind: Kind, name: str) -> None:
     from dtpg.client.browsing import routing_map
     from dtpg.model.entities import entity_name
 
-    routes = client._run(routing_map()).routes
+    routes = client.run(routing_map()).routes
     hosted = {route.name for route in routes if route.kind == kind and route.hosts}
     if (entity_name(name) if kind == "entity" else name) not in hosted:
         guess = "".join(f' Did you mean "{near}"?' for near in get_close_matches(name, hosted, 1))

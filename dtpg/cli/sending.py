@@ -15,6 +15,7 @@ from dtpg.cli.options import (
     connected,
     duration,
     moment,
+    status_of,
     tags_from,
 )
 from dtpg.model.errors import InvalidArgumentError
@@ -187,7 +188,7 @@ def _wait(
 
 def _print_outcomes(states: list["OrchestrationState"], as_json: bool, *, is_bulk: bool) -> None:
     from dtpg.cli import output
-    from dtpg.cli.instances import document_of, status_of
+    from dtpg.cli.instances import document_of
 
     if as_json:
         output.print_json(list(map(document_of, states)) if is_bulk else document_of(states[0]))

@@ -19,7 +19,7 @@ def split_target(target: str) -> tuple[str, str]:
     return (source, attribute) if colon and attribute.isidentifier() else (target, "")
 
 
-def blueprint_of(worker: Worker) -> Config:
+def config_of(worker: Worker) -> Config:
     """Return what the worker would register. Its settings lead to no database."""
     return worker._config("dbname=unused", worker._schema)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,7 +22,23 @@ from dtpg.store.scheduler import as_json
 
 T = TypeVar("T")
 
-_decode_entity = msgspec.json.Decoder(tuple[str, datetime, str | None, str | None, int]).decode
+
+class EntityRow(NamedTuple):
+    """An entity as `dtpg.query_entities` gives it."""
+
+    entity_id: str
+    modified: datetime
+    state: str | None
+    locked_by: str | None
+    backlog: int
+
+
+_decode_entity = msgspec.json.Decoder(EntityRow).decode
+
+
+def query_entities(conditions: str, after: str, limit: int) -> Plan[list[EntityRow]]:
+    rows = yield Query("select * from dtpg.query_entities($1, $2, $3)", (conditions, after, limit))
+    return [_decode_entity(row) for (row,) in rows]
 
 
 def get_entity(
@@ -58,11 +74,8 @@ def _read_entities(
     entities: list[EntityMetadata] = []
     while True:
         after = str(entities[-1].id) if entities else ""
-        rows = yield Query(
-            "select * from dtpg.query_entities($1, $2, $3)", (conditions, after, page_size)
-        )
-        for (row,) in rows:
-            entity_id, modified, state, locked_by, backlog_size = _decode_entity(row)
+        rows = yield from query_entities(conditions, after, page_size)
+        for entity_id, modified, state, locked_by, backlog_size in rows:
             entities.append(
                 EntityMetadata(
                     stored_entity_id(entity_id),

@@ -114,6 +114,22 @@ def read_states(ids: Sequence[str], fetch_payloads: bool, until: str | None = No
     )
 
 
+def as_conditions(**fields: object) -> str:
+    """Return a query's conditions as the functions of sql/ take them. A None is left out."""
+    return as_json({name: value for name, value in fields.items() if value is not None})
+
+
+def query_states(conditions: str, fetch_payloads: bool, after: int, limit: int) -> Query:
+    """Each of its rows is one state, in the order of their keys."""
+    parameters = (conditions, fetch_payloads, after, limit)
+    return Query("select * from dtpg.query_states($1, $2, $3, $4)", parameters)
+
+
+def query_ended(conditions: str, after: tuple[datetime | None, int | None], limit: int) -> Query:
+    """Its rows are an id, the time of its end and its key. `after` is the last two of a row."""
+    return Query("select * from dtpg.query_ended($1, $2, $3, $4)", (conditions, *after, limit))
+
+
 def not_found(instance_id: str) -> OrchestrationNotFoundError:
     return OrchestrationNotFoundError(f'No orchestration has the id "{instance_id}".')
 
@@ -175,7 +191,7 @@ def get_all_orchestration_states(
         "tags": limits.checked_tags(query.tags),
         "stalled": None if query.stalled is None else bool(query.stalled),
     }
-    conditions = as_json({name: value for name, value in fields.items() if value is not None})
+    conditions = as_conditions(**fields)
     page_size = min(checked_count("max_instance_count", query.max_instance_count, 1) or 1000, 1000)
     limit = checked_count("limit", query.limit, 0)
 
@@ -186,10 +202,7 @@ def get_all_orchestration_states(
         after = last.key
     states: list[OrchestrationState] = []
     while wanted := page_size if limit is None else min(page_size, limit - len(states)):
-        rows = yield Query(
-            "select * from dtpg.query_states($1, $2, $3, $4)",
-            (conditions, bool(query.fetch_inputs_and_outputs), after, wanted),
-        )
+        rows = yield query_states(conditions, bool(query.fetch_inputs_and_outputs), after, wanted)
         page = [decode_state(row) for (row,) in rows]
         states += [row.public() for row in page]
         if len(page) < wanted:
@@ -210,16 +223,19 @@ def get_orchestration_history(
                 f'The orchestration "{instance_id}" is not in the execution {execution_id!r}, '
                 "and only the current one has a history."
             )
-        turns: list[str] = []
-        while len(turns) < row.turns:
-            page = yield Query(
-                READ_HISTORIES, [history_request([(row.key, row.execution, len(turns))])]
-            )
-            if not page:
-                break  # it has continued as new, or was purged, since the state was read
-            turns += [events for _, _, events in page]
-        else:
-            return _filled_in(history.decode_turns(turns[: row.turns]), row)
+        if (turns := (yield from read_turns(row))) is not None:
+            return _filled_in(history.decode_turns(turns), row)
+
+
+def read_turns(row: StateRow) -> Plan[list[str] | None]:
+    """Return the turns that this state counts, or None if it has since continued or been purged."""
+    turns: list[str] = []
+    while len(turns) < row.turns:
+        wanted = history_request([(row.key, row.execution, len(turns))])
+        if not (page := (yield Query(READ_HISTORIES, [wanted]))):
+            return None
+        turns += [events for _, _, events in page]
+    return turns[: row.turns]
 
 
 def _filled_in(

@@ -12,9 +12,10 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
+from dtpg.client.admin import DashboardClient
 from dtpg.dashboard import actions, dead_letters, inputs, instance, metrics, pages
 from dtpg.dashboard.guards import Guard, configured_token
-from dtpg.dashboard.readings import Reader, Readings
+from dtpg.dashboard.readings import Readings
 from dtpg.dashboard.rendering import render
 from dtpg.dashboard.visit import Visit
 from dtpg.model import errors
@@ -63,7 +64,7 @@ def create_app(
     It connects on first use. Where its lifespan is not run, `app.state.close()` disconnects.
     """
     guard = Middleware(Guard, token=configured_token(token), read_only=read_only)
-    client = Reader(database_url, schema=schema)
+    client = DashboardClient(database_url, schema=schema)
     readings = Readings(client)
 
     def route(path: str, handlers: dict[str, Handler]) -> Route:

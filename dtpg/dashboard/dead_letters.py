@@ -10,7 +10,7 @@ from dtpg.model.errors import InvalidArgumentError, OrchestrationStateError
 
 def page(visit: Visit) -> Response:
     after = inputs.integer(visit.query, "after", 0, inputs.LAST_KEY) or 0
-    rows = visit.client.read(browsing.dead_letters(after, ROWS + 1, 200))
+    rows = visit.client.run(browsing.dead_letters(after, ROWS + 1, 200))
     return visit.page("dead_letters", rows=rows[:ROWS], has_more=len(rows) > ROWS)
 
 

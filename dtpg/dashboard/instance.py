@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from dtpg.client import browsing
+from dtpg.client import browsing, timeline
 from dtpg.client.states import not_found
-from dtpg.dashboard import inputs, timeline
+from dtpg.dashboard import inputs
+from dtpg.dashboard.axis import Axis
 from dtpg.dashboard.visit import Visit
 from dtpg.model import history
 from dtpg.model.entities import EntityInstanceId
@@ -62,13 +63,13 @@ def page(visit: Visit) -> Response:
     state = _state_of(visit, fetch_payloads=False)
     first, last = inputs.integer(visit.query, "from"), inputs.integer(visit.query, "to")
     turn = next(given for given in (first, last, _LAST_TURN) if given is not None)
-    detail = visit.client.read(browsing.instance(state.instance_id, turn, backwards=first is None))
+    detail = visit.client.run(browsing.instance(state.instance_id, turn, backwards=first is None))
     events = timeline.stamped(detail.stretch)
     steps = timeline.steps_of(events)
     status = state.runtime_status.name.lower()
     has_ended, reaches_end = status in _ENDED, detail.next_turn >= detail.turns
 
-    axis = timeline.Axis(state.created_at, state.last_updated_at if has_ended else visit.hub.now)
+    axis = Axis(state.created_at, state.last_updated_at if has_ended else visit.hub.now)
     if events and not reaches_end:
         axis = axis._replace(end=events[-1].timestamp)
     if events and (detail.first_turn or detail.execution > 1):
@@ -96,7 +97,7 @@ def page(visit: Visit) -> Response:
         steps=shown,
         events=shown_events,
         event_rows=[_row(event) for event in shown_events.rows],
-        children=visit.client.read(children),
+        children=visit.client.run(children),
     )
 
 
@@ -118,7 +119,7 @@ def _follow_work_items(visit: Visit, instance_id: str, steps: list[timeline.Step
     for step in unfinished.values():
         if step.state == "waiting":
             step.state = "finished"  # unless it has an item: its outcome waits for the next turn
-    for item in visit.client.read(browsing.open_tasks(instance_id, list(unfinished))):
+    for item in visit.client.run(browsing.open_tasks(instance_id, list(unfinished))):
         unfinished[item.task].follow(item)
 
 

@@ -57,7 +57,7 @@ def instances(visit: Visit) -> Response:
     before = inputs.integer(query, "before", 1, inputs.LAST_KEY) or inputs.LAST_KEY
     return visit.page(
         "instances",
-        found=visit.client.read(browsing.instances(conditions, before, ROWS)),
+        found=visit.client.run(browsing.instances(conditions, before, ROWS)),
         is_filtered=any(conditions.values()),
         names=declared_names(visit, "orchestration"),
         STATUSES=STATUSES,
@@ -88,13 +88,13 @@ def workers(visit: Visit) -> Response:
 def entities(visit: Visit) -> Response:
     prefix = browsing.entity_prefix(inputs.typed(visit.query, "q"))
     after = inputs.linked(visit.query, "after") if "after" in visit.query else ""
-    rows = visit.client.read(browsing.entities(prefix, after, ROWS + 1, 120))
+    rows = visit.client.run(browsing.entities(prefix, after, ROWS + 1, 120))
     return visit.page("entities", rows=rows[:ROWS], has_more=len(rows) > ROWS)
 
 
 def entity(visit: Visit) -> Response:
     entity_id = str(EntityInstanceId.parse(inputs.linked(visit.query, "id")))
-    rows = visit.client.read(browsing.entities(entity_id, "", 1, browsing.EXCERPT_CHARACTERS))
+    rows = visit.client.run(browsing.entities(entity_id, "", 1, browsing.EXCERPT_CHARACTERS))
     found = next((row for row in rows if row.entity_id == entity_id), None)
     return visit.page("entity", entity_id=entity_id, entity=found)
 

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from dtpg.client import browsing, diagnosis
-from dtpg.client.blocking import Client
-from dtpg.client.steps import Plan, Query, Retries
+from dtpg.client.admin import DashboardClient
 from dtpg.model.errors import DtpgError
 
 T = TypeVar("T")
@@ -22,16 +21,6 @@ TREND_SAMPLES = 120
 _UNWATCHED_SECONDS = 900.0
 _REST_FACTOR = 9
 _USELESS_AFTER_SECONDS = 120.0
-
-
-class Reader(Client):
-    """A client that gives up on an absent server while a visitor is still looking."""
-
-    def read(self, plan: Plan[T]) -> T:
-        return self._run(plan)
-
-    def _retries(self, query: Query) -> Retries:
-        return Retries(self._settings.call_timeout, patience=1.0)
 
 
 class Shared(Generic[T]):
@@ -87,10 +76,10 @@ class Shared(Generic[T]):
 
 
 class Readings:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self.routing = Shared(lambda: reader.read(browsing.routing_map()))
-        self.findings = Shared(lambda: reader.read(diagnosis.diagnose()))
+    def __init__(self, client: DashboardClient) -> None:
+        self._client = client
+        self.routing = Shared(lambda: client.run(browsing.routing_map()))
+        self.findings = Shared(lambda: client.run(diagnosis.diagnose()))
         self._samples: deque[dict[tuple[str, str, str], int]] = deque(maxlen=TREND_SAMPLES)
         self._lock = threading.Lock()
         self._sampler: threading.Thread | None = None
@@ -117,7 +106,7 @@ class Readings:
             self._sampler.join(1)
         self.routing.finish()
         self.findings.finish()
-        self._reader.close()
+        self._client.close()
 
     def _sample(self) -> None:
         while time.monotonic() < self._samples_until:

@@ -7,9 +7,10 @@ from typing import Generic, TypeVar
 from starlette.responses import RedirectResponse, Response
 
 from dtpg.client import browsing
+from dtpg.client.admin import DashboardClient
 from dtpg.client.findings import Finding
 from dtpg.dashboard.inputs import Fields, integer
-from dtpg.dashboard.readings import Reader, Readings
+from dtpg.dashboard.readings import Readings
 from dtpg.dashboard.rendering import link, render
 from dtpg.model.hubs import DEFAULT_SCHEMA
 
@@ -33,7 +34,7 @@ class Paged(Generic[T]):
 
 @dataclass
 class Visit:
-    client: Reader
+    client: DashboardClient
     readings: Readings
     read_only: bool
     query: Fields
@@ -41,7 +42,7 @@ class Visit:
 
     @cached_property
     def hub(self) -> browsing.Hub:
-        return self.client.read(browsing.hub())
+        return self.client.run(browsing.hub())
 
     def findings(self) -> list[Finding]:
         return self.readings.findings.peek(PATIENCE) or []

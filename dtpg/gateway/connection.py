@@ -13,7 +13,7 @@ from dtpg.model.exchange import Batch, Reply, decode_claimed_turns
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Registration
 from dtpg.settings import Settings
-from dtpg.store.scheduler import as_json
+from dtpg.store import sdk_workers
 from dtpg.worker.scheduler.connection import SchedulerConnection
 
 logger = logging.getLogger("dtpg.gateway")
@@ -66,8 +66,7 @@ class SdkConnection(SchedulerConnection):
 
     def send(self, batch: Batch) -> None:
         for route in list(self._unsaved):
-            query = "select dtpg.refuse_route($1, $2, $3, $4)"
-            self.session.rows(query, [self.lease.worker_id, *route])
+            sdk_workers.refuse_route(self.session, self.lease, route)
             self._unsaved.remove(route)
         if self._paused:
             if batch.releases and batch.slots is not None:  # one call would claim them again
@@ -92,14 +91,12 @@ class SdkConnection(SchedulerConnection):
                 # One turn may be only the events that the previous execution passed on.
                 keys.update(c.key for c in decode_claimed_turns(claims.items) if c.turns <= 1)
         try:
-            self.origins = _decode_origins(self._read_origins(keys)) if keys else {}
+            self.origins = (
+                _decode_origins(sdk_workers.read_origins(self.session, keys)) if keys else {}
+            )
         except DatabaseError as error:  # the batch has committed, and must not look refused
             raise DatabaseUnavailableError(str(error)) from None
         return reply
 
-    def _read_origins(self, keys: set[int | None]) -> str:
-        [(origins,)] = self.session.rows("select dtpg.read_origins($1)", [as_json(keys)])
-        return str(origins)
-
     def count_deaths(self) -> None:
-        self.session.rows("select dtpg.count_sdk_deaths($1)", [self.lease.worker_id])
+        sdk_workers.count_deaths(self.session, self.lease)

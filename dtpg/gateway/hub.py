@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf import message_factory
 
-from dtpg.client.asynchronous import AsyncClient
+from dtpg.client.admin import AsyncAdminClient
 from dtpg.client.steps import Plan
 from dtpg.gateway import managing, reading
 from dtpg.gateway.stream import Unanswered
@@ -59,16 +59,11 @@ _PLANS: dict[str, Callable[[Any], Plan[Any]]] = {
 _WITHOUT_EFFECT = ("Hello", "CreateTaskHub", "DeleteTaskHub", "CleanEntityStorage")
 
 
-class _Client(AsyncClient):
-    async def follow(self, plan: Plan[T]) -> T:
-        return await self._run(plan)
-
-
 class Hub:
     def __init__(self, database_url: str | None, schema: str) -> None:
         self.settings = load_settings(database_url, schema=schema)
         self.workers = Workers(self.settings)
-        self.client = _Client(database_url, schema=schema)
+        self.client = AsyncAdminClient(database_url, schema=schema)
         calls: dict[str, _Call] = {
             **{name: partial(self._follow, plan) for name, plan in _PLANS.items()},
             **dict.fromkeys(_WITHOUT_EFFECT, _do_nothing),
@@ -89,21 +84,21 @@ class Hub:
         }
 
     async def _follow(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
-        return await self.client.follow(plan(asked))
+        return await self.client.run(plan(asked))
 
     async def _wait(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         """An instance may be awaited before its parent, or an entity, has started it."""
         pause = 0.02
         while True:
             try:
-                return await self.client.follow(plan(asked))
+                return await self.client.run(plan(asked))
             except errors.OrchestrationNotFoundError:
                 await asyncio.sleep(pause := min(1.5 * pause, 1.0))
 
     async def _stream_history(
         self, asked: pb.StreamInstanceHistoryRequest, context: Context
     ) -> None:
-        for chunk in await self.client.follow(reading.history(asked)):
+        for chunk in await self.client.run(reading.history(asked)):
             await context.write(chunk.SerializeToString())
 
     async def _get_work_items(self, asked: pb.GetWorkItemsRequest, context: Context) -> None:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from google.protobuf.message import Message
 
-from dtpg.client import states, waiting
-from dtpg.client.steps import Plan, Query
+from dtpg.client import inspecting, states, waiting
+from dtpg.client.steps import Plan
 from dtpg.gateway import events, wire
 from dtpg.gateway.actions import entity_id
 from dtpg.gateway.history_to_proto import HistoryToProto
@@ -18,7 +18,7 @@ from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError, OrchestrationNotFoundError
 from dtpg.replay.execution import Identity
-from dtpg.store.scheduler import READ_HISTORIES, as_json, history_request
+from dtpg.store.scheduler import as_json
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -32,7 +32,6 @@ class Row(states.StateRow):
 
 
 _decode_row = msgspec.json.Decoder(Row).decode
-_decode_entity = msgspec.json.Decoder(tuple[str, datetime, str | None, str | None, int]).decode
 
 
 def read_row(instance_id: str, with_payloads: bool) -> Plan[Row | None]:
@@ -100,7 +99,7 @@ def _wait(
 
 def query_instances(asked: pb.QueryInstancesRequest) -> Plan[pb.QueryInstancesResponse]:
     query = asked.query
-    conditions = _conditions(
+    conditions = states.as_conditions(
         statuses=wire.status_names(query.runtimeStatus) if query.runtimeStatus else None,
         created_from=wire.optional_time(query, "createdTimeFrom"),
         created_to=wire.optional_time(query, "createdTimeTo"),
@@ -108,10 +107,7 @@ def query_instances(asked: pb.QueryInstancesRequest) -> Plan[pb.QueryInstancesRe
     )
     after = _position(query.continuationToken.value or "0", int)
     size = _page_size(query.maxInstanceCount)
-    found = yield Query(
-        "select * from dtpg.query_states($1, $2, $3, $4)",
-        (conditions, query.fetchInputsAndOutputs, after, size + 1),
-    )
+    found = yield states.query_states(conditions, query.fetchInputsAndOutputs, after, size + 1)
     rows = [_decode_row(row) for (row,) in found]
     page = next(_pages(map(_state, rows[:size])), [])
     token = str(rows[len(page) - 1].key) if len(page) < len(rows) else None
@@ -119,7 +115,7 @@ def query_instances(asked: pb.QueryInstancesRequest) -> Plan[pb.QueryInstancesRe
 
 
 def list_instance_ids(asked: pb.ListInstanceIdsRequest) -> Plan[pb.ListInstanceIdsResponse]:
-    conditions = _conditions(
+    conditions = states.as_conditions(
         statuses=wire.status_names(asked.runtimeStatus) if asked.runtimeStatus else None,
         ended_from=wire.optional_time(asked, "completedTimeFrom"),
         ended_to=wire.optional_time(asked, "completedTimeTo"),
@@ -128,9 +124,7 @@ def list_instance_ids(asked: pb.ListInstanceIdsRequest) -> Plan[pb.ListInstanceI
     if asked.lastInstanceKey.value:
         after = _position(asked.lastInstanceKey.value, tuple[str, datetime, int])[1:]
     size = _page_size(asked.pageSize)
-    rows = yield Query(
-        "select * from dtpg.query_ended($1, $2, $3, $4)", (conditions, *after, size + 1)
-    )
+    rows = yield states.query_ended(conditions, after, size + 1)
     token = as_json(rows[size - 1]) if len(rows) > size else None
     return pb.ListInstanceIdsResponse(
         instanceIds=[row[0] for row in rows[:size]], lastInstanceKey=wire.text(token)
@@ -138,7 +132,7 @@ def list_instance_ids(asked: pb.ListInstanceIdsRequest) -> Plan[pb.ListInstanceI
 
 
 def get_entity(asked: pb.GetEntityRequest) -> Plan[pb.GetEntityResponse]:
-    conditions = _conditions(
+    conditions = states.as_conditions(
         prefix=entity_id(asked.instanceId), exact=True, include_state=asked.includeState or None
     )
     found = yield from _read_entities(conditions, "", 1)
@@ -149,7 +143,7 @@ def query_entities(asked: pb.QueryEntitiesRequest) -> Plan[pb.QueryEntitiesRespo
     query = asked.query
     prefix = states.checked_prefix(query.instanceIdStartsWith.value) or ""
     name, at, key = prefix.removeprefix("@").partition("@")
-    conditions = _conditions(
+    conditions = states.as_conditions(
         prefix=f"@{name.strip() and entity_name(name)}{at}{key}",
         modified_from=wire.optional_time(query, "lastModifiedFrom"),
         modified_to=wire.optional_time(query, "lastModifiedTo"),
@@ -164,7 +158,7 @@ def query_entities(asked: pb.QueryEntitiesRequest) -> Plan[pb.QueryEntitiesRespo
 
 
 def _read_entities(conditions: str, after: str, most: int) -> Plan[list[pb.EntityMetadata]]:
-    rows = yield Query("select * from dtpg.query_entities($1, $2, $3)", (conditions, after, most))
+    rows = yield from inspecting.query_entities(conditions, after, most)
     return [
         pb.EntityMetadata(
             instanceId=instance_id,
@@ -173,7 +167,7 @@ def _read_entities(conditions: str, after: str, most: int) -> Plan[list[pb.Entit
             lockedBy=wire.text(holder),
             serializedState=wire.payload(state),
         )
-        for instance_id, modified, state, holder, backlog in (_decode_entity(r) for (r,) in rows)
+        for instance_id, modified, state, holder, backlog in rows
     ]
 
 
@@ -204,22 +198,10 @@ def history(asked: pb.StreamInstanceHistoryRequest) -> Plan[Iterator[pb.HistoryC
 
 
 def _read_turns(instance_id: str) -> Plan[tuple[Row, list[str]]]:
-    row, turns = None, list[str]()
-    while row is None or len(turns) < row.turns:
-        if row is not None:
-            wanted = history_request([(row.key, row.execution, len(turns))])
-            if page := (yield Query(READ_HISTORIES, [wanted])):
-                turns += [text for _, _, text in page]
-                continue
-        # At first, and whenever it has continued as new in the meantime.
-        row, turns = (yield from read_row(instance_id, True)), []
-        if row is None:
-            raise states.not_found(instance_id)
-    return row, turns[: row.turns]
-
-
-def _conditions(**fields: object) -> str:
-    return as_json({name: value for name, value in fields.items() if value is not None})
+    while (row := (yield from read_row(instance_id, True))) is not None:
+        if (turns := (yield from states.read_turns(row))) is not None:
+            return row, turns
+    raise states.not_found(instance_id)
 
 
 def _page_size(asked: int) -> int:

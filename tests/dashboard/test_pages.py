@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import dtpg
 from dtpg.client import browsing
+from dtpg.client.admin import DashboardClient
 from dtpg.dashboard import create_app, readings
 from tests.dashboard.conftest import ids_in, next_link, words
 from tests.support.programs import eventually
@@ -60,8 +61,8 @@ def test_below_the_cap_the_maps_counts_are_the_backlogs(hub, direct):
     hub.rows("select dtpg.signal_entity('counter', 'a', 'add')")
     hub._clock.advance(timedelta(seconds=1))
 
-    with readings.Reader(hub.url) as reader:
-        routes = reader.read(browsing.routing_map()).routes
+    with DashboardClient(hub.url) as reader:
+        routes = reader.run(browsing.routing_map()).routes
     assert {astuple(route)[:-1] for route in routes} == set(map(astuple, hub.client.backlog()))
     assert {route.name: route.pending for route in routes if route.pending} == {
         "limited": 5, "held": 2, "order": 3, "later": 1, "counter": 1,

@@ -1,4 +1,4 @@
-"""Finds instances from the newest down, which is where an operator looks, and entities."""
+"""The command line's searches: instances from the newest down, and entities."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,10 @@ from collections.abc import Mapping
 import msgspec
 
 from dtpg.client import browsing
-from dtpg.client.states import decode_state, not_found, read_states
+from dtpg.client.states import as_conditions, decode_state, not_found, read_states
 from dtpg.client.steps import Plan, Query
 from dtpg.model.limits import PAYLOAD_BYTES
 from dtpg.model.states import OrchestrationState
-from dtpg.store.scheduler import as_json
 
 _PAGE = 500
 _SCANNED_AT_ONCE = 50_000
@@ -29,7 +28,7 @@ def newest_states(
     filters: Mapping[str, object], *, after: str | None, limit: int | None, with_payloads: bool
 ) -> Plan[list[OrchestrationState]]:
     """The filters are those of `dtpg.matches`, and a None is left out."""
-    conditions = as_json({name: value for name, value in filters.items() if value is not None})
+    conditions = as_conditions(**filters)
     before: int | None = 2**63 - 1
     if after is not None:
         if not (rows := (yield read_states([after], False))):

@@ -1,16 +1,18 @@
-"""Pairs a history's actions with their outcomes, and lays them out along the time axis."""
+"""Pairs a history's actions with their outcomes, for `dtpg show` and the dashboard."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
 
 from dtpg.client.browsing import OpenTask
 from dtpg.model import history
+from dtpg.model.failures import FailureDetails
 
 
 @dataclass(slots=True)
 class Step:
+    """One row of a timeline: something that the code asked for, or that reached it."""
+
     kind: str
     name: str
     began_at: datetime
@@ -22,16 +24,20 @@ class Step:
     worker: str | None = None
     attempt: int | None = None
     instance_id: str | None = None
-    error: str | None = None
+    version: str = ""
+    detail: str | None = None
+    """Its result, an event's data, or an operator's reason."""
+    failure: FailureDetails | None = None
 
     def settle(self, outcome: history.Success | history.Failure, at: datetime) -> None:
         self.ended_at, self.worker, self.attempt = at, outcome.worker, outcome.attempt
         if self.kind == "activity":
             self.started_at = outcome.started_at or (self.began_at if outcome.worker else None)
-        self.state, self.error = "completed", None
-        if isinstance(outcome, history.Failure):
+        if isinstance(outcome, history.Success):
+            self.state, self.detail, self.failure = "completed", outcome.result, None
+        else:
             self.state = "cancelled" if outcome.cause == "dropped" else "failed"
-            self.error = outcome.failure_details.message
+            self.failure = outcome.failure_details
 
     def follow(self, item: OpenTask) -> None:
         """Take on the state of its work item."""
@@ -75,10 +81,12 @@ def _begun_by(event: history.AnyHistoryEvent) -> Step | None:
     at = event.timestamp
     match event:
         case history.TaskScheduledEvent():
-            return Step("activity", event.name, at, event.event_id)
+            return Step("activity", event.name, at, event.event_id, version=event.version)
         case history.SubOrchestrationInstanceCreatedEvent():
-            child = event.instance_id
-            return Step("child", event.name, at, event.event_id, at, instance_id=child)
+            child, version = event.instance_id, event.version
+            return Step(
+                "child", event.name, at, event.event_id, at, instance_id=child, version=version
+            )
         case history.TimerCreatedEvent():
             return Step("timer", f"until {event.fire_at:%Y-%m-%d %H:%M:%S %Z}", at, event.event_id)
         case history.EntityOperationCalledEvent():
@@ -86,40 +94,22 @@ def _begun_by(event: history.AnyHistoryEvent) -> Step | None:
             return Step("entity", name, at, event.event_id)
         case history.EntityLockRequestedEvent():
             return Step("lock", ", ".join(event.lock_set), at, event.event_id)
+        case history.EntityUnlockSentEvent():
+            return Step("unlock", ", ".join(event.lock_set), at, ended_at=at, state="sent")
         case history.EventRaisedEvent():
-            return Step("event", event.name, at, ended_at=at, state="received")
+            return Step("event", event.name, at, ended_at=at, state="received", detail=event.input)
         case history.EventSentEvent():
-            return Step("event", event.name, at, ended_at=at, state="sent")
+            name = f"{event.name} to {event.instance_id}"
+            return Step("event", name, at, ended_at=at, state="sent")
         case history.EntityOperationSignaledEvent():
             name = f"{event.operation} to {event.target_instance_id}"
             return Step("signal", name, at, ended_at=at, state="sent")
         case history.ExecutionCancelledEvent():
-            return Step("operator", "Cancel", at, ended_at=at, state="received")
+            return Step(
+                "operator", "Cancel", at, ended_at=at, state="received", detail=event.reason
+            )
         case history.ExecutionRewoundEvent():
-            return Step("operator", "Rewind", at, ended_at=at, state="received")
+            return Step(
+                "operator", "Rewind", at, ended_at=at, state="received", detail=event.reason
+            )
     return None
-
-
-class Bar(NamedTuple):
-    phase: str
-    left: float
-    width: float
-    """In percent of the axis, like `left`."""
-
-
-class Axis(NamedTuple):
-    start: datetime
-    end: datetime
-
-    def bars(self, step: Step) -> Iterator[Bar]:
-        end = step.ended_at or self.end
-        started = end if step.started_at is None else min(max(step.started_at, step.began_at), end)
-        yield self._bar("wait", step.began_at, started)
-        if step.started_at is not None:
-            yield self._bar("run", started, end)
-
-    def _bar(self, phase: str, start: datetime, end: datetime) -> Bar:
-        whole = max((self.end - self.start).total_seconds(), 1e-6)
-        width = min(max(100 * (end - start).total_seconds() / whole, 0.6), 100)
-        left = min(max(100 * (start - self.start).total_seconds() / whole, 0), 100 - width)
-        return Bar(phase, round(left, 2), round(width, 2))
