@@ -69,6 +69,8 @@ def run_demo(database_url: str | None) -> None:
 
 @dataclass
 class _Demo:
+    """Starts the workers and the orders, and narrates what happens."""
+
     client: dtpg.Client
     fleet: ChildProcesses
     url: str

@@ -33,6 +33,8 @@ class ExitCode(enum.IntEnum):
 
 
 class Status(enum.StrEnum):
+    """`OrchestrationStatus` as a choice on the command line, with no slow import."""
+
     PENDING = enum.auto()
     RUNNING = enum.auto()
     SUSPENDED = enum.auto()

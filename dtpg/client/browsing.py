@@ -24,11 +24,15 @@ EXCERPT_CHARACTERS = 8000
 
 
 class Hub(msgspec.Struct):
+    """The database's name and clock."""
+
     now: datetime
     database: str
 
 
 class Excerpt(msgspec.Struct):
+    """The beginning of a payload."""
+
     text: str
     size: int
     """Of the whole payload, in bytes."""
@@ -40,6 +44,8 @@ class Excerpt(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Route(RouteBacklog):
+    """A route's backlog, and who hosts it."""
+
     hosts: list[str]
     """The worker names that have declared it."""
 
@@ -59,6 +65,8 @@ class Route(RouteBacklog):
 
 
 class RoutingMap(msgspec.Struct):
+    """Every route and worker at one moment."""
+
     now: datetime
     routes: list[Route]
     workers: dict[str, int]
@@ -68,6 +76,8 @@ class RoutingMap(msgspec.Struct):
 
 
 class InstanceRow(msgspec.Struct):
+    """An instance in a list."""
+
     instance_id: str
     name: str
     version: str
@@ -79,6 +89,8 @@ class InstanceRow(msgspec.Struct):
 
 
 class InstancePage(msgspec.Struct):
+    """One page of a search for instances."""
+
     rows: list[InstanceRow]
     older: int | None
     """The `before` of the next page."""
@@ -87,6 +99,8 @@ class InstancePage(msgspec.Struct):
 
 
 class InstanceDetail(msgspec.Struct):
+    """An instance's payloads, and a stretch of its history."""
+
     turns: int
     execution: int
     is_cancelled: bool
@@ -103,6 +117,8 @@ class InstanceDetail(msgspec.Struct):
 
 
 class OpenTask(msgspec.Struct):
+    """The work item of an activity that has not finished."""
+
     task: int
     attempt: int
     ready_at: datetime
@@ -113,6 +129,8 @@ class OpenTask(msgspec.Struct):
 
 
 class EntityRow(msgspec.Struct):
+    """An entity in a list."""
+
     entity_id: str
     name: str
     updated_at: datetime
@@ -122,6 +140,8 @@ class EntityRow(msgspec.Struct):
 
 
 class DeadLetterRow(msgspec.Struct):
+    """A dead letter in a list."""
+
     id: int
     type: str
     target_id: str

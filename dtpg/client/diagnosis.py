@@ -17,6 +17,8 @@ GRACE = timedelta(minutes=5)
 
 
 class _Blocked(Route):
+    """A route whose work waits, and what is in its way."""
+
     obstacle: str
     is_demand: bool
     """False if a limit holds all of it back, so that no autoscaler starts a worker for it."""
@@ -27,10 +29,14 @@ class _Blocked(Route):
 
 
 class _Stranded(Route):
+    """A route whose live work a deploy would leave without a host."""
+
     count: int
 
 
 class _Declared(msgspec.Struct):
+    """A name that a worker has declared."""
+
     worker_name: str
     kind: Kind
     name: str
@@ -38,6 +44,8 @@ class _Declared(msgspec.Struct):
 
 
 class _Stalled(msgspec.Struct):
+    """The stalled instances of one orchestration, with an example."""
+
     name: str
     version: str
     instance_id: str
@@ -46,6 +54,8 @@ class _Stalled(msgspec.Struct):
 
 
 class _Snapshot(msgspec.Struct):
+    """An old snapshot that keeps dead rows from being removed, and who holds it."""
+
     holder: str
     id: str
     owner: str | None
@@ -55,6 +65,8 @@ class _Snapshot(msgspec.Struct):
 
 
 class _Facts(StandstillFacts):
+    """All that a diagnosis reads from the hub."""
+
     blocked: list[_Blocked]
     declared: list[_Declared]
     stalled: list[_Stalled]

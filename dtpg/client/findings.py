@@ -24,6 +24,8 @@ class Finding:
 
 
 class Route(msgspec.Struct):
+    """The kind, name and version that a finding is about."""
+
     kind: Kind
     name: str
     version: str

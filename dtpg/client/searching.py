@@ -16,10 +16,14 @@ _SCANNED_AT_ONCE = 50_000
 
 
 class _Found(msgspec.Struct):
+    """An instance that matches."""
+
     instance_id: str
 
 
 class _Page(msgspec.Struct):
+    """What one scan has found, and where the next begins."""
+
     rows: list[_Found]
     older: int | None
 

@@ -11,6 +11,8 @@ from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
 
 
 class _DeadLetters(msgspec.Struct):
+    """The dead letters of one type and name."""
+
     type: str
     name: str
     entity: str | None
@@ -21,6 +23,8 @@ class _DeadLetters(msgspec.Struct):
 
 
 class _Cancelled(msgspec.Struct):
+    """The instances of one orchestration that go on although they were cancelled."""
+
     name: str
     version: str
     instance_id: str
@@ -29,12 +33,16 @@ class _Cancelled(msgspec.Struct):
 
 
 class _LockDeadlock(msgspec.Struct):
+    """An entity's holder that waits for an instance which waits for that entity."""
+
     holder_id: str
     waiter_id: str
     entity_id: str
 
 
 class _Stuck(Route):
+    """Code of one route that a worker cannot stop."""
+
     reason: StuckReason
     worker: str
     count: int
@@ -43,11 +51,15 @@ class _Stuck(Route):
 
 
 class _Unended(msgspec.Struct):
+    """A backend whose transaction has outlived its claim, and that no worker may end."""
+
     pid: int
     role: str
 
 
 class StandstillFacts(Facts):
+    """What the findings of this file are made from."""
+
     stuck: list[_Stuck]
     unended: list[_Unended]
     unresponsive: dict[str, datetime]

@@ -21,6 +21,8 @@ _PAYLOADS = ("input", "output", "custom status")
 
 
 class _WaitRow(msgspec.Struct):
+    """One thing that an instance waits for, as sql/ gives it."""
+
     kind: str
     name: str | None
     version: str | None

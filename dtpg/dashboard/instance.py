@@ -23,6 +23,8 @@ _ENDED = ("completed", "failed", "terminated")
 
 
 class HistoryRow(NamedTuple):
+    """One event, as the history's table shows it."""
+
     at: datetime
     type: str
     task: int | None

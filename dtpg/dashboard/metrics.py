@@ -41,6 +41,8 @@ _PER_ROUTE: dict[str, tuple[str, Callable[[Route, datetime], float]]] = {
 
 
 class Metrics(Collector):
+    """Reads the hub's figures when Prometheus scrapes them."""
+
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
 

@@ -76,6 +76,8 @@ class Shared(Generic[T]):
 
 
 class Readings:
+    """Keeps the routing map, the findings and the trends that all visitors see."""
+
     def __init__(self, client: DashboardClient) -> None:
         self._client = client
         self.routing = Shared(lambda: client.run(browsing.routing_map()))

@@ -34,6 +34,8 @@ class Paged(Generic[T]):
 
 @dataclass
 class Visit:
+    """One request, with the means to read the hub and to answer."""
+
     client: DashboardClient
     readings: Readings
     read_only: bool

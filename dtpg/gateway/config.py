@@ -18,6 +18,8 @@ _SHORTEST_TOKEN = 16
 
 
 class _Environment(BaseSettings):
+    """The gateway's own environment variables."""
+
     model_config = variables_config("DTPG_GATEWAY_")
 
     token: SecretStr = SecretStr("")

@@ -25,12 +25,16 @@ _decode_origins = msgspec.json.Decoder(dict[int, Origin]).decode
 
 
 class Route(NamedTuple):
+    """The kind, name and version of a work item."""
+
     kind: Kind
     name: str
     version: str
 
 
 class SdkConnection(SchedulerConnection):
+    """A scheduler connection that learns which routes its worker refuses or abandons."""
+
     def __init__(self, settings: Settings, registration: Registration) -> None:
         super().__init__(settings, registration.name, registration.filtered, registration.filters)
         self._registration = registration

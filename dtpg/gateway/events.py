@@ -46,43 +46,61 @@ class Span(msgspec.Struct):
 
 
 class TurnStarted(history.OrchestratorStartedEvent, tag="OrchestratorStarted"):
+    """Adds the orchestration's span, once its worker has named one."""
+
     span: Span | None = None
 
 
 class Started(history.ExecutionStartedEvent, tag="ExecutionStarted"):
+    """Adds who started the instance, which the SDKs are told."""
+
     origin: Origin | None = None
 
 
 class Completed(history.ExecutionCompletedEvent, tag="ExecutionCompleted"):
+    """Adds what a rewind needs."""
+
     undo: list[int] = msgspec.field(default_factory=list)
     """The failed tasks that a rewind runs again."""
 
 
 class TaskScheduled(history.TaskScheduledEvent, tag="TaskScheduled"):
+    """Adds what the activity is given beside its input."""
+
     context: CallContext | None = None
 
 
 class ChildCreated(
     history.SubOrchestrationInstanceCreatedEvent, tag="SubOrchestrationInstanceCreated"
 ):
+    """Adds the trace that the child continues."""
+
     trace: str | None = None
 
 
 class EntityCalled(history.EntityOperationCalledEvent, tag="EntityOperationCalled"):
+    """Adds the id by which the SDK matches the answer."""
+
     request_id: str = ""
     scheduled_time: datetime | None = None
 
 
 class EntitySignaled(history.EntityOperationSignaledEvent, tag="EntityOperationSignaled"):
+    """Adds the id that the SDK gave the signal."""
+
     request_id: str = ""
 
 
 class LockRequested(history.EntityLockRequestedEvent, tag="EntityLockRequested"):
+    """Adds the id by which the SDK matches the grant."""
+
     request_id: str = ""
     """The critical section's id."""
 
 
 class UnlockSent(history.EntityUnlockSentEvent, tag="EntityUnlockSent"):
+    """Adds the id of the critical section that ends."""
+
     request_id: str = ""
 
 

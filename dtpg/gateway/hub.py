@@ -60,6 +60,8 @@ _WITHOUT_EFFECT = ("Hello", "CreateTaskHub", "DeleteTaskHub", "CleanEntityStorag
 
 
 class Hub:
+    """Holds one task hub's client and workers, and a handler for each call of the protocol."""
+
     def __init__(self, database_url: str | None, schema: str) -> None:
         self.settings = load_settings(database_url, schema=schema)
         self.workers = Workers(self.settings)

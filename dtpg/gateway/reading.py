@@ -28,6 +28,8 @@ _LARGEST_PAGE = 1000
 
 
 class Row(states.StateRow):
+    """A state with the field that only the protocol reports."""
+
     start_at: datetime | None
 
 

@@ -20,6 +20,8 @@ _CALLS = ("taskScheduled", "subOrchestrationInstanceCreated")
 
 
 class SdkHistory(HistoryToProto):
+    """Keeps an execution's events in the protocol's form, and which tasks are open."""
+
     def __init__(
         self, identity: Identity, input_payload: str | None, origin: events.Origin | None = None
     ) -> None:

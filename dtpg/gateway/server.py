@@ -34,7 +34,9 @@ _OPTIONS = (
 )
 
 
-class _Door(grpc.GenericRpcHandler):
+class _Router(grpc.GenericRpcHandler):
+    """Checks a call's token, and passes the call to the hub that it names."""
+
     def __init__(self, hubs: dict[str, Hub], token: str) -> None:
         self._hubs = hubs
         self._authorization = f"Bearer {token}".encode() if token else None
@@ -75,7 +77,7 @@ async def _serve(config: Config) -> None:
     hubs = {name: Hub(*address) for name, address in config.hubs.items()}
     for name, hub in hubs.items():
         await asyncio.to_thread(_check, name, hub)
-    server = grpc.aio.server(handlers=[_Door(hubs, config.token)], options=_OPTIONS)
+    server = grpc.aio.server(handlers=[_Router(hubs, config.token)], options=_OPTIONS)
     port = _bind(server, config)
     is_stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -31,12 +31,16 @@ Subject = tuple[str, int | None]
 
 
 class Unanswered(enum.Enum):
+    """Why an offer has come back without a response."""
+
     ABANDONED = enum.auto()
     """The worker has handed it back."""
     UNSENT = enum.auto()
 
 
 class Offer:
+    """A work item for the worker, and what to call with the answer."""
+
     __slots__ = ("chunks", "item", "on_answer", "size", "subject")
 
     def __init__(self, subject: Subject, item: pb.WorkItem, on_answer: Callable[[Any], object]):
@@ -59,6 +63,8 @@ class Offer:
 
 
 class Stream:
+    """Sends offers to one worker, and matches its answers to them by token."""
+
     def __init__(self, name: str, peer: str) -> None:
         self.name, self.peer = name, peer
         """Each of its tokens begins with the name."""

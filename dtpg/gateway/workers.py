@@ -18,6 +18,8 @@ class UnknownTokenError(DtpgError):
 
 
 class Workers:
+    """Runs a proxy for each connected SDK worker, and passes each answer to the right one."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._name = secrets.token_hex(8)

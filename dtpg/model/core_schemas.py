@@ -43,6 +43,8 @@ def stand_in(real: Any) -> type:
         make = lambda _: real.__new__(real)  # noqa: E731
 
     class StandIn(type):
+        """The metaclass that passes checks and calls on to the real class."""
+
         def __instancecheck__(cls, instance: object) -> bool:
             return type(instance) is real
 

@@ -12,6 +12,8 @@ _WHAT = "entity's state"
 
 @dataclass(slots=True)
 class _Reading:
+    """How the code has read the state once."""
+
     annotation: Any
     unknown: UnknownFields | None
     as_dict: dict[str, Any] | None
@@ -19,6 +21,8 @@ class _Reading:
 
 
 class EntityState:
+    """Reads and writes an entity's stored state for one operation."""
+
     def __init__(self, payload: str | None) -> None:
         self.payload = payload
         self._readings: list[_Reading] = []

@@ -9,6 +9,8 @@ Kind = Literal["orchestration", "activity", "entity"]
 
 @dataclass(frozen=True)
 class OrchestrationWorkItemFilter:
+    """Selects an orchestration by its name and versions."""
+
     name: str
     versions: Sequence[str] = field(default_factory=list)
     """Empty for every version that the worker has registered. `""` is the unversioned one."""
@@ -16,6 +18,8 @@ class OrchestrationWorkItemFilter:
 
 @dataclass(frozen=True)
 class ActivityWorkItemFilter:
+    """Selects an activity by its name and versions."""
+
     name: str
     versions: Sequence[str] = field(default_factory=list)
     """Empty for every version that the worker has registered. `""` is the unversioned one."""
@@ -23,6 +27,8 @@ class ActivityWorkItemFilter:
 
 @dataclass(frozen=True)
 class EntityWorkItemFilter:
+    """Selects an entity by its name."""
+
     name: str
 
 

@@ -29,6 +29,8 @@ class HistoryEvent(
 
 
 class _Unnumbered(HistoryEvent):
+    """An event that is no action, and so has no id of its own."""
+
     @property
     def event_id(self) -> int:
         return -1
@@ -64,6 +66,8 @@ class RewindPlan(msgspec.Struct, omit_defaults=True):
 
 
 class ExecutionCompletedEvent(_Unnumbered):
+    """The code has returned or raised."""
+
     status: Literal["completed", "failed"]
     result: str | None = None
     """Stored with the instance, and filled in when a client reads the history."""
@@ -76,19 +80,27 @@ class ExecutionCompletedEvent(_Unnumbered):
 
 
 class ExecutionTerminatedEvent(_Unnumbered):
+    """The instance was ended without running its code."""
+
     input: str | None = None
     """The output. Stored with the instance, and filled in when a client reads the history."""
 
 
 class ExecutionRewoundEvent(_Unnumbered):
+    """A failed execution was told to go on from before its failure."""
+
     reason: str | None = None
 
 
 class ExecutionCancelledEvent(_Unnumbered):
+    """Someone has asked the orchestration to stop, which its code may handle."""
+
     reason: str | None = None
 
 
 class EventRaisedEvent(_Unnumbered):
+    """An external event has arrived."""
+
     name: str
     input: str | None = None
     sequence: int = 0
@@ -108,12 +120,16 @@ class Action(HistoryEvent):
 
 
 class ActivityOptions(msgspec.Struct, omit_defaults=True):
+    """How the scheduler retries an activity and times it out, in seconds."""
+
     retry: Retry | None = None
     timeout: float | None = None
     start_timeout: float | None = None
 
 
 class TaskScheduledEvent(Action):
+    """The code has called an activity."""
+
     name: str
     version: str = ""
     input: str | None = None
@@ -126,6 +142,8 @@ class TaskScheduledEvent(Action):
 
 
 class SubOrchestrationInstanceCreatedEvent(Action):
+    """The code has started a child."""
+
     name: str
     instance_id: str
     version: str = ""
@@ -139,6 +157,8 @@ class SubOrchestrationInstanceCreatedEvent(Action):
 
 
 class TimerCreatedEvent(Action):
+    """The code has set a timer, or a wait's timeout."""
+
     fire_at: datetime
 
     def step(self) -> str:
@@ -146,6 +166,8 @@ class TimerCreatedEvent(Action):
 
 
 class EventSentEvent(Action):
+    """The code has raised an event to another instance."""
+
     name: str
     instance_id: str
     input: str | None = None
@@ -155,6 +177,8 @@ class EventSentEvent(Action):
 
 
 class EntityOperationCalledEvent(Action):
+    """The code has sent an entity an operation, and expects its result."""
+
     operation: str = field(name="name")
     target_instance_id: str
     input: str | None = None
@@ -164,6 +188,8 @@ class EntityOperationCalledEvent(Action):
 
 
 class EntityOperationSignaledEvent(Action):
+    """The code has sent an entity an operation, and expects no answer."""
+
     operation: str = field(name="name")
     target_instance_id: str
     input: str | None = None
@@ -174,6 +200,8 @@ class EntityOperationSignaledEvent(Action):
 
 
 class EntityLockRequestedEvent(Action):
+    """The code has asked to enter a critical section."""
+
     lock_set: list[str]
 
     def step(self) -> str:
@@ -181,6 +209,8 @@ class EntityLockRequestedEvent(Action):
 
 
 class EntityUnlockSentEvent(Action):
+    """The code has left a critical section, or withdrawn its request for one."""
+
     lock_set: list[str]
 
     def step(self) -> str:
@@ -194,6 +224,8 @@ class Outcome(_Unnumbered):
 
 
 class Success(Outcome):
+    """A task has ended well."""
+
     result: str | None = None
     worker: str | None = None
     worker_id: int | None = None
@@ -203,6 +235,8 @@ class Success(Outcome):
 
 
 class Failure(Outcome):
+    """A task has failed, timed out or been dropped, and will not be retried."""
+
     failure: str
     worker: str | None = None
     worker_id: int | None = None
@@ -215,28 +249,37 @@ class Failure(Outcome):
         return decode_failure(self.failure)
 
 
-class TaskCompletedEvent(Success): ...
+class TaskCompletedEvent(Success):
+    """An activity has returned."""
 
 
-class TaskFailedEvent(Failure): ...
+class TaskFailedEvent(Failure):
+    """An activity has ended without a result."""
 
 
-class SubOrchestrationInstanceCompletedEvent(Success): ...
+class SubOrchestrationInstanceCompletedEvent(Success):
+    """A child has returned."""
 
 
-class SubOrchestrationInstanceFailedEvent(Failure): ...
+class SubOrchestrationInstanceFailedEvent(Failure):
+    """A child has ended without a result."""
 
 
-class EntityOperationCompletedEvent(Success): ...
+class EntityOperationCompletedEvent(Success):
+    """An entity's operation has returned."""
 
 
-class EntityOperationFailedEvent(Failure): ...
+class EntityOperationFailedEvent(Failure):
+    """An entity's operation has failed."""
 
 
-class EntityLockGrantedEvent(Success): ...
+class EntityLockGrantedEvent(Success):
+    """The orchestration holds every entity of its critical section."""
 
 
 class TimerFiredEvent(Success):
+    """A timer's time has come."""
+
     @property
     def timer_id(self) -> int:
         return self.task_scheduled_id
@@ -247,10 +290,14 @@ class Note(_Unnumbered):
 
 
 class TaskCancelRequestedEvent(Note):
+    """The code has cancelled a task. Only a timer ends by that alone."""
+
     task_scheduled_id: int = field(name="id")
 
 
 class PatchedEvent(Note):
+    """The code has taken the new branch of `ctx.patched`."""
+
     name: str
 
 

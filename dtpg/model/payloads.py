@@ -30,6 +30,8 @@ _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
 
 class _NoInput:
+    """The type of `NO_INPUT`, which gives it a name in signatures."""
+
     def __repr__(self) -> str:
         return "NO_INPUT"
 

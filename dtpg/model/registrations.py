@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 
 class Target(NamedTuple):
+    """The name and version by which a call is routed."""
+
     name: str
     version: str | None
     """The one version under which a function is registered, if there is just one."""

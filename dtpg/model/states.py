@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class OrchestrationStatus(enum.Enum):
+    """Where an instance stands in its life."""
+
     RUNNING = 0
     COMPLETED = 1
     CONTINUED_AS_NEW = 2  # never reported: the next execution is Running at once
@@ -50,6 +52,8 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class OrchestrationState:
+    """An instance as it was when a client read it."""
+
     instance_id: str
     name: str
     version: str | None
@@ -133,6 +137,8 @@ class OrchestrationQuery:
 
 @dataclass(frozen=True)
 class PurgeInstancesResult:
+    """How much a purge has deleted, and whether that was all that matched."""
+
     deleted_instance_count: int
     is_complete: bool
 
@@ -161,6 +167,8 @@ class RouteBacklog:
 
 @dataclass(frozen=True, slots=True)
 class DeclaredFilter:
+    """A name that a worker takes work for."""
+
     kind: Kind
     name: str
     versions: list[str]

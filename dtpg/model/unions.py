@@ -26,6 +26,8 @@ _JSON_KINDS = {
 
 
 class _Decision(NamedTuple):
+    """Which member of a union one piece of JSON was given to."""
+
     validate: Validate
     values: list[Any]
     """What each member that fits made of the JSON."""
@@ -45,6 +47,8 @@ class Choices:
 
 
 class _Fit(NamedTuple):
+    """A member of a union that accepts the JSON, and what it makes of it."""
+
     value: Any
     inner: Choices
     validate: Validate

@@ -20,6 +20,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 
 
 class Contradiction(NamedTuple):
+    """A field whose value is not the recorded one."""
+
     field: str
     """Its path, such as `.lines[2].sku`. Empty for the whole payload."""
     recorded: object

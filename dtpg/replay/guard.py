@@ -10,6 +10,8 @@ ADVICE = (
 
 
 class _NoLoop:
+    """Stands in for the running loop, and raises on any use."""
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -24,6 +26,8 @@ _NO_LOOP = cast(Any, _NoLoop())
 
 
 class WithoutAsyncio:
+    """Puts `_NoLoop` in the place of this thread's running loop for a `with` block."""
+
     def __enter__(self) -> None:
         self._running = asyncio._get_running_loop()
         asyncio._set_running_loop(_NO_LOOP)
