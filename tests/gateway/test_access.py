@@ -63,6 +63,8 @@ def test_listening_elsewhere_needs_a_token_and_tls_or_the_flag(monkeypatch, tmp_
         ({}, {"hubs": ["a", "A"]}, "more than once"),
         ({}, {"hubs": ["test", "live"]}, "same database"),
         ({"DTPG_GATEWAY_HUBS": '{"a": "secret"}'}, {"hubs": ["b=secret"]}, "same database"),
+        ({}, {"hubs": ["test:dtpg", "live"]}, "same database and schema"),
+        ({}, {"hubs": ["test:My-Hub"]}, "such as my_hub"),
         ({}, {"tls_cert": "cert.pem"}, "needs both"),
     ],
 )

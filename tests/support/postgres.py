@@ -17,6 +17,7 @@ from dtpg.model.errors import ConfigurationError
 from dtpg.settings import load_settings
 from dtpg.store.connect import connect
 from dtpg.store.migrate import closing_sql, opening_sql
+from dtpg.store.renaming import renamed
 from dtpg.store.sandbox import changed_url, scratch_database
 from migrations.generate import source_files
 from tests.support import ROOT, unavailable
@@ -133,16 +134,16 @@ def public_rights(url):
         return [name for (name,) in rows]
 
 
-def apply_source(url, root=ROOT):
+def apply_source(url, root=ROOT, schema="dtpg"):
     """Apply sql/ without the migrations' frozen copy."""
     with connect(url) as connection, connection.transaction():
-        connection.execute(opening_sql())
+        connection.execute(renamed(opening_sql(), schema))
         for path in source_files(root):
             try:
-                connection.execute(path.read_text(encoding="utf-8"))
+                connection.execute(renamed(path.read_text(encoding="utf-8"), schema))
             except psycopg.Error as error:
                 pytest.fail(f"{path}: {error}", pytrace=False)
-        connection.execute(closing_sql())
+        connection.execute(renamed(closing_sql(), schema))
 
 
 def _bin_dir(config):
