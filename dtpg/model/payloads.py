@@ -8,7 +8,7 @@ from dtpg.model import checks, encoding, limits, records
 from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
 from dtpg.model.encoding import Unset
 from dtpg.model.errors import LimitExceededError, PayloadError
-from dtpg.model.scanning import Scan, UnfitError, scan
+from dtpg.model.scanning import Scan, UnfitError
 
 __all__ = [
     "NO_INPUT",
@@ -25,7 +25,7 @@ __all__ = [
 _ADVICE = " Pass a reference to it instead."
 _MASK = "**********"
 """As pydantic writes a secret."""
-_NOTHING = Scan()
+_NOTHING = Scan(None)
 _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
 
 
@@ -96,10 +96,10 @@ def _encode(value: object, what: str, annotation: Any, *, is_state: bool = False
 
 def _scanned(value: object, what: str) -> Scan:
     try:
-        found = scan(value)
+        found = Scan(value)
     except (UnfitError, RecursionError):
         _inspect(value, what, "", 0, try_leaves=False)
-        return Scan()
+        return _NOTHING
     if found.size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
         raise LimitExceededError(
             f"The {what} is over {found.size} bytes long, and the limit is "

@@ -30,10 +30,8 @@ class UnfitError(Exception):
 
 
 class Scan:
-    """What a value holds besides plain data."""
+    """What a value holds besides plain data. What it holds twice is walked once."""
 
-    size = 0
-    """Its JSON is at least this long."""
     has_other_keys = False
     """Keys that are not text."""
     has_big_int = False
@@ -42,16 +40,11 @@ class Scan:
     loss: tuple[object, str] | None = None
     """A part that would change under any annotation, and how."""
 
-    def __init__(self) -> None:
+    def __init__(self, value: object) -> None:
         self.kinds: set[type] = set()
         self.seen: dict[int, tuple[int, int, object]] = {}
-
-
-def scan(value: object) -> Scan:
-    """Walk the value. What it holds twice is walked once."""
-    found = Scan()
-    found.size = _size((value,), 0, found)
-    return found
+        self.size = _size((value,), 0, self)
+        """Its JSON is at least this long."""
 
 
 def _size(parts: Iterable[Any], depth: int, found: Scan) -> int:

@@ -110,11 +110,11 @@ class ScheduledTask(Leaf[T_co]):
         )
 
     def _end(self, outcome: history.Outcome, index: int) -> None:
-        if isinstance(outcome, history.Failure):
+        if not isinstance(outcome, history.Success):
+            assert isinstance(outcome, history.Failure)
             self._is_rerunnable = outcome.cause != "dropped"
             self._fail(self._error_for(outcome), index)
             return
-        assert isinstance(outcome, history.Success)
         try:
             value = self._table.journal.decode(self._decode, outcome.result, self._what(), index)
         except PayloadError as error:

@@ -149,8 +149,9 @@ def _handle(
     events: list[history.HistoryEvent],
     turn: Turn,
 ) -> None:
+    index = execution.length + len(events)
     events.append(event)
-    execution.handle(event, execution.length + len(events) - 1)
+    execution.handle(event, index)
     _record(execution, events, turn)
 
 
