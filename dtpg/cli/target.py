@@ -10,7 +10,7 @@ from types import ModuleType
 from dtpg import Worker
 from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
-from dtpg.worker.supervisor import Config
+from dtpg.worker.hosting.config import Config
 
 
 def split_target(target: str) -> tuple[str, str]:

@@ -9,12 +9,14 @@ from collections.abc import Awaitable, Callable
 
 from dtpg.gateway.connection import SdkConnection
 from dtpg.gateway.registration import capacity_of
-from dtpg.gateway.remote import RemoteLoop
+from dtpg.gateway.remote import remote_loop
 from dtpg.gateway.stream import Stream
 from dtpg.gateway.stubs import pb
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.model.leases import Registration
 from dtpg.settings import Settings
+from dtpg.worker.activities.stale import StaleTransactions
+from dtpg.worker.messages import Signal
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 
 logger = logging.getLogger("dtpg.gateway")
@@ -28,6 +30,8 @@ _UNFILTERED_POLL_SECONDS = 0.1
 
 
 class Proxy:
+    """Works for one SDK worker under a lease of its own, with the loop of any worker."""
+
     def __init__(
         self,
         settings: Settings,
@@ -41,10 +45,13 @@ class Proxy:
         self.stream = stream
         self._connection = SdkConnection(settings, registration)
         streams_history = pb.WORKER_CAPABILITY_HISTORY_STREAMING in request.capabilities
-        self._loop = RemoteLoop(
+        self._loop = remote_loop(
             self._connection, stream, registration.filters, capacity_of(request), streams_history
         )
-        self._heartbeat = Heartbeat(settings, self._connection, self._loop.activities, self._loop)
+        stale = StaleTransactions()
+        self._heartbeat = Heartbeat(
+            self._connection, self._loop, lambda session, _: stale.end_if_due(session, set())
+        )
         self._has_died = self._is_leaving = False
         self._error: BaseException | None = None
         self._home = asyncio.get_running_loop()
@@ -58,11 +65,11 @@ class Proxy:
 
     def stop_claiming(self) -> None:
         self._is_leaving = True
-        self._loop.stop_claiming()
+        self._loop.post(Signal.STOP_CLAIMING)
 
     def abandon(self) -> None:
         self._is_leaving = True
-        self._loop.abandon()
+        self._loop.post(Signal.ABANDON)
 
     async def wind_down(self) -> None:
         """Once the stream has ended, wait for answers for as long as some keep coming."""

@@ -12,7 +12,7 @@ from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared, Registration
-from dtpg.worker.scheduler.planner import Capacity
+from dtpg.worker.ledger import Capacity
 
 _DEFAULT_SLOTS = 100
 """For each kind whose concurrency the worker leaves unsaid."""

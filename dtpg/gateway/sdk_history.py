@@ -44,9 +44,6 @@ class SdkHistory(HistoryToProto):
         """As this gateway last stored it, if it knows."""
         self._undo: list[int] = []
 
-    def close(self) -> None:
-        """No code is suspended here."""
-
     def catch_up(self, turns: list[str]) -> None:
         """Take in turns that were stored by someone else."""
         self.custom_status = None

@@ -4,16 +4,17 @@ import uuid
 from typing import Any
 
 from dtpg.model import payloads
-from dtpg.model.exchange import ClaimedActivity
-from dtpg.worker.activities.attempts import ActivityContext, Attempt
-from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.activities.attempts import Control, Invocation
+from dtpg.worker.activities.context import ActivityContext
 
 
 class ActivityTestContext(ActivityContext):
     """An ActivityContext that a test can cancel, and whose heartbeats it can read."""
 
-    def __init__(self, attempt: Attempt, resources: Any, idempotency_key: str | None) -> None:
-        super().__init__(attempt, resources)
+    def __init__(
+        self, invocation: Invocation, control: Control, resources: Any, idempotency_key: str | None
+    ) -> None:
+        super().__init__(invocation, control, resources)
         self._idempotency_key = idempotency_key
         self.heartbeats: list[Any] = []
         """The details of each heartbeat, as a later attempt would get them."""
@@ -24,11 +25,11 @@ class ActivityTestContext(ActivityContext):
 
     def heartbeat(self, details: object = None) -> None:
         super().heartbeat(details)
-        self.heartbeats.append(payloads.decode(self._attempt.heartbeat, "heartbeat's details"))
+        self.heartbeats.append(payloads.decode(self._control.progress, "heartbeat's details"))
 
     def cancel(self) -> None:
         """Make `cancelled` True."""
-        self._attempt.cancel()
+        self._control.cancel()
 
 
 def activity_context(
@@ -43,8 +44,10 @@ def activity_context(
     connection: Any = None,
 ) -> ActivityTestContext:
     """Return a context with these values. The default idempotency key follows from the two ids."""
-    item = ClaimedActivity(
-        position=0,
+    invocation = Invocation(
+        name="activity",
+        version="",
+        token=0,
         key=0,
         execution=1,
         task=task_id,
@@ -53,9 +56,9 @@ def activity_context(
         trace=None,
         input=None,
         attempt=attempt,
-        heartbeat=payloads.encode(last_heartbeat, "last heartbeat"),
-        cancelled=cancelled,
+        last_heartbeat=payloads.encode(last_heartbeat, "last heartbeat"),
     )
-    running = Attempt(Hosted("activity", "activity", None, lambda ctx, _: None), item, token=0)
-    running.connection = connection
-    return ActivityTestContext(running, resources, idempotency_key)
+    control = Control(connection=connection)
+    if cancelled:
+        control.cancel()
+    return ActivityTestContext(invocation, control, resources, idempotency_key)

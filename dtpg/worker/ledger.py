@@ -1,17 +1,30 @@
-"""Counts the large payloads that a worker holds. Its slots bound the small ones."""
+"""Counts what a worker holds: a slot for each item, and the bytes of those that are large."""
 
-from collections.abc import Collection, Container, Iterable
-from typing import NamedTuple
+from collections.abc import Container
+from typing import Generic, TypeVar
 
-from dtpg.model.exchange import ClaimedTurn, Message
+import msgspec
+
 from dtpg.model.filters import Kind
-from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.attempts import Attempt, Finished
+
+Holder = TypeVar("Holder")
 
 SMALL_BYTES = 64 * 1024
+"""Slots alone bound the payloads up to this size."""
 
 
-class Room(NamedTuple):
-    """What the budgets leave for a call's claims."""
+class Capacity(msgspec.Struct, frozen=True, gc=False):
+    """A number of slots of each kind."""
+
+    orchestrations: int
+    activities: int
+    entities: int
+    transactions: int = 0
+
+
+class Room(msgspec.Struct, gc=False):
+    """What the budgets of bytes leave for a call's claims."""
 
     full: list[Kind]
     """Of these kinds, only small items may be claimed."""
@@ -20,54 +33,103 @@ class Room(NamedTuple):
     """For activities whose large results wait to be recorded, how many more would fit."""
 
 
-class Budget:
-    """Each kind of work has its own, so that none waits for another kind to end.
+class Account(Generic[Holder]):
+    """Who holds the slots of one kind, and the size of each holder that is large."""
 
-    An item is taken while anything is left, so one always fits.
+    __slots__ = ("holders", "large")
+
+    def __init__(self) -> None:
+        self.holders: set[Holder] = set()
+        self.large: dict[Holder, int] = {}
+
+    def hold(self, holder: Holder, size: int = 0) -> None:
+        """Take a slot, or note the new size of a holder that has one."""
+        self.holders.add(holder)
+        if size > SMALL_BYTES:
+            self.large[holder] = size
+        elif self.large:
+            self.large.pop(holder, None)
+
+    def release(self, holder: Holder) -> None:
+        self.holders.discard(holder)
+        if self.large:
+            self.large.pop(holder, None)
+
+
+class Ledger:
+    """The one record of a worker's slots and bytes.
+
+    Each kind of work has a budget of its own, so that none waits for another kind to end. An item
+    is taken while anything is left, so one always fits.
     """
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.attempts: dict[Attempt, int] = {}
-        self.entities: dict[int, int] = {}
-        """By key, the state and mail of those whose turn is running."""
+    def __init__(self, capacity: Capacity, budget: int) -> None:
+        self._capacity, self._budget = capacity, budget
+        self.orchestrations: Account[object] = Account()
+        """An instance, from its claim until it is let go and its code is not running."""
+        self.activities: Account[Attempt] = Account()
+        """An attempt, until its outcome has committed, also if its code cannot be stopped."""
+        self.entities: Account[tuple[int, int]] = Account()
+        """A key and a token, until that turn is sent."""
+        self.transactions: Account[Attempt] = Account()
+        """An attempt, while it may have a connection."""
+        self._large_results: set[Attempt] = set()
 
-    def count_inputs(self, attempts: Iterable[Attempt]) -> None:
+    def is_empty(self) -> bool:
+        return not (self.activities.holders or self.orchestrations.holders or self.entities.holders)
+
+    def started(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
-            item = attempt.item
-            if (size := len(item.input or "") + len(item.heartbeat or "")) > SMALL_BYTES:
-                self.attempts[attempt] = size
+            invocation = attempt.invocation
+            size = len(invocation.input or "") + len(invocation.last_heartbeat or "")
+            self.activities.hold(attempt, size)
+            if attempt.hosted.is_transactional:
+                self.transactions.hold(attempt)
 
-    def count_result(self, attempt: Attempt) -> None:
+    def finished(self, finished: Finished) -> None:
         """The result takes the input's place."""
-        self.attempts.pop(attempt, None)
-        if (size := len(attempt.outcome or "")) > SMALL_BYTES:
-            self.attempts[attempt] = size
-
-    def keep_only(self, held: Container[Attempt]) -> None:
-        self.attempts = {found: size for found, size in self.attempts.items() if found in held}
-
-    def count_entity(self, claim: ClaimedTurn, mail: list[Message]) -> None:
-        size = len(claim.payload or "") + sum(len(message.payload or "") for message in mail)
+        attempt, size = finished.attempt, len(finished.outcome.payload or "")
+        self.activities.hold(attempt, size)
         if size > SMALL_BYTES:
-            self.entities[claim.key] = size
+            self._large_results.add(attempt)
+        if attempt.hosted.is_transactional:
+            self.transactions.release(attempt)
 
-    def is_full_of(self, instance_sizes: Collection[int]) -> bool:
-        """The largest does not count, since a single history may be more than the budget."""
-        return sum(instance_sizes) - max(instance_sizes, default=0) >= self.limit
+    def recorded(self, attempt: Attempt) -> None:
+        self.activities.release(attempt)
+        self._large_results.discard(attempt)
 
-    def room(self, instance_sizes: Collection[int]) -> Room:
-        if not (self.attempts or self.entities or instance_sizes):
-            return Room([], self.limit, {})
-        left = self.limit - sum(self.attempts.values())
+    def free(self, leaving_instances: int, leaving_attempts: int, refused: int) -> Capacity:
+        """The slots that are free once a batch has committed, by which so many holders leave.
+
+        `refused` outcomes wait for the database, and up to a limit leave their slots to others.
+        """
+        most = self._capacity
+        leaving_attempts += min(refused, most.activities)
+        return Capacity(
+            most.orchestrations - len(self.orchestrations.holders) + leaving_instances,
+            most.activities - len(self.activities.holders) + leaving_attempts,
+            most.entities - len(self.entities.holders),
+            most.transactions - len(self.transactions.holders),
+        )
+
+    def room(self) -> Room:
+        activities, entities = self.activities.large, self.entities.large
+        if not (activities or entities or self.orchestrations.large):
+            return Room([], self._budget, {})
+        left = self._budget - sum(activities.values())
         is_full: dict[Kind, bool] = {
-            "orchestration": self.is_full_of(instance_sizes),
+            "orchestration": self.is_full_of_instances(),
             "activity": left <= 0,
-            "entity": sum(self.entities.values()) >= self.limit,
+            "entity": sum(entities.values()) >= self._budget,
         }
         by_name = {
-            attempt.hosted.name: max(left, 0) // size
-            for attempt, size in self.attempts.items()
-            if attempt.is_finished and len(attempt.outcome or "") == size
+            attempt.invocation.name: max(left, 0) // activities[attempt]
+            for attempt in self._large_results
         }
         return Room([kind for kind in is_full if is_full[kind]], left, by_name)
+
+    def is_full_of_instances(self, ignored: Container[object] = ()) -> bool:
+        """The largest does not count, since a single history may be more than the budget."""
+        sizes = [size for one, size in self.orchestrations.large.items() if one not in ignored]
+        return sum(sizes) - max(sizes, default=0) >= self._budget

@@ -7,41 +7,28 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
 from dtpg.model.leases import Declared
-from dtpg.settings import Settings
 from dtpg.store import forks
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.transactions import Transactions
-from dtpg.worker.activities.executors import EventLoop, Threads
-from dtpg.worker.activities.transactional import Transactional
+from dtpg.worker.activities.pools import EventLoop, Threads
+from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import enter_lifespan
-from dtpg.worker.hosting.registry import Registry
-from dtpg.worker.local import LocalLoop
+from dtpg.worker.local import Parts, assemble
+from dtpg.worker.loop import Loop
+from dtpg.worker.messages import Signal
 from dtpg.worker.orchestrations.turns import DeposedError
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
-from dtpg.worker.scheduler.planner import Capacity
 from dtpg.worker.scheduler.renewer import Renewer
 from dtpg.worker.signals import default_signals_in_children
 
 logger = logging.getLogger("dtpg.worker")
 
 _TICK_SECONDS = 0.2
-
-
-class Config(NamedTuple):
-    """All that a Worker was told."""
-
-    settings: Settings
-    name: str
-    registry: Registry
-    filtered: bool
-    declared: Declared
-    capacity: Capacity
-    lifespan: object
 
 
 class Supervisor:
@@ -130,19 +117,15 @@ class Supervisor:
             return
         cleanup.callback(connection.leave)
 
-        loop = LocalLoop(
+        loop, _, heartbeat = parts = assemble(
+            config,
             connection,
-            config.registry,
-            config.declared,
-            config.capacity._replace(transactions=settings.transaction_pool_size),
             threads,
             event_loop,
-            Transactional(transactions, lambda: connection.lease.worker_id),
+            transactions,
             resources,
-            config.settings.turn_warning,
             lambda: self.is_stopping,
         )
-        heartbeat = Heartbeat(config.settings, connection, loop.activities, loop)
         heartbeat.interrupt_others = transactions.interrupt
         heartbeat.thread.start()
         cleanup.callback(heartbeat.stop)
@@ -150,11 +133,10 @@ class Supervisor:
         if not self._await_heartbeat(heartbeat):
             return
         logger.info('Worker "%s" is serving: %s', config.name, _summary(config.declared))
-        loop.busy_at = time.monotonic()
         self._lead(loop)
         self.is_settled.set()
-        cleanup.callback(self._abandon, loop)
-        self._supervise(loop, heartbeat, renewer, transactions)
+        cleanup.callback(self._abandon, parts)
+        self._supervise(parts, renewer, transactions)
 
     def _await_heartbeat(self, heartbeat: Heartbeat) -> bool:
         """Returns False if the worker was stopped first."""
@@ -209,7 +191,7 @@ class Supervisor:
         resources[id(None)] = resources.get(id(own))
         return resources
 
-    def _lead(self, loop: LocalLoop) -> None:
+    def _lead(self, loop: Loop) -> None:
         def run() -> None:
             try:
                 loop.run()
@@ -223,20 +205,19 @@ class Supervisor:
         self._leader = threading.Thread(target=run, name="dtpg-loop", daemon=True)
         self._leader.start()
 
-    def _supervise(
-        self, loop: LocalLoop, heartbeat: Heartbeat, renewer: Renewer, transactions: Transactions
-    ) -> None:
-        is_claiming, was_quiet = True, False
+    def _supervise(self, parts: Parts, renewer: Renewer, transactions: Transactions) -> None:
+        loop, turns, heartbeat = parts
+        is_claiming, was_quiet, began = True, False, time.monotonic()
         while not self._has_loop_ended and (now := time.monotonic()) < self._drain_by:
             is_quiet = loop.is_idle() and not heartbeat.sees_orphans
             # At two ticks in a row, since news of work that it has just made may be on its way.
-            is_idle = is_quiet and was_quiet and now > loop.busy_at + self._idle_timeout
+            is_idle = is_quiet and was_quiet and now > max(began, loop.busy_at) + self._idle_timeout
             was_quiet = is_quiet
             if is_claiming and (self.is_stopping or is_idle or now > self._claim_until):
                 is_claiming = False
-                loop.stop_claiming()
+                loop.post(Signal.STOP_CLAIMING)
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)
-            if loop.turns.depose_if_stuck():
+            if turns.depose_if_stuck():
                 self._lead(loop)
             transactions.close_idle()
             renewer.keep_running()
@@ -247,9 +228,9 @@ class Supervisor:
             self._is_nudged.wait(min(_TICK_SECONDS, self._drain_by - now))
             self._is_nudged.clear()
 
-    def _abandon(self, loop: LocalLoop) -> None:
+    def _abandon(self, parts: Parts) -> None:
         """What still runs goes to another worker when this one signs off, with no attempt spent."""
-        loop.abandon()
+        parts.loop.post(Signal.ABANDON)
         if self._leader is not None:
             self._leader.join(1)
             if self._leader.is_alive():
@@ -257,9 +238,10 @@ class Supervisor:
                 self._leader.join(0.2)
                 self._connection.disconnect()
             else:
-                loop.close()
-        for attempt in (running := loop.activities.running()):
-            attempt.cancel()
+                parts.loop.close()
+                parts.turns.unloader.finish()
+        for attempt in (running := parts.loop.running_attempts()):
+            attempt.control.cancel()
         if running:
             logger.warning("Handing back %d activities that did not finish in time", len(running))
 

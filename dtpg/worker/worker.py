@@ -19,12 +19,13 @@ from dtpg.model.history import HistoryEvent
 from dtpg.model.hubs import checked_schema
 from dtpg.model.names import ActivityRef, own_name
 from dtpg.settings import load_settings
+from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import check_lifespan
 from dtpg.worker.hosting.registry import Hosted, Registry
 from dtpg.worker.hosting.replay_check import check_replay
-from dtpg.worker.scheduler.planner import Capacity
+from dtpg.worker.ledger import Capacity
 from dtpg.worker.signals import on_signals
-from dtpg.worker.supervisor import Config, Supervisor
+from dtpg.worker.supervisor import Supervisor
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 In = TypeVar("In")

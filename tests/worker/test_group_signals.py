@@ -156,8 +156,8 @@ def test_an_orchestrator_on_the_stopping_worker_takes_no_hand_back_for_a_result(
 
         # The instance is then still held when the attempt ends, as it is during a long turn.
         from dtpg.worker.orchestrations.instances import Instances
-        end_holds = Instances.end_holds
-        Instances.end_holds = lambda self, now: end_holds(self, min(now, time.monotonic()))
+        end_waits = Instances.end_sticky_waits
+        Instances.end_sticky_waits = lambda self, now: end_waits(self, min(now, time.monotonic()))
         """
     leaving = fleet.start(code)
     instance_id = hub.start(flow, ["work", None])

@@ -11,12 +11,11 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any, TypeVar
 
 logger = logging.getLogger("dtpg.worker")
 
 T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 _opened: ContextVar[set[str]] = ContextVar("opened")
 """The databases to which the running async work has connected."""
@@ -30,7 +29,7 @@ def is_in_use() -> bool:
     return bool(settings.configured)
 
 
-def call(code: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+def call(code: Callable[..., T], *arguments: object) -> T:
     _close_old()
     try:
         return code(*arguments)
@@ -38,7 +37,7 @@ def call(code: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         _close_old()
 
 
-async def call_async(work: Awaitable[None]) -> None:
+async def call_async(code: Callable[..., Awaitable[T]], *arguments: object) -> T:
     """Give the work's `sync_to_async` calls a thread of their own, as an async view has."""
     from asgiref.sync import ThreadSensitiveContext, sync_to_async
 
@@ -46,7 +45,7 @@ async def call_async(work: Awaitable[None]) -> None:
     _opened.set(opened := set[str]())
     async with ThreadSensitiveContext():
         try:
-            await work
+            return await code(*arguments)
         finally:
             if opened:  # else closing would start a thread for nothing
                 with contextlib.suppress(asyncio.CancelledError):  # the worker is ending

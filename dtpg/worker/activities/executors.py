@@ -1,193 +1,210 @@
-"""Where activities and entities run: threads made on demand, and one event loop."""
+"""Hands each activity to its executor, and calls its code there.
+
+To add an executor, write a class with `Executor`'s one method, and return it from `executor_for`
+in dtpg/worker/local.py.
+"""
 
 import asyncio
 import contextlib
-import threading
+import os
 import time
-from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent.futures import Future
+from contextvars import Context
 from functools import partial
-from typing import Any, TypeVar
+from types import CoroutineType
+from typing import Any, Protocol
 
-from dtpg.worker.activities import django_connections
+from dtpg.model import payloads
+from dtpg.model.errors import TaskCancelledError
+from dtpg.model.exchange import Report
+from dtpg.model.failures import encode_failure
+from dtpg.store import forks
+from dtpg.worker.activities import middleware
+from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Finished, Outcome
+from dtpg.worker.activities.context import ActivityContext
+from dtpg.worker.activities.middleware import AsyncCall, Call
+from dtpg.worker.activities.pools import EventLoop, Threads, offloaded
+from dtpg.worker.activities.stopping import hand_back_within
+from dtpg.worker.hosting.registry import Hosted
 
-T = TypeVar("T")
-
-_IDLE_SECONDS = 60.0
-
-offloaded: ContextVar[set[Future[Any]]] = ContextVar("offloaded")
-"""The unfinished calls that the current activity has made through `asyncio.to_thread`."""
-
-
-class Threads:
-    """Runs each job without waiting for another, on as few threads as that takes.
-
-    A thread that takes a job while others wait summons one more thread, which needs the GIL to
-    arrive. So quick jobs are run in a row by one thread, and one that blocks hands over at once.
-    The threads are daemons: a job that never returns must not keep the process alive.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._lock = threading.Lock()
-        self._idle: list[threading.Lock] = []
-        self._is_summoned = False
-        self._is_closed = False
-
-    def submit(self, jobs: Sequence[Callable[[], object]]) -> None:
-        self._jobs.extend(jobs)
-        self._summon()
-
-    def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._jobs.clear()
-            while self._idle:
-                self._idle.pop().release()
-
-    def _summon(self) -> None:
-        with self._lock:
-            if self._is_summoned or not self._jobs:
-                return
-            self._is_summoned = True
-            if self._idle:
-                self._idle.pop().release()
-                return
-        try:
-            threading.Thread(target=self._work, name="dtpg-activity", daemon=True).start()
-        except RuntimeError:  # the system has no more threads; those that exist will get to it
-            self._is_summoned = False
-
-    def _work(self) -> None:
-        bell = threading.Lock()
-        bell.acquire()
-        while True:
-            self._is_summoned = False
-            while self._run_next():
-                pass
-            if not self._rest(bell):
-                django_connections.close_all()
-                return
-
-    def _run_next(self) -> bool:
-        try:
-            job = self._jobs.popleft()
-        except IndexError:
-            return False
-        if self._jobs and not self._is_summoned:
-            self._summon()
-        job()
-        return True
-
-    def _rest(self, bell: threading.Lock) -> bool:
-        with self._lock:
-            if self._is_closed or self._jobs:
-                return not self._is_closed
-            self._idle.append(bell)
-        if bell.acquire(timeout=_IDLE_SECONDS):
-            return True
-        with self._lock:
-            if bell in self._idle:
-                self._idle.remove(bell)
-                return False
-        return bell.acquire()  # it rang just now
+Finish = Callable[[Attempt, Outcome], None]
 
 
-class _Offloading(ThreadPoolExecutor):
-    """The default executor of the worker's own loop. Cancelling a task does not stop its thread."""
+class Executor(Protocol):
+    """Runs activities somewhere: in threads, on an event loop, or in an SDK's worker."""
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future = super().submit(django_connections.call, partial(fn, *args, **kwargs))
-        if (unfinished := offloaded.get(None)) is not None:
-            unfinished.add(future)
-            future.add_done_callback(unfinished.discard)
-        return future
+    def start(self, attempts: list[Attempt], finish: Finish) -> None:
+        """Set them going, without blocking. Call `finish` once for each, from any thread."""
 
 
-class EventLoop:
-    """The application's loop or, once something needs one, a loop in a thread of its own."""
+class Activities:
+    """Starts attempts on their executors, and knows which are running."""
 
-    def __init__(self, serving: asyncio.Task[Any] | None) -> None:
-        """`serving` is the application's task that runs `Worker.serve`."""
-        self._serving = serving
-        self._loop = None if serving is None else serving.get_loop()
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
-        self._tasks: list[asyncio.Task[Any]] = []
-        self._prune_at = 0
-        self._probed_at: float | None = None
-
-    def spawn(self, coroutines: Sequence[Coroutine[Any, Any, object]]) -> None:
-        loop = self._started()
-        loop.call_soon_threadsafe(self._create_tasks, loop, coroutines)
-
-    def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._started())
-
-    def is_ending(self) -> bool:
-        return self._serving is not None and self._serving.cancelling() > 0
-
-    def probe(self) -> float | None:
-        """Ask the loop for a sign of life. Returns when it was asked, if it has yet to give one."""
-        if (probed_at := self._probed_at) is None and self._loop is not None:
-            self._probed_at = time.monotonic()
-            with contextlib.suppress(RuntimeError):  # the application has closed it
-                self._loop.call_soon_threadsafe(setattr, self, "_probed_at", None)
-        return probed_at
-
-    def running_task(self) -> asyncio.Task[Any] | None:
-        return None if self._loop is None else asyncio.current_task(self._loop)
-
-    def cancel_spawned(self) -> None:
-        """Cancel what still runs, and give it a second to unwind."""
-        if (
-            any(not task.done() for task in self._tasks)
-            and self._loop is not None
-            and not self._loop.is_closed()
-        ):
-            unwound = threading.Event()
-            self.submit(self._cancel()).add_done_callback(lambda _: unwound.set())
-            unwound.wait(1)
-
-    def close(self) -> None:
-        if self._thread is not None and self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(1)
-
-    async def _cancel(self) -> None:
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _create_tasks(
-        self, loop: asyncio.AbstractEventLoop, coroutines: Sequence[Coroutine[Any, Any, object]]
+    def __init__(
+        self, executor_for: Callable[[Hosted], Executor], post: Callable[[Finished], object]
     ) -> None:
-        # The loop holds tasks only weakly. A callback on each to let go would double their cost.
-        if len(self._tasks) > self._prune_at:
-            self._tasks = [task for task in self._tasks if not task.done()]
-            self._prune_at = 2 * len(self._tasks) + 100
-        self._tasks += map(loop.create_task, coroutines)
+        self._executor_for, self._post = executor_for, post
+        self._running: dict[Attempt, None] = {}
+        """The loop's thread adds, an executor's removes, and all others read only a copy."""
+        self._saved_progress: dict[Attempt, str] = {}
 
-    def _started(self) -> asyncio.AbstractEventLoop:
-        with self._starting:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._loop.set_default_executor(_Offloading(thread_name_prefix="asyncio"))
-                self._thread = threading.Thread(
-                    target=_serve, args=[self._loop], name="dtpg-asyncio", daemon=True
-                )
-                self._thread.start()
-            return self._loop
+    def start(self, attempts: list[Attempt]) -> None:
+        by_code: dict[Hosted, list[Attempt]] = {}
+        for attempt in attempts:
+            self._running[attempt] = None
+            by_code.setdefault(attempt.hosted, []).append(attempt)
+        for hosted, group in by_code.items():
+            self._executor_for(hosted).start(group, self._finish)
+
+    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+        attempt.invocation.input = None
+        del self._running[attempt]
+        self._post(Finished(attempt, outcome))
+
+    def running(self) -> list[Attempt]:
+        """From any thread: a snapshot."""
+        return list(self._running.copy())
+
+    def unsaved_progress(self) -> list[Report]:
+        """The heartbeats that the code has made since the last call."""
+        saved, self._saved_progress = self._saved_progress, {}
+        reports = []
+        for attempt in self.running():
+            progress, connection = attempt.control.progress, attempt.control.connection
+            # Saving changes the work item, which a transaction with an old snapshot cannot delete.
+            if progress is not None and not (connection and connection.has_fixed_snapshot):
+                self._saved_progress[attempt] = progress
+                if progress is not saved.get(attempt):
+                    reports.append(attempt.report(progress))
+        return reports
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        while True:
+class ThreadExecutor:
+    """Runs `def` activities, each in a thread."""
+
+    def __init__(self, threads: Threads, call: Call) -> None:
+        self._threads, self._call = threads, call
+
+    def start(self, attempts: list[Attempt], finish: Finish) -> None:
+        call = middleware.around(self._call)
+        self._threads.submit([partial(_run, call, attempt, finish) for attempt in attempts])
+
+
+def _run(call: Call, attempt: Attempt, finish: Finish) -> None:
+    # In a context of its own, or it would see what its thread's last job had set.
+    finish(attempt, Context().run(call, attempt))
+
+
+class EventLoopExecutor:
+    """Runs `async def` activities, each in a task."""
+
+    def __init__(self, event_loop: EventLoop, call: AsyncCall) -> None:
+        self._event_loop, self._call = event_loop, call
+
+    def start(self, attempts: list[Attempt], finish: Finish) -> None:
+        call = middleware.around_async(self._call)
+        self._event_loop.spawn([_run_async(call, attempt, finish) for attempt in attempts])
+
+
+async def _run_async(call: AsyncCall, attempt: Attempt, finish: Finish) -> None:
+    finish(attempt, await _with_its_threads(call, attempt))
+
+
+async def _with_its_threads(call: AsyncCall, attempt: Attempt) -> Outcome:
+    """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
+    unfinished: set[Future[Any]] = set()
+    offloaded.set(unfinished)
+    outcome = await call(attempt)
+    if unfinished and attempt.is_cancelled:
+        with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
+            waits = map(asyncio.wrap_future, unfinished.copy())
+            await asyncio.gather(*waits, return_exceptions=True)
+    return outcome
+
+
+class Caller:
+    """Calls an activity's code in this process, and makes an outcome of whatever it does."""
+
+    def __init__(
+        self,
+        event_loop: EventLoop,
+        resources: Mapping[int, object],
+        may_hand_back: Callable[[], bool],
+    ) -> None:
+        """`resources` are the lifespans' values, by the ids of the lifespans."""
+        self._event_loop, self._resources = event_loop, resources
+        self._may_hand_back, self._pid = may_hand_back, os.getpid()
+
+    def call(self, attempt: Attempt) -> Outcome:
+        if isinstance(arguments := self._arguments(attempt), Outcome):
+            return arguments
+        try:
+            result = attempt.hosted.code(*arguments)
+            if type(result) is CoroutineType:  # an `async def` behind a plain wrapper
+                return self._await_from_thread(attempt, result)
+        except BaseException as error:
+            self._exit_if_forked(error)
+            for pause in hand_back_within(attempt, error, self._may_hand_back):
+                if pause is None:
+                    return HANDED_BACK
+                time.sleep(pause)
+            return attempt.failure(error)
+        return self._returned(attempt, result)
+
+    async def call_async(self, attempt: Attempt) -> Outcome:
+        if isinstance(arguments := self._arguments(attempt), Outcome):
+            return arguments
+        return await self._await(attempt.hosted.code, arguments, attempt)
+
+    def _await_from_thread(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
+        call = middleware.with_django_async(partial(self._await, lambda: coroutine, ()))
+        return self._event_loop.submit(_with_its_threads(call, attempt)).result()
+
+    async def _await(
+        self, code: Callable[..., Awaitable[object]], arguments: tuple[Any, ...], attempt: Attempt
+    ) -> Outcome:
+        attempt.control.enter_task()
+        try:
             try:
-                runner.get_loop().run_forever()
-            except (SystemExit, KeyboardInterrupt):  # from a task that an activity made
-                continue
-            return
+                result = await code(*arguments)
+            finally:
+                attempt.control.task = None
+        except asyncio.CancelledError as error:
+            if self._event_loop.is_ending():  # an application that ends cancels all of its tasks
+                return HANDED_BACK
+            if not attempt.is_cancelled:
+                return attempt.failure(error)
+            reason = f'Activity "{attempt.hosted.name}" was cancelled while it ran.'
+            return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))
+        except BaseException as error:
+            self._exit_if_forked(error)
+            for pause in hand_back_within(attempt, error, self._may_hand_back):
+                if pause is None:
+                    return HANDED_BACK
+                with contextlib.suppress(asyncio.CancelledError):  # the application is ending
+                    await asyncio.sleep(pause)
+            return attempt.failure(error)
+        return self._returned(attempt, result)
+
+    def _arguments(self, attempt: Attempt) -> tuple[ActivityContext, object] | Outcome:
+        invocation, hosted = attempt.invocation, attempt.hosted
+        try:
+            value = hosted.decode_input(invocation.input, f'input of "{hosted.name}"')
+        except Exception as error:
+            return attempt.failure(error, retryable=False)
+        resources = self._resources.get(id(hosted.lifespan))
+        return ActivityContext(invocation, attempt.control, resources), value
+
+    def _returned(self, attempt: Attempt, result: object) -> Outcome:
+        self._exit_if_forked(None)
+        hosted = attempt.hosted
+        try:
+            what = f'result of "{hosted.name}"'
+            return Outcome(Ending.RETURNED, payloads.encode(result, what, hosted.result_annotation))
+        except Exception as error:  # a retry would do the work again, and fail again
+            return attempt.failure(error, retryable=False)
+
+    def _exit_if_forked(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            forks.exit_child(error)

@@ -27,26 +27,25 @@ _SIGNALLED_STATUSES = {
 }
 
 
-def fail_or_hand_back(
+def hand_back_within(
     attempt: Attempt, error: BaseException, may_hand_back: Callable[[], bool]
-) -> Iterator[float]:
-    """Settle an attempt whose code has raised. The caller sleeps for each number of seconds."""
-    if is_retryable(error):
-        # A child can be seen to end before this process has handled the same signal.
-        wait_until = time.monotonic() + max(map(_grace_for, _with_causes(error)))
-        while not attempt.is_cancelled:
-            if may_hand_back():
-                attempt.hand_back(error)
-                logger.warning(
-                    'Activity "%s" of %r raised while its worker was stopping, and will run again',
-                    *(attempt.hosted.name, attempt.item.instance_id),
-                    exc_info=error,
-                )
-                return
-            if time.monotonic() >= wait_until:
-                break
-            yield _PAUSE_SECONDS
-    attempt.raised(error)
+) -> Iterator[float | None]:
+    """For code that has raised, give seconds to sleep, and None once it is to be handed back."""
+    if not is_retryable(error):
+        return
+    # A child can be seen to end before this process has handled the same signal.
+    wait_until = time.monotonic() + max(map(_grace_for, _with_causes(error)))
+    while not attempt.is_cancelled:
+        if may_hand_back():
+            logger.warning(
+                'Activity "%s" of %r raised while its worker was stopping, and will run again',
+                *(attempt.invocation.name, attempt.invocation.instance_id),
+                exc_info=error,
+            )
+            yield None
+        if time.monotonic() >= wait_until:
+            return
+        yield _PAUSE_SECONDS
 
 
 def _grace_for(error: BaseException) -> float:

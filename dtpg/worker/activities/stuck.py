@@ -11,7 +11,7 @@ from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
 from dtpg.store.attempts import Stuck, report_stuck
 from dtpg.store.session import Session
 from dtpg.worker.activities.attempts import Attempt
-from dtpg.worker.activities.executors import EventLoop
+from dtpg.worker.activities.pools import EventLoop
 
 logger = logging.getLogger("dtpg.worker")
 
@@ -21,22 +21,22 @@ _GRACE_SECONDS = 3.0
 def stuck_activities(running: list[Attempt], event_loop: EventLoop) -> list[Stuck]:
     overdue = time.monotonic() - _GRACE_SECONDS
     stuck: list[Stuck] = []
-    on_loop = [found for found in running if found.hosted.is_async or found.task is not None]
+    on_loop = [found for found in running if found.hosted.is_async or found.control.task]
     if on_loop and (since := event_loop.probe()) is not None and since < overdue:
         # The task that blocks may be one that an activity made, and then it could be any one's.
         task = event_loop.running_task()
-        blocking = [found for found in on_loop if task is not None and found.task is task]
+        blocking = [found for found in on_loop if task is not None and found.control.task is task]
         stuck += [_stuck(found, "blocking_loop", since) for found in blocking or on_loop]
         running = list(set(running) - set(on_loop))
     return stuck + [
-        _stuck(found, "not_stopping", found.cancelled_at)
+        _stuck(found, "not_stopping", since)
         for found in running
-        if found.cancelled_at is not None and found.cancelled_at < overdue
+        if (since := found.control.cancelled_at) is not None and since < overdue
     ]
 
 
 def _stuck(attempt: Attempt, reason: StuckReason, since: float) -> Stuck:
-    hosted, instance_id = attempt.hosted, attempt.item.instance_id
+    hosted, instance_id = attempt.hosted, attempt.invocation.instance_id
     return Stuck("activity", hosted.name, hosted.version or "", instance_id, reason, since)
 
 

@@ -3,111 +3,131 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError, LoginRefusedError
+from dtpg.model.leases import Lease
+from dtpg.store.attempts import lost_claims
 from dtpg.store.errors import LeaseLostError
-from dtpg.store.guards import GuardedConnection
+from dtpg.store.session import Session
 from dtpg.store.transactions import Transactions
-from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Outcome
+from dtpg.worker.activities.executors import Caller
+from dtpg.worker.activities.stale import StaleTransactions
+from dtpg.worker.messages import Post, TransactionEnded
 
 logger = logging.getLogger("dtpg.activity")
 
 _PAUSE_SECONDS = 0.5
+"""Before an attempt that got no connection is handed back, so that an outage is no busy loop."""
 _WARNING_SECONDS = 30.0
 _FREE_LOSSES = 5
 """A lost connection spends no attempt, unless it is so frequent that the activity is the cause."""
+_COMMITTED = Outcome(Ending.COMMITTED)
 
 
 class Transactional:
-    """Each method leaves the attempt failed, committed, or to be handed back."""
+    """Wraps a `Caller`'s calls in transactions. No result leaves it uncommitted."""
 
-    def __init__(self, transactions: Transactions, worker_id: Callable[[], int]) -> None:
-        self._transactions, self._worker_id = transactions, worker_id
+    def __init__(
+        self, caller: Caller, transactions: Transactions, worker_id: Callable[[], int], post: Post
+    ) -> None:
+        self._caller, self._transactions = caller, transactions
+        self._worker_id, self._post = worker_id, post
+        self._open: set[Attempt] = set()
+        """Each attempt's own thread adds and removes it. The heartbeat's reads a copy."""
+        self._stale = StaleTransactions()
         self._losses: dict[tuple[int, int, int, int], int] = {}
         self._quiet_until = 0.0
 
-    def run(self, attempt: Attempt, call: Callable[[Attempt], None]) -> None:
+    def call(self, attempt: Attempt) -> Outcome:
         try:
             connection = self._transactions.begin(self._worker_id(), attempt.report())
         except DtpgError as error:
-            time.sleep(self._could_not_begin(attempt, error))
-            return
-        _lend(connection, attempt)
+            if (outcome := self._could_not_begin(attempt, error)) is HANDED_BACK:
+                time.sleep(_PAUSE_SECONDS)
+            return outcome
+        attempt.control.connection, outcome = connection, HANDED_BACK
+        self._open.add(attempt)
         try:
-            call(attempt)
-            if self._may_commit(attempt, connection):
-                report = attempt.report(attempt.outcome)
+            outcome = self._caller.call(attempt)
+            if connection.broken:
+                outcome = self._lost(attempt, outcome)
+            elif outcome.ending is Ending.RETURNED:
+                report = attempt.report(outcome.payload)
                 self._transactions.commit(connection, self._worker_id(), report)
-                attempt.is_committed = True
+                outcome = _COMMITTED
         except Exception as error:
-            self._could_not_commit(attempt, error)
+            outcome = self._could_not_commit(attempt, outcome, error)
         finally:
-            attempt.connection = None
-            self._transactions.end(connection, is_committed=attempt.is_committed)
+            attempt.control.connection = None
+            self._transactions.end(connection, is_committed=outcome is _COMMITTED)
+            self._open.discard(attempt)
+        return outcome
 
-    async def run_async(self, attempt: Attempt, call: Callable[[Attempt], Awaitable[None]]) -> None:
+    async def call_async(self, attempt: Attempt) -> Outcome:
         try:
             connection = await self._transactions.begin_async(self._worker_id(), attempt.report())
         except DtpgError as error:
-            await asyncio.sleep(self._could_not_begin(attempt, error))
-            return
-        _lend(connection, attempt)
+            if (outcome := self._could_not_begin(attempt, error)) is HANDED_BACK:
+                await asyncio.sleep(_PAUSE_SECONDS)
+            return outcome
+        attempt.control.connection, outcome = connection, HANDED_BACK
+        self._open.add(attempt)
         try:
-            await call(attempt)
-            if self._may_commit(attempt, connection):
-                report = attempt.report(attempt.outcome)
+            outcome = await self._caller.call_async(attempt)
+            if connection.broken:
+                outcome = self._lost(attempt, outcome)
+            elif outcome.ending is Ending.RETURNED:
+                report = attempt.report(outcome.payload)
                 await self._transactions.commit_async(connection, self._worker_id(), report)
-                attempt.is_committed = True
+                outcome = _COMMITTED
         except Exception as error:
-            self._could_not_commit(attempt, error)
+            outcome = self._could_not_commit(attempt, outcome, error)
         finally:
-            attempt.connection = None
-            await self._transactions.end_async(connection, is_committed=attempt.is_committed)
+            attempt.control.connection = None
+            await self._transactions.end_async(connection, is_committed=outcome is _COMMITTED)
+            self._open.discard(attempt)
+        if attempt.is_cancelled:  # it may now wait long for its threads
+            self._post(TransactionEnded(attempt))
+        return outcome
 
-    def disconnect(self, attempt: Attempt) -> None:
-        """From any thread: take a stale attempt's connection away from its code."""
-        if (connection := attempt.connection) is not None:
-            self._transactions.disconnect(connection)
+    def end_stale(self, session: Session, lease: Lease) -> None:
+        """After a heartbeat, take their connections from the attempts that have lost their claims.
 
-    def _could_not_begin(self, attempt: Attempt, error: DtpgError) -> float:
-        """Returns how long to wait, so that an outage does not become a busy loop."""
+        A cancelled attempt that still has its claim may yet commit.
+        """
+        if cancelled := [found for found in self._open.copy() if found.is_cancelled]:
+            for place in lost_claims(session, lease, [found.report() for found in cancelled]):
+                attempt = cancelled[place]
+                if (connection := attempt.control.connection) is not None:
+                    self._transactions.disconnect(connection)
+                self._open.discard(attempt)
+                self._post(TransactionEnded(attempt))
+                self._stale.expect()
+        self._stale.end_if_due(session, self._open.copy())
+
+    def _could_not_begin(self, attempt: Attempt, error: DtpgError) -> Outcome:
         if not isinstance(error, DatabaseUnavailableError | LoginRefusedError):
-            attempt.raised(error)
-            return 0
-        attempt.is_handed_back = True
+            return attempt.failure(error)
         if time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + _WARNING_SECONDS
             logger.warning('Activity "%s" waits for a connection. %s', attempt.hosted.name, error)
-        return _PAUSE_SECONDS
+        return HANDED_BACK
 
-    def _may_commit(self, attempt: Attempt, connection: GuardedConnection) -> bool:
-        if connection.broken:
-            self._lost(attempt, DatabaseUnavailableError("The activity lost its connection."))
-        return not (connection.broken or attempt.is_failed or attempt.is_handed_back)
+    def _could_not_commit(self, attempt: Attempt, outcome: Outcome, error: Exception) -> Outcome:
+        if isinstance(error, DatabaseUnavailableError):
+            return self._lost(attempt, outcome, error)
+        return HANDED_BACK if isinstance(error, LeaseLostError) else attempt.failure(error)
 
-    def _could_not_commit(self, attempt: Attempt, error: Exception) -> None:
-        if isinstance(error, LeaseLostError):
-            attempt.is_handed_back = True
-        elif isinstance(error, DatabaseUnavailableError):
-            self._lost(attempt, error)
-        else:
-            attempt.raised(error)
-
-    def _lost(self, attempt: Attempt, error: DatabaseUnavailableError) -> None:
+    def _lost(self, attempt: Attempt, outcome: Outcome, error: Exception | None = None) -> Outcome:
         """If a commit got through after all, the item is gone and neither report does anything."""
         if len(self._losses) > 10_000:  # of items that have finished since
             self._losses.clear()
-        item = attempt.item
-        which = (item.key, item.execution, item.task, item.attempt)
+        invocation = attempt.invocation
+        which = (invocation.key, invocation.execution, invocation.task, invocation.attempt)
         self._losses[which] = losses = self._losses.get(which, 0) + 1
         if losses <= _FREE_LOSSES:
-            attempt.is_handed_back = True
-        elif not attempt.is_failed:
-            attempt.raised(error)
-
-
-def _lend(connection: GuardedConnection, attempt: Attempt) -> None:
-    attempt.connection = connection
-    # Saving progress changes the work item, which such a transaction could then not delete.
-    attempt.defers_heartbeat = connection.has_fixed_snapshot
+            return HANDED_BACK
+        error = error or DatabaseUnavailableError("The activity lost its connection.")
+        return attempt.failure(error) if outcome.ending is Ending.RETURNED else outcome

@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Exit
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError
-from dtpg.worker.activities.executors import EventLoop
+from dtpg.worker.activities.pools import EventLoop
 
 _MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
 

@@ -84,8 +84,11 @@ class Hosted:
 
 
 class Registry:
+    """A worker's registrations, by kind, name and version."""
+
     def __init__(self) -> None:
         self._hosted: dict[tuple[Kind, str], dict[str | None, Hosted]] = {}
+        self._missing: dict[tuple[Kind, str, str], Hosted] = {}
 
     def __iter__(self) -> Iterator[Hosted]:
         return (hosted for versions in self._hosted.values() for hosted in versions.values())
@@ -130,7 +133,9 @@ class Registry:
                 f'The {kind} "{name}" is not registered on any worker.{self._hint(kind, name)}'
             )
 
-        return Hosted(kind, name, version, missing)
+        if (route := (kind, name, version)) not in self._missing:
+            self._missing[route] = Hosted(*route, missing)
+        return self._missing[route]
 
     def declared(self, filters: WorkItemFilters | None) -> Declared:
         """Return the filters to register: all that is hosted, or the given part of it."""

@@ -12,6 +12,8 @@ from dtpg.worker.hosting.registry import Hosted, Registry
 
 
 class Replayed(NamedTuple):
+    """What came of replaying one history."""
+
     ending: object
     changes: dict[int, Change]
     """The steps that differ from their records without contradicting them."""

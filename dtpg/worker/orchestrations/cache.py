@@ -14,6 +14,8 @@ _COSTLY_BYTES = 64 * 1024
 
 
 class Cache(Generic[T]):
+    """Evicts the oldest entries by count, by size and by idle time."""
+
     def __init__(self, on_evict: Callable[[T], object]) -> None:
         self._on_evict = on_evict
         self._entries: OrderedDict[int, tuple[T, int, float]] = OrderedDict()

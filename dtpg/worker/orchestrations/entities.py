@@ -4,39 +4,47 @@ import os
 import sys
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple, Protocol
 
 from dtpg.model import tracing
 from dtpg.model.entities import stored_entity_id
-from dtpg.model.exchange import ClaimedTurn, Message, Turn
+from dtpg.model.exchange import ClaimedTurn, Message
 from dtpg.replay.entities import EntityContext, Operate
 from dtpg.replay.operations import run_operations
 from dtpg.store import forks
 from dtpg.store.attempts import Stuck
 from dtpg.worker.activities import django_connections
-from dtpg.worker.activities.executors import Threads
+from dtpg.worker.activities.pools import Threads
 from dtpg.worker.hosting.registry import Hosted
-from dtpg.worker.scheduler.outbox import Outbox, TurnEntry
+from dtpg.worker.messages import EntityTurnEnded, Post
 
 _TURN_SECONDS = 0.25
 """After that long a turn commits, so that callers get their answers."""
 _STUCK_SECONDS = 10.0
 
 
-class Entities(ABC):
-    running = 0
+class EntityWork(NamedTuple):
+    """A claimed entity, with the operations that wait for it."""
 
-    @abstractmethod
-    def start(self, turns: list[tuple[Hosted, ClaimedTurn, list[Message]]], token: int) -> None: ...
+    hosted: Hosted
+    claim: ClaimedTurn
+    token: int
+    mail: list[Message]
 
 
-class LocalEntities(Entities):
-    def __init__(
-        self, threads: Threads, outbox: Outbox, post: Callable[[Callable[[], object]], object]
-    ) -> None:
-        self._threads, self._outbox, self._post = threads, outbox, post
+class EntityExecutor(Protocol):
+    """Runs entities: in this process, or in an SDK's worker."""
+
+    def start(self, works: list[EntityWork]) -> None:
+        """Set them going, without blocking. Post an `EntityTurnEnded` for each."""
+
+
+class LocalEntities:
+    """Runs each entity's turn in a thread."""
+
+    def __init__(self, threads: Threads, post: Post) -> None:
+        self._threads, self._post = threads, post
         self._under_way: dict[int, tuple[Hosted, ClaimedTurn, float]] = {}
         """The turns by their threads, and when each began."""
 
@@ -49,11 +57,10 @@ class LocalEntities(Entities):
             if now - began > _STUCK_SECONDS
         ]
 
-    def start(self, turns: list[tuple[Hosted, ClaimedTurn, list[Message]]], token: int) -> None:
-        self.running += len(turns)
-        self._threads.submit([partial(self._run, *found, token) for found in turns])
+    def start(self, works: list[EntityWork]) -> None:
+        self._threads.submit([partial(self._run, *work) for work in works])
 
-    def _run(self, hosted: Hosted, claim: ClaimedTurn, mail: list[Message], token: int) -> None:
+    def _run(self, hosted: Hosted, claim: ClaimedTurn, token: int, mail: list[Message]) -> None:
         began, thread = time.monotonic(), threading.get_ident()
         ends = began + _TURN_SECONDS
         self._under_way[thread] = (hosted, claim, began)
@@ -68,12 +75,7 @@ class LocalEntities(Entities):
             lambda: time.monotonic() > ends,
         )
         del self._under_way[thread]
-        turn.key, turn.token = claim.key, token
-        self._post(partial(self._finished, turn))
-
-    def _finished(self, turn: Turn) -> None:
-        self.running -= 1
-        self._outbox.add(TurnEntry(turn, None, []))
+        self._post(EntityTurnEnded(claim, token, turn))
 
 
 def _contained(operate: Operate, ctx: EntityContext, payload: str | None) -> object:

@@ -48,7 +48,7 @@ def _is_a_childs(error: BaseException) -> bool:
 
 
 class StallLog:
-    """A stalled instance is tried again and again. Only a new reason is an error."""
+    """Logs stalls. Only a new reason is an error, since an instance is tried again and again."""
 
     def __init__(self) -> None:
         self.reasons: dict[int, int] = {}

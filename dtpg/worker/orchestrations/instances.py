@@ -1,12 +1,12 @@
 """The orchestrations that a worker keeps in memory, so that a step costs the same at any length."""
 
+import enum
 import logging
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sized
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from collections.abc import Iterable, Sequence, Sized
+from typing import Any, Generic, Protocol, TypeVar
 
-from dtpg.model import history, limits, tracing
-from dtpg.model.errors import NonDeterminismError
+from dtpg.model import limits
 from dtpg.model.exchange import (
     ClaimedTurn,
     Message,
@@ -16,24 +16,23 @@ from dtpg.model.exchange import (
     is_suspect,
     rank_of,
 )
-from dtpg.model.failures import decode_failure
-from dtpg.replay.execution import Execution, Identity
-from dtpg.replay.turns import take_turn
-from dtpg.worker.activities.attempts import Attempt
+from dtpg.model.history import OrchestratorStartedEvent
+from dtpg.replay.execution import Identity
+from dtpg.worker.activities.attempts import Ending, Finished
 from dtpg.worker.hosting.registry import Hosted
-from dtpg.worker.ledger import SMALL_BYTES, Budget
+from dtpg.worker.ledger import SMALL_BYTES, Ledger
 from dtpg.worker.orchestrations.cache import Cache
 from dtpg.worker.orchestrations.failure_log import StallLog, log_failure
+from dtpg.worker.orchestrations.spans import TurnSpan
 from dtpg.worker.orchestrations.sticky import STICKY_SECONDS, Stickiness, awaited_name
-from dtpg.worker.scheduler.outbox import Notice, Outbox, Outcome, TurnEntry
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
+from dtpg.worker.scheduler.outbox import Notice, Outbox, OutcomeEntry, TurnEntry
+from dtpg.worker.scheduler.planner import SlotPlanner
 
 logger = logging.getLogger("dtpg.orchestration")
 
 _MOST_FOLDED_BYTES = limits.PAYLOAD_BYTES
 """A turn takes in all the results that were folded into it, and must fit one call."""
+_LOADED = 50
 
 
 class Progress(Protocol):
@@ -50,168 +49,140 @@ class Progress(Protocol):
 
 
 P = TypeVar("P", bound=Progress)
-Begin = Callable[[Hosted, Identity, ClaimedTurn], P]
+
+
+class State(enum.Enum):
+    """Where an instance is in its worker. In the first five, the worker has its work item."""
+
+    BEHIND = enum.auto()
+    """It needs more of its history before it can run."""
+    RUNNABLE = enum.auto()
+    RUNNING = enum.auto()
+    UNCOMMITTED = enum.auto()
+    STICKY = enum.auto()
+    """It waits a moment for an answer to its last turn."""
+    CACHED = enum.auto()
+    ABANDONED = enum.auto()
+    """It was dropped while its code ran, and is unloaded when that turn ends."""
+    UNLOADED = enum.auto()
 
 
 class Instance(Generic[P]):
     """An execution that has got exactly as far as `turns` turns of its stored history."""
 
-    __slots__ = (
-        "_was_warned",
-        "awaits",
-        "awaits_since",
-        "claim",
-        "error",
-        "execution",
-        "folded",
-        "is_busy",
-        "is_dropped",
-        "is_known_small",
-        "is_unloaded",
-        "mail",
-        "mail_size",
-        "read_to",
-        "size",
-        "span",
-        "token",
-        "turns",
-        "unreplayed",
-    )
-
-    def __init__(self, hosted: Hosted, version: str, claim: ClaimedTurn, begin: Begin[P]) -> None:
-        identity = Identity(
-            claim.instance_id,
-            execution_id(claim.request_id, claim.key, claim.execution),
-            hosted.name,
-            version,
-            claim.parent_id,
-        )
-        self.execution = begin(hosted, identity, claim)
-        self.claim = claim
+    def __init__(self, execution: P, claim: ClaimedTurn) -> None:
+        self.execution, self.claim, self.state = execution, claim, State.BEHIND
         self.turns = 0 if claim.turns == 0 else -1  # -1: its input has yet to be read
         self.size = len(claim.payload or "")
         self.token = self.read_to = self.mail_size = 0
+        self.mail: list[Message] = []
+        self.folded: list[Finished] = []
+        """The results in `mail` that the scheduler has yet to hear of."""
+        self.folding: Sequence[Finished] = ()
+        """Those that the running turn has taken."""
+        self.unreplayed: list[str] = []
         self.awaits: str | None = None
         self.awaits_since: float | None = None
-        self.span: tuple[Tracer, int, int] | None = None
-        """With tracing on, when the uncommitted turn began and ended."""
-        self.mail: list[Message] = []
-        self.folded: list[Attempt] = []
-        self.unreplayed: list[str] = []
-        self.is_busy = False
-        """A turn of it is queued, running or uncommitted."""
-        self.is_dropped = self.is_unloaded = self._was_warned = False
-        self.is_known_small = False
-        """It was claimed when only small items were."""
+        self.turn_began = 0.0
+        self.span: TurnSpan | None = None
         self.error: Exception | None = None
         """What kept the worker itself from taking the turn."""
+        self.is_known_small = False
+        """It was claimed when only small items were."""
+        self.was_warned_of_length = False
 
-    def take_turn(
-        self: "Instance[Execution]", started: history.OrchestratorStartedEvent, mail: list[Message]
-    ) -> Turn | str:
-        """Run the user's code. Returns the turn, or why the instance must stall."""
-        try:
-            unreplayed = history.decode_turns(self.unreplayed) if self.unreplayed else ()
-            self.unreplayed = []
-            return take_turn(self.execution, started, mail, self.size, unreplayed)
-        except NonDeterminismError as error:
-            return str(error)
-        except Exception as error:
-            self.error = error
-            return f"The worker could not take a turn: {error!r}"
+    def begin_turn(self, now: float) -> list[Message]:
+        """Returns the mail for the turn."""
+        mail, self.folding, self.mail, self.folded = self.mail, self.folded, [], []
+        self.state, self.turn_began = State.RUNNING, now
+        return mail
 
-    def traced(self, tracer: "Tracer", began: int, ended: int, outcome: Turn | str) -> None:
-        self.span = (tracer, began, ended)
-        # The scheduler hands a stored trace down to children, but knows of no made-up one.
-        if self.claim.trace is None and isinstance(outcome, Turn) and outcome.actions is not None:
-            for start in outcome.actions.starts:
-                start.trace = tracing.parent_of(tracer, self._subject())
+    def leave_unread(self, unread: list[Message]) -> None:
+        """Keep for the next turn what the running one has not got to."""
+        if self.state is State.RUNNING:
+            tasks = {message.task for message in unread if not message.id}
+            self.mail[:0] = unread
+            self.folded[:0] = [one for one in self.folding if one.attempt.invocation.task in tasks]
+            self.folding = [one for one in self.folding if one.attempt.invocation.task not in tasks]
 
-    def _subject(self) -> tracing.Subject:
-        identity, claim = self.execution.identity, self.claim
-        return tracing.Subject(
-            "orchestration",
-            identity.name,
-            identity.version,
-            claim.instance_id,
-            claim.trace,
-            claim.request_id,
-        )
 
-    def end_span(self, turn: Turn) -> None:
-        assert self.span is not None
-        (tracer, began, ended), self.span = self.span, None
-        if turn.events is None and turn.actions is None:
-            return
-        span = tracing.begin(tracer, self._subject(), began)
-        span.set_attribute("durabletask.task.status", turn.status or "running")
-        if turn.failure is not None:
-            tracing.mark_failed(span, decode_failure(turn.failure).message)
-        span.end(ended)
+class InstanceTurn(TurnEntry):
+    """An orchestration's turn."""
 
-    def warn_of_length(self) -> None:
-        if not self._was_warned:
-            self._was_warned = True
-            logger.warning(
-                "The history of %r has passed a quarter of its limit. Use continue_as_new.",
-                self.claim.instance_id,
-            )
+    def __init__(self, turn: Turn, instance: Instance[Any]) -> None:
+        TurnEntry.__init__(self, turn, instance.folding)
+        self.instance = instance
+        self.ending = instance.execution.ending
+        """For the log, which may want it after the instance is unloaded."""
 
-    def own_item(self, payload: str | None = None) -> Report:
-        return Report(self.claim.key, 0, 0, self.token, payload)
+
+class TurnExecutor(Protocol[P]):
+    """Runs orchestrators: in this process, or in an SDK's worker."""
+
+    def load(self, hosted: Hosted, identity: Identity, claim: ClaimedTurn) -> P:
+        """Make an execution that has no history yet."""
+
+    def unload(self, execution: P) -> None:
+        """Let go of an execution whose code is not running."""
+
+    def run(
+        self, instances: "Instances[P]", started: OrchestratorStartedEvent, until: float, most: int
+    ) -> None:
+        """Begin the turns of some runnable instances. Each must end in `instances.turned`."""
 
 
 class Instances(Generic[P]):
+    """Moves each instance from its claim, through its turns, to the cache."""
+
     def __init__(
-        self, outbox: Outbox, budget: Budget, begin: Begin[P], unload: Callable[[P], object]
+        self, executor: TurnExecutor[P], outbox: Outbox, ledger: Ledger, planner: SlotPlanner
     ) -> None:
-        self._outbox, self._budget, self._begin, self._unload = outbox, budget, begin, unload
+        self._executor, self._outbox = executor, outbox
+        self._ledger, self._slots, self._planner = ledger, ledger.orchestrations, planner
         self.stalls = StallLog()
         self.held: dict[int, Instance[P]] = {}
-        """Those whose own work item this worker has. Each takes a slot."""
-        self.large: dict[Instance[P], int] = {}
-        """The size of each held one whose history and mail are not small."""
+        """By key, those whose work item this worker has."""
+        self.behind: dict[Instance[P], None] = {}
         self.runnable: deque[Instance[P]] = deque()
+        self._sticky: OrderedDict[Instance[P], float] = OrderedDict()
+        """With the end of each one's wait, in that order."""
+        self.cache: Cache[Instance[P]] = Cache(self._unload)
         self.with_mail: set[int] = set()
         """The keys of those whose mail was announced."""
-        self.holds = Stickiness()
-        self.behind: list[Instance[P]] = []
-        """Those that need more of their history before they can run."""
-        self._resting: OrderedDict[Instance[P], float] = OrderedDict()
-        """Held with nothing to do, in the order in which their holds end."""
-        self.cache: Cache[Instance[P]] = Cache(self.unload)
-
-    def unload(self, instance: Instance[P]) -> None:
-        """Let go of its execution, whose code must not be running."""
-        if not instance.is_unloaded:
-            instance.is_unloaded = True
-            self._unload(instance.execution)
-
-    def weigh(self, instance: Instance[P]) -> None:
-        if (size := instance.size + instance.mail_size) > SMALL_BYTES:
-            self.large[instance] = size
+        self._stickiness, self._hears_of_mail = Stickiness(), False
 
     def claimed(
         self, hosted: Hosted, version: str, claim: ClaimedTurn, token: int, is_small: bool
     ) -> None:
-        if claim.key in self.held:  # its item was taken away and made anew
-            self._drop(self.held[claim.key])
-        instance = self.cache.take(claim.key)
+        key = claim.key
+        if key in self.held:  # its item was taken away and made anew
+            self._drop(self.held[key])
+        instance = self.cache.take(key)
         # History is append-only, so a cached execution can catch up with other workers' turns.
         if instance is not None and not (
             instance.claim.execution == claim.execution
             and instance.claim.rewinds == claim.rewinds
             and 0 < instance.turns <= claim.turns
         ):
-            self.unload(instance)
+            self._unload(instance)
             instance = None
         if instance is None:
-            instance = Instance(hosted, version, claim, self._begin)
-        instance.claim, instance.token, instance.is_busy = claim, token, True
-        instance.read_to, instance.mail_size, instance.is_known_small = 0, 0, is_small
-        self.held[claim.key] = instance
-        self.weigh(instance)
-        (self.runnable if instance.turns == claim.turns else self.behind).append(instance)
+            run = execution_id(claim.request_id, key, claim.execution)
+            identity = Identity(claim.instance_id, run, hosted.name, version, claim.parent_id)
+            instance = Instance(self._executor.load(hosted, identity, claim), claim)
+        instance.claim, instance.token, instance.is_known_small = claim, token, is_small
+        instance.read_to = instance.mail_size = 0
+        self.held[key] = instance
+        self.loaded(instance)
+
+    def loaded(self, instance: Instance[P]) -> None:
+        """It has been claimed, or more of its history has been read."""
+        self._slots.hold(instance, instance.size + instance.mail_size)
+        if instance.turns == instance.claim.turns:
+            self.behind.pop(instance, None)
+            self._queue(instance)
+        else:
+            instance.state, self.behind[instance] = State.BEHIND, None
 
     def receive(self, message: Message) -> None:
         instance = self.held.get(message.key)
@@ -220,33 +191,48 @@ class Instances(Generic[P]):
             instance.read_to = message.id
             instance.mail.append(message)
             instance.mail_size += len(message.payload or "")
-            self.weigh(instance)
-            if not instance.is_busy:
+            self._slots.hold(instance, instance.size + instance.mail_size)
+            if self._sticky.pop(instance, None):
                 self._queue(instance)
 
-    def finish(self, attempt: Attempt, worker_id: int, worker: str) -> None:
+    def take_outcome(self, finished: Finished, worker_id: int, worker: str) -> None:
         """Fold a result straight into its instance's next turn, or else have it reported."""
-        item = attempt.item
-        if (instance := self.held.get(item.key)) is None:
-            self._outbox.add(Outcome(attempt))
+        invocation, outcome = finished.attempt.invocation, finished.outcome
+        if (instance := self.held.get(invocation.key)) is None:
+            self._outbox.add(OutcomeEntry(finished))
             return
-        mail_size = instance.mail_size + len(attempt.outcome or "")
-        is_too_much = mail_size > _MOST_FOLDED_BYTES
-        has_own_way = attempt.is_failed or attempt.hosted.is_transactional or is_too_much
-        if has_own_way or instance.claim.execution != item.execution:
-            self._outbox.add(Outcome(attempt))
-            self.with_mail.add(item.key)
+        mail_size = instance.mail_size + len(outcome.payload or "")
+        if (
+            outcome.ending is not Ending.RETURNED
+            or mail_size > _MOST_FOLDED_BYTES
+            or instance.claim.execution != invocation.execution
+        ):
+            self._outbox.add(OutcomeEntry(finished))
+            self.with_mail.add(invocation.key)
             return
         instance.mail_size = mail_size
-        instance.folded.append(attempt)
+        instance.folded.append(finished)
         instance.mail.append(
             Message(
-                *(item.key, 0, "completed", item.execution, item.task, None, attempt.outcome),
-                *(None, worker_id, worker, item.attempt, attempt.claimed_at),
+                key=invocation.key,
+                id=0,
+                type="completed",
+                execution=invocation.execution,
+                task=invocation.task,
+                name=None,
+                payload=outcome.payload,
+                sender_key=None,
+                worker_id=worker_id,
+                worker=worker,
+                attempt=invocation.attempt,
+                started_at=invocation.claimed_at,
             )
         )
-        if not instance.is_busy:
+        if self._sticky.pop(instance, None):
             self._queue(instance)
+
+    def note_listening(self, is_listening: bool) -> None:
+        self._hears_of_mail = is_listening
 
     def expect_mail(self, keys: Iterable[int]) -> None:
         self.with_mail.update(key for key in keys if key in self.held)
@@ -255,122 +241,141 @@ class Instances(Generic[P]):
         """Whose mail to ask for. A turn that is yet to commit brings its own."""
         held, keys = self.held, self.with_mail
         self.with_mail = set()
-        return [key for key in keys if key in held and not held[key].is_busy]
+        return [key for key in keys if key in held and held[key].state is State.STICKY]
 
     def _queue(self, instance: Instance[P]) -> None:
-        self._resting.pop(instance, None)
-        instance.is_busy = True
+        instance.state = State.RUNNABLE
         self.runnable.append(instance)
 
     def end_sticky_waits(self, now: float) -> float | None:
-        """Queue an empty turn for each hold that has run out. Returns when the next one does."""
-        while self._resting:
-            instance, until = next(iter(self._resting.items()))
-            if until > now:
+        """Queue an empty turn for each wait that has run out. Returns when the next one does."""
+        while self._sticky:
+            instance = next(iter(self._sticky))
+            if (until := self._sticky[instance]) > now:
                 return until
+            del self._sticky[instance]
             self._queue(instance)
         return None
 
-    def has_work(self) -> bool:
-        return bool(self.runnable or self.behind)
-
-    def turned(
-        self,
-        instance: Instance[P],
-        outcome: Turn | str,
-        folded: list[Attempt],
-        keeps: Callable[[str], bool],
-        now: float,
-    ) -> None:
-        if instance.is_dropped or isinstance(outcome, str):
-            self._unfold(folded)
-            if isinstance(outcome, str):
-                self.stall(instance, outcome)
-            self.unload(instance)
+    def turned(self, instance: Instance[P], outcome: Turn | str | None) -> None:
+        """A turn has run. A string says why the instance must stall, and None hands it back."""
+        if instance.state is State.ABANDONED:
+            self._outbox.add_outcomes(instance.folding)
+            self._slots.release(instance)
+            self._unload(instance)
             return
-        outcome.key, outcome.token = instance.claim.key, instance.token
-        outcome.number, execution = instance.turns, instance.execution
-        if instance.awaits is not None and instance.awaits_since is not None:
-            self.holds.learn(instance.awaits, now - instance.awaits_since)
-        is_gathering = outcome.events is not None and len(execution.open_tasks) > (not folded)
-        instance.awaits = awaited_name(outcome) or (instance.awaits if is_gathering else None)
-        if instance.awaits is not None and execution.ending is None:
-            is_alone = is_suspect(rank_of(instance.claim.position))
-            outcome.keep = not is_alone and keeps(instance.awaits)
-        instance.size += len(outcome.events or "")
-        instance.mail_size = (
-            sum(len(m.payload or "") for m in instance.mail) if instance.mail else 0
-        )
+        instance.state = State.UNCOMMITTED
+        if not isinstance(outcome, Turn):
+            self.give_back(instance, instance.folding, stall=outcome)
+            return
+        turn, execution = outcome, instance.execution
+        turn.key, turn.token, turn.number = instance.claim.key, instance.token, instance.turns
+        instance.size += len(turn.events or "")
+        mail = instance.mail
+        instance.mail_size = sum(len(message.payload or "") for message in mail) if mail else 0
         if instance.size > SMALL_BYTES:
-            self.weigh(instance)
-            outcome.keep = outcome.keep and not self._budget.is_full_of(self.large.values())
-        if (
+            self._slots.hold(instance, instance.size + instance.mail_size)
+        turn.keep = self._is_sticky(instance, turn)
+        is_long = (
             instance.size > limits.HISTORY_BYTES // 4
             or execution.length > limits.HISTORY_EVENTS // 4
-        ):
-            instance.warn_of_length()
-        self._outbox.add(TurnEntry(outcome, instance, folded))
+        )
+        if is_long and not instance.was_warned_of_length:
+            instance.was_warned_of_length = True
+            logger.warning(
+                "The history of %r has passed a quarter of its limit. Use continue_as_new.",
+                instance.claim.instance_id,
+            )
+        if instance.turns == 0:
+            self._planner.began(turn)
+        self._outbox.add(InstanceTurn(turn, instance))
+        instance.folding = ()
 
-    def committed(self, instance: Instance[P], turn: Turn, now: float) -> None:
+    def _is_sticky(self, instance: Instance[P], turn: Turn) -> bool:
+        """Note what the instance now waits for, and decide whether to keep it for the answer."""
+        if instance.awaits is not None and instance.awaits_since is not None:
+            self._stickiness.learn(instance.awaits, instance.turn_began - instance.awaits_since)
+        if (awaits := awaited_name(turn)) is None:
+            # Unless this worker's own results are coming in, one open task may be only a timeout.
+            fewest_open = 1 if instance.folding else 2
+            is_gathering = len(instance.execution.open_tasks) >= fewest_open
+            awaits = instance.awaits if is_gathering and turn.events is not None else None
+        instance.awaits = awaits
+        if awaits is None or instance.execution.ending is not None or not self._planner.is_open:
+            return False
+        is_own = self._planner.hosts_name(awaits)
+        if not (is_own or self._hears_of_mail) or is_suspect(rank_of(instance.claim.position)):
+            return False
+        if instance.size > SMALL_BYTES and self._ledger.is_full_of_instances():
+            return False
+        # Under load, stickiness itself keeps the queues short, and so the answers quick.
+        is_loaded = len(self.held) >= _LOADED
+        return self._stickiness.is_worthwhile(awaits, if_unknown=is_own or is_loaded)
+
+    def committed(self, entry: InstanceTurn, now: float) -> None:
+        instance, turn = entry.instance, entry.turn
         if turn.failure is not None:
-            log_failure(instance.execution.identity, turn.failure, instance.execution.ending)
-        if instance.is_dropped:
-            self.unload(instance)
+            log_failure(instance.execution.identity, turn.failure, entry.ending)
+        if instance.state is State.UNLOADED:
             return
         instance.turns += turn.events is not None
         if instance.span is not None:
-            instance.end_span(turn)
+            instance.span.send(turn)
+            instance.span = None
         instance.awaits_since = now
-        if turn.keep:
-            instance.is_busy = False
-            if instance.mail:
-                self._queue(instance)
-            else:
-                self._resting[instance] = now + STICKY_SECONDS
-            return
-        del self.held[turn.key]
-        self.large.pop(instance, None)
-        self._unfold(instance.folded)
-        instance.mail, instance.folded = [], []
-        if turn.status is None and instance.execution.ending is None:
-            self.cache.put(turn.key, instance, instance.size, now)
+        if turn.keep and instance.mail:
+            self._queue(instance)
+        elif turn.keep:
+            instance.state, self._sticky[instance] = State.STICKY, now + STICKY_SECONDS
         else:
-            self.unload(instance)
+            self._let_go(instance)
+            self._slots.release(instance)
+            if turn.status is None and entry.ending is None:
+                instance.state = State.CACHED
+                self.cache.put(turn.key, instance, instance.size, now)
+            else:
+                self._unload(instance)
 
-    def give_back(self, instance: Instance[P]) -> None:
-        """Its turn did not count, so its code has run ahead of its history."""
-        if not instance.is_dropped:
-            self._outbox.add(Notice("releases", instance.own_item()))
-            self._drop(instance)
-        self.unload(instance)
-
-    def stall(self, instance: Instance[P], reason: str) -> None:
-        if not instance.is_dropped:
+    def give_back(
+        self, instance: Instance[P], folded: Iterable[Finished] = (), stall: str | None = None
+    ) -> None:
+        """Its turn does not count, so the results that were folded into it go by themselves."""
+        self._outbox.add_outcomes(folded)
+        if instance.state is State.UNLOADED:
+            return
+        report = Report(instance.claim.key, 0, 0, instance.token)
+        if stall is not None:
             subject = f"The orchestration {instance.claim.instance_id!r}"
-            self.stalls.log(instance.claim.key, subject, reason, instance.error)
-            self._outbox.add(Notice("stalls", instance.own_item(limits.storable_text(reason))))
-            self._drop(instance)
+            self.stalls.log(report.key, subject, stall, instance.error)
+            report.payload = limits.storable_text(stall)
+        self._outbox.add(Notice("releases" if stall is None else "stalls", report))
+        self._drop(instance)
 
     def drop_all(self) -> None:
         """After a lost reply or a failover, nothing in memory is known to match the database."""
-        for instance in list(self.held.values()):
-            self._drop(instance)
+        for instance in [*self.runnable, *self.held.values()]:  # the queue from its front
+            if instance.state is not State.UNLOADED:
+                self._drop(instance)
         self.cache.clear()
-        for instance in (*self.runnable, *self.behind):
-            self.unload(instance)
-        self.runnable.clear()
-        self.behind = []
 
     def _drop(self, instance: Instance[P]) -> None:
-        del self.held[instance.claim.key]
-        self.large.pop(instance, None)
-        self._resting.pop(instance, None)
-        instance.is_dropped = True
-        self._unfold(instance.folded)
-        instance.mail, instance.folded = [], []
-        if not instance.is_busy:  # else its code may be running just now
-            self.unload(instance)
+        self._let_go(instance)
+        if instance.state is State.RUNNING:
+            instance.state = State.ABANDONED
+            return
+        if instance.state is State.RUNNABLE:
+            self.runnable.remove(instance)
+        self._sticky.pop(instance, None)
+        self.behind.pop(instance, None)
+        self._slots.release(instance)
+        self._unload(instance)
 
-    def _unfold(self, attempts: list[Attempt]) -> None:
-        for attempt in attempts:
-            self._outbox.add(Outcome(attempt))
+    def _let_go(self, instance: Instance[P]) -> None:
+        del self.held[instance.claim.key]
+        if instance.mail:
+            self._outbox.add_outcomes(instance.folded)
+            instance.mail, instance.folded = [], []
+
+    def _unload(self, instance: Instance[P]) -> None:
+        instance.state = State.UNLOADED
+        self._executor.unload(instance.execution)

@@ -1,6 +1,6 @@
 """Whether a worker keeps an instance after a turn, for what the turn has set going.
 
-A kept instance needs no new work item and no claim for its next turn. But if the answer is slow,
+A sticky instance needs no new work item and no claim for its next turn. But if the answer is slow,
 letting go costs an empty turn. So a worker learns which names answer quickly.
 """
 
@@ -24,6 +24,8 @@ def awaited_name(turn: Turn) -> str | None:
 
 
 class Stickiness:
+    """Learns which names answer soon enough to keep an instance for."""
+
     def __init__(self) -> None:
         self._quickness: dict[str, int] = {}
 

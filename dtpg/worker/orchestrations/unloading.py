@@ -21,7 +21,7 @@ _ADVICE = (
 
 
 class Unloader:
-    """Its thread starts when `supervise` finds work, and ends with the work."""
+    """Unloads executions. Its thread starts when `supervise` finds work, and ends with it."""
 
     def __init__(self, warn_after: float) -> None:
         self._watchdog = Watchdog(

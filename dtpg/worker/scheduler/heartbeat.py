@@ -12,18 +12,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing
-from typing import Protocol
 
 from dtpg.model.errors import ConfigurationError, DtpgError
 from dtpg.model.exchange import Head, rank_of
 from dtpg.model.leases import Beat, BeatReply, Lease, Sighting
-from dtpg.settings import Settings
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.renewing import WARN_SECONDS
 from dtpg.store.session import Session
-from dtpg.worker.activities.running import Activities
 from dtpg.worker.log_limit import LogLimit
+from dtpg.worker.loop import Loop
+from dtpg.worker.messages import BeatAnswered, Listening, MailAnnounced, Signal
 from dtpg.worker.scheduler.connection import Outage, SchedulerConnection
 from dtpg.worker.scheduler.unhosted import UnhostedWork
 
@@ -36,30 +35,17 @@ _FLOOD_SECONDS = 0.05
 _STAND_IN_SECONDS = 30.0
 
 
-class Listener(Protocol):
-    """Each may be called from any thread."""
-
-    busy_at: float
-
-    def heard_of_work(self, head: Head) -> None: ...
-    def heard_of_mail(self, keys: list[int]) -> None: ...
-    def heard_of_listening(self, is_listening: bool) -> None: ...
-    def heard_of_maintenance(self) -> None: ...
-    def heard_beat(self, heads: list[Head] | None, due_in: float) -> None: ...
-    def heard_of_lost_lease(self) -> None: ...
-    def wake(self) -> None: ...
-
-
 class Heartbeat:
+    """Renews the lease, and tells the loop what it hears from the scheduler."""
+
     def __init__(
         self,
-        settings: Settings,
         connection: SchedulerConnection,
-        activities: Activities,
-        listener: Listener,
+        loop: Loop,
+        after_beat: Callable[[Session, Lease], object],
     ) -> None:
-        self._settings, self._connection = settings, connection
-        self._activities, self._listener = activities, listener
+        self._settings, self._connection = connection.settings, connection
+        self._loop, self._after_beat = loop, after_beat
         self._outage = Outage(f'The heartbeat of worker "{connection.name}"')
         self._session: Session | None = None
         self._borrowed: Session | None = None
@@ -121,7 +107,7 @@ class Heartbeat:
         )  # a renewer would fare no better
         if isinstance(error, LeaseLostError):
             self._failed_at = None
-            self._listener.heard_of_lost_lease()
+            self._loop.post(Signal.LEASE_LOST)
             if is_by_listen_url:
                 self.error = ConfigurationError(
                     "DTPG_LISTEN_URL must lead to the same database as the database URL."
@@ -130,9 +116,9 @@ class Heartbeat:
     def _borrow_connection(self) -> None:
         """Beat on the exchange connection, which may work though a new one is refused."""
         self._is_listening = False
-        self._listener.heard_of_listening(False)
+        self._loop.post(Listening(False))
         self._connection.pending_call = self._beat_on_borrowed
-        self._listener.wake()
+        self._loop.post(Signal.WAKE)
 
     def _beat_on_borrowed(self, session: Session) -> None:
         # A first beat puts reaping off: the server may have restarted, and others be on their way.
@@ -143,7 +129,7 @@ class Heartbeat:
         self._connection.pending_call = None
         # Listening begins before the first look, so that nothing falls between the two.
         self._is_listening = self._start_listening(session, lease)
-        self._listener.heard_of_listening(self._is_listening)
+        self._loop.post(Listening(self._is_listening))
         self._look_at, is_first = 0.0, True
         while not self._is_stopping.is_set() and lease is self._connection.lease:
             began = time.monotonic()
@@ -171,7 +157,7 @@ class Heartbeat:
             elif self._is_listening:
                 self._listen(session, lease, min(self._poll_at, until, *self._floods) - now)
             else:  # the sooner after work, the likelier that more follows
-                quiet_for = now - self._listener.busy_at
+                quiet_for = now - self._loop.busy_at
                 self._poll_at = min(self._poll_at, now + max(quiet_for / 4, 0.01))
                 self._is_stopping.wait(min(self._poll_at, until) - now)
 
@@ -206,8 +192,9 @@ class Heartbeat:
     def _beat(self, session: Session, lease: Lease, is_first: bool) -> None:
         began = time.monotonic()
         running = {
-            (attempt.item.key, attempt.item.execution, attempt.item.task, attempt.token): attempt
-            for attempt in self._activities.running()
+            (one.key, one.execution, one.task, one.token): attempt
+            for attempt in self._loop.running_attempts()
+            for one in [attempt.invocation]
             if not attempt.is_cancelled
         }
         look = began >= self._look_at or self.sees_orphans
@@ -224,8 +211,8 @@ class Heartbeat:
                 *(self._connection.name, reply.busy_for),
             )
         for found in reply.unwanted or ():
-            running[found.key, found.execution, found.task, found.token].cancel()
-        self._activities.after_beat(session, lease)
+            running[found.key, found.execution, found.task, found.token].control.cancel()
+        self._after_beat(session, lease)
         # For one beat more, since an item that has just been taken back is yet to be claimed.
         self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
         if beat.survey:
@@ -245,7 +232,7 @@ class Heartbeat:
             longest = (30 if self._is_listening else 5) * interval
             self._look_at = began + max(0.8 * interval, min(50 * took, longest))
             self._poll_at = began + interval if interval < _BEAT_SECONDS else math.inf
-        self._listener.heard_beat(heads, reply.due_in)
+        self._loop.post(BeatAnswered(heads, reply.due_in))
 
     def _follow(self, session: Session, lease: Lease, seen: list[Sighting]) -> None:
         """An unfiltered worker learns its names from the work that it finds."""
@@ -260,20 +247,19 @@ class Heartbeat:
         with closing(session.notifications(seconds)) as arriving:
             for channel, payload in arriving:
                 if channel == mail_channel:
-                    self._listener.heard_of_mail(
-                        [int(key) for key in payload.split() if key.isdecimal() and len(key) < 20]
-                    )
+                    keys = [key for key in payload.split() if key.isdecimal() and len(key) < 20]
+                    self._loop.post(MailAnnounced(list(map(int, keys))))
                     continue
                 position, _, tag = payload.partition(" ")
                 if payload == "flood":
                     self._floods.append(time.monotonic() + _FLOOD_SECONDS)
                     return
                 if channel == scheduler.MAINTENANCE_CHANNEL:
-                    self._listener.heard_of_maintenance()
+                    self._loop.post(Signal.MAINTENANCE_DUE)
                 elif channel in lease.channels and _is_position(position):
                     kind, name = lease.channels[channel]
                     if (version := self._versions.get(tag, lease.versions.get(tag))) is not None:
-                        self._listener.heard_of_work(Head(kind, name, version, int(position)))
+                        self._loop.post(Head(kind, name, version, int(position)))
                     elif self._connection.takes_any_version(kind, name):
                         self._poll_at = 0.0
                         return

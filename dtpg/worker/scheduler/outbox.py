@@ -2,16 +2,14 @@
 
 import bisect
 import time
+from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, assert_never
 
 from dtpg.model.exchange import Batch, Refusal, Report, Turn
-from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.attempts import Ending, Finished
 from dtpg.worker.ledger import SMALL_BYTES
-
-if TYPE_CHECKING:
-    from dtpg.worker.orchestrations.instances import Instance
 
 _ENTRIES_A_BATCH = 2000
 _BYTES_A_BATCH = 8 * 1024 * 1024
@@ -22,74 +20,80 @@ Subject = tuple[int, int]
 
 
 class Entry:
-    """Commits as a whole or not at all."""
+    """One report to the scheduler, which commits as a whole or not at all."""
 
-    __slots__ = ("attempts", "size", "waited")
+    size: int
+    finished: Sequence[Finished] = ()
+    """The attempts whose slots are free once it has committed."""
+    waited = 0.0
+    """For how long it has been put off in all."""
 
-    def __init__(self, size: int, attempts: list[Attempt]) -> None:
-        self.size = size
-        self.attempts = attempts
-        """Those whose slots are free once it has committed."""
-        self.waited = 0.0
-        """For how long it has been put off in all."""
+    @abstractmethod
+    def subject(self) -> Subject: ...
 
-    def subject(self) -> Subject:
-        raise NotImplementedError
-
-    def add_to(self, batch: Batch) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def add_to(self, batch: Batch) -> None: ...
 
 
-class Outcome(Entry):
-    """An activity's result or failure."""
+class OutcomeEntry(Entry):
+    """An activity's outcome."""
 
-    __slots__ = ("is_refused", "is_replaced")
+    is_refused = False
+    is_replaced = False
+    """It is the failure that says why the first outcome could not be stored."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        Entry.__init__(self, len(attempt.outcome or "") + len(attempt.heartbeat or ""), [attempt])
-        self.is_refused = False
-        self.is_replaced = False
-        """It is the failure that says why the first outcome could not be stored."""
+    def __init__(self, finished: Finished) -> None:
+        progress = finished.attempt.control.progress
+        self.size = len(finished.outcome.payload or "") + len(progress or "")
+        self.finished = (finished,)
 
     def subject(self) -> Subject:
-        item = self.attempts[0].item
-        return item.key, item.task
+        invocation = self.finished[0].attempt.invocation
+        return invocation.key, invocation.task
 
     def add_to(self, batch: Batch) -> None:
-        [attempt] = self.attempts
-        if attempt.is_committed or attempt.is_handed_back:
-            batch.sweep = True  # relays the result, if it did commit
-            if not attempt.is_handed_back:
+        attempt, outcome = self.finished[0].attempt, self.finished[0].outcome
+        report = attempt.report(outcome.payload)
+        match outcome.ending:
+            case Ending.RETURNED:
+                batch.results.append(report)
                 return
-            batch.releases.append(attempt.report())
-        elif attempt.is_failed:
-            batch.failures.append(attempt.report(attempt.outcome))
-        else:
-            batch.results.append(attempt.report(attempt.outcome))
-            return
-        if attempt.heartbeat is not None:
-            batch.heartbeats.append(attempt.report(attempt.heartbeat))
+            case Ending.COMMITTED:
+                batch.sweep = True  # relays the result
+                return
+            case Ending.HANDED_BACK:
+                batch.sweep = True  # a commit whose reply was lost may have got through
+                batch.releases.append(report)
+            case Ending.FAILED | Ending.FAILED_FOR_GOOD | Ending.CANCELLED:
+                report.retryable = outcome.ending is Ending.FAILED
+                report.is_cancelled = outcome.ending is Ending.CANCELLED
+                batch.failures.append(report)
+            case _:
+                assert_never(outcome.ending)
+        if attempt.control.progress is not None:
+            batch.heartbeats.append(attempt.report(attempt.control.progress))
 
 
 class TurnEntry(Entry):
-    """A turn, with the results that were folded into it. An entity's has no instance in memory."""
+    """A turn, with the results that were folded into it."""
 
-    __slots__ = ("instance", "turn")
-
-    def __init__(self, turn: Turn, instance: "Instance[Any] | None", folded: list[Attempt]) -> None:
+    def __init__(self, turn: Turn, folded: Sequence[Finished] = ()) -> None:
         size = 2 * len(turn.events or "") + len(turn.output or "") + len(turn.custom_status or "")
         if turn.events is None and (turn.actions is not None or turn.calls):
             size += _action_bytes(turn)
-        Entry.__init__(self, size, folded)
-        self.turn, self.instance = turn, instance
+        self.size, self.finished, self.turn = size, folded, turn
 
     def subject(self) -> Subject:
         return self.turn.key, 0
 
     def add_to(self, batch: Batch) -> None:
         batch.turns.append(self.turn)
-        for attempt in self.attempts:
-            batch.folded.append(attempt.report())
+        for finished in self.finished:
+            batch.folded.append(finished.attempt.report())
+
+
+class EntityTurn(TurnEntry):
+    """An entity's turn. The worker keeps nothing else of an entity."""
 
 
 def _action_bytes(turn: Turn) -> int:
@@ -105,13 +109,10 @@ def _action_bytes(turn: Turn) -> int:
 class Notice(Entry):
     """A report that nothing in the worker waits for."""
 
-    __slots__ = ("report", "section")
-
     def __init__(
         self, section: Literal["heartbeats", "stalls", "releases"], report: Report
     ) -> None:
-        super().__init__(len(report.payload or ""), [])
-        self.section, self.report = section, report
+        self.size, self.section, self.report = len(report.payload or ""), section, report
 
     def subject(self) -> Subject:
         return self.report.key, self.report.task
@@ -123,11 +124,8 @@ class Notice(Entry):
 class RefusalNote(Entry):
     """Has the scheduler show what the database keeps refusing."""
 
-    __slots__ = ("refusal",)
-
     def __init__(self, refusal: Refusal) -> None:
-        super().__init__(len(refusal.reason), [])
-        self.refusal = refusal
+        self.size, self.refusal = len(refusal.reason), refusal
 
     def subject(self) -> Subject:
         return 0, 0  # its success says nothing about what was refused
@@ -137,45 +135,52 @@ class RefusalNote(Entry):
 
 
 class Outbox:
-    """Large entries queue apart, so that a small one waits for at most a batch of them."""
+    """Queues the entries that are yet to be sent.
+
+    Large ones queue apart, so that a small one waits for at most a batch of them.
+    """
 
     def __init__(self) -> None:
         self._small: deque[Entry] = deque()
-        self.large: deque[Entry] = deque()
+        self._large: deque[Entry] = deque()
         self._put_off: list[tuple[float, Entry]] = []
         self._rests_until = 0.0
 
+    def __bool__(self) -> bool:
+        return bool(self._small or self._large or self._put_off)
+
     def __len__(self) -> int:
-        return len(self._small) + len(self.large) + len(self._put_off)
+        return len(self._small) + len(self._large) + len(self._put_off)
 
     def add(self, entry: Entry) -> None:
         # Heartbeats must keep their order.
         is_large = entry.size > SMALL_BYTES and type(entry) is not Notice
-        (self.large if is_large else self._small).append(entry)
+        (self._large if is_large else self._small).append(entry)
+
+    def add_outcomes(self, finished: Iterable[Finished]) -> None:
+        for one in finished:
+            self.add(OutcomeEntry(one))
 
     def has_ready(self) -> bool:
-        return bool(self._small or self.large)
+        return bool(self._small or self._large)
 
     def has_room_for_turns(self) -> bool:
-        return (
-            not self.large
-            or sum(
-                entry.size for entry in self.large if type(entry) is TurnEntry and entry.instance
-            )
-            < _MOST_TURN_BYTES
-        )
-
-    def large_entity_turns(self) -> int:
-        return sum(type(entry) is TurnEntry and entry.instance is None for entry in self.large)
+        """For orchestrations' turns. Entities are bounded by their slots."""
+        if not self._large:
+            return True
+        turns = [entry for entry in self._large if isinstance(entry, TurnEntry)]
+        return sum(turn.size for turn in turns if type(turn) is not EntityTurn) < _MOST_TURN_BYTES
 
     def refused_outcomes(self) -> int:
-        return sum(type(entry) is Outcome and entry.is_refused for _, entry in self._put_off)
+        if not self._put_off:
+            return 0
+        return sum(type(entry) is OutcomeEntry and entry.is_refused for _, entry in self._put_off)
 
     def take(self) -> list[Entry]:
         """Return a batch's worth."""
         turn_keys: set[int] = set()
         entries = _take(self._small, turn_keys)
-        return entries + _take(self.large, turn_keys) if self.large else entries
+        return entries + _take(self._large, turn_keys) if self._large else entries
 
     def put_off(self, entry: Entry, rest: float = 0.0) -> None:
         """Have it tried later, alone. Those that need a `rest` first take their rests in turn."""
@@ -199,13 +204,11 @@ class Outbox:
         Returns all the entries that there were.
         """
         # What was just tried goes last, or one that keeps losing the connection starves the rest.
-        entries = [*(entry for _, entry in self._put_off), *self._small, *self.large, *unanswered]
+        entries = [*(entry for _, entry in self._put_off), *self._small, *self._large, *unanswered]
         self._small.clear()
-        self.large.clear()
+        self._large.clear()
         self._put_off = []
-        attempts = dict.fromkeys(attempt for entry in entries for attempt in entry.attempts)
-        for attempt in attempts:
-            self.add(Outcome(attempt))
+        self.add_outcomes(dict.fromkeys(one for entry in entries for one in entry.finished))
         return entries
 
 
@@ -217,7 +220,7 @@ def _take(queue: deque[Entry], turn_keys: set[int]) -> list[Entry]:
         size += entry.size
         if entries and size > _BYTES_A_BATCH:
             break
-        if type(entry) is TurnEntry:
+        if isinstance(entry, TurnEntry):
             # A stale turn beside its successor would take the successor's results down with it.
             if entry.turn.key in turn_keys:
                 break

@@ -1,24 +1,15 @@
 """How much a worker asks for. What it may have is the scheduler's to decide."""
 
-from typing import NamedTuple
-
 from dtpg.model.exchange import Batch, Call, Claims, Head, Slots, Turn, is_new, is_suspect, rank_of
 from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
-from dtpg.worker.ledger import SMALL_BYTES, Room
+from dtpg.worker.ledger import SMALL_BYTES, Capacity, Room
 from dtpg.worker.scheduler.cursors import Cursors
 from dtpg.worker.scheduler.quarantine import Quarantine
 
 _TURNS_A_CALL = 500
 _STARTS_A_PACE = 100
 _PACE_SECONDS = 0.05
-
-
-class Capacity(NamedTuple):
-    orchestrations: int
-    activities: int
-    entities: int
-    transactions: int = 0
 
 
 class SlotPlanner:
@@ -32,6 +23,9 @@ class SlotPlanner:
         self._started_at = 0.0
         self.passed_over: dict[tuple[Kind, str, str, int], Head] = {}
         """Where to look again for large items, once their kind has room."""
+
+    def stop_claiming(self) -> None:
+        self.is_open = False
 
     def hosts(self, call: Call) -> bool:
         versions = self._activities.get(call.name)

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple, get_args
 
 from dtpg.model.errors import DatabaseError, DtpgError
 from dtpg.model.exchange import Batch, Chore, ChoreName, Refusal
+from dtpg.model.failures import encode_failure
 from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
+from dtpg.worker.activities.attempts import Ending, Finished, Outcome
 from dtpg.worker.ledger import SMALL_BYTES
 from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.scheduler.cursors import Cursors
@@ -16,7 +18,7 @@ from dtpg.worker.scheduler.outbox import (
     Entry,
     Notice,
     Outbox,
-    Outcome,
+    OutcomeEntry,
     RefusalNote,
     Subject,
     TurnEntry,
@@ -35,12 +37,16 @@ _CALM_SECONDS = 60.0
 
 
 class Loss(NamedTuple):
+    """How often one report or read has lost the connection, and how it last did."""
+
     times: int
     error: DatabaseError
     took: float
 
 
 class _RefusedChore(NamedTuple):
+    """How often a chore was refused, and when it is tried again."""
+
     times: int
     retry_at: float
 
@@ -93,7 +99,7 @@ class Refusals:
         return Chore(name, refused.get(name, never).times)
 
     def swept(self, due_in: float, progressed: bool) -> None:
-        """Schedule the next sweep, unless maintenance of a split one are still to be done."""
+        """Schedule the next sweep, unless chores of a split one are still to be done."""
         if self.is_sweep_split:
             self._has_sweep_progressed |= progressed
             if self._chores_left:
@@ -120,7 +126,7 @@ class Refusals:
         elif isinstance(entry, TurnEntry):
             self._remember(subject, Loss(_MOST_LOSSES - 1, error, took))
             self._stall(entry, explain_refusal("record its turn", error))
-        elif isinstance(entry, Outcome):
+        elif isinstance(entry, OutcomeEntry):
             self._of_outcome(entry, error, took)
         elif isinstance(entry, RefusalNote):  # another follows the next refusal
             self._log(explain_refusal("record a stall", error))
@@ -129,14 +135,15 @@ class Refusals:
             if not is_bad_data(error):
                 self._outbox.put_off(entry, _REST_FACTOR * took)
 
-    def _of_outcome(self, entry: Outcome, error: DatabaseError, took: float) -> None:
-        [attempt] = entry.attempts
+    def _of_outcome(self, entry: OutcomeEntry, error: DatabaseError, took: float) -> None:
+        attempt = entry.finished[0].attempt
         reason = explain_refusal(f'record the outcome of activity "{attempt.hosted.name}"', error)
-        self._log(f"{reason} It belongs to {attempt.item.instance_id!r}.")
+        self._log(f"{reason} It belongs to {attempt.invocation.instance_id!r}.")
         if is_bad_data(error) and not entry.is_replaced:
             reason = explain_refusal("record it", error)
-            attempt.fail(DatabaseError(reason, error.sqlstate), retryable=False)
-            attempt.heartbeat, entry.is_replaced = None, True
+            failure = encode_failure(DatabaseError(reason, error.sqlstate))
+            entry.finished = (Finished(attempt, Outcome(Ending.FAILED_FOR_GOOD, failure)),)
+            attempt.control.progress, entry.is_replaced = None, True
             self._outbox.put_off(entry)
         else:
             # The work is done and the cause may pass, so the outcome is kept.
@@ -210,7 +217,7 @@ class Refusals:
         others = []
         for entry in entries:
             subject = entry.subject()
-            if subject not in self.losses or not isinstance(entry, TurnEntry | Outcome):
+            if subject not in self.losses or not isinstance(entry, TurnEntry | OutcomeEntry):
                 others.append(entry)
             elif (loss := self.lost_too_often(subject)) is not None:
                 self.of_entry(entry, loss.error, loss.took)

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from dtpg.model.errors import DatabaseError, DatabaseUnavailableError, DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
@@ -16,13 +17,18 @@ _HISTORY = -1
 """Stands for the task in the subject of a history's read."""
 
 
-class InFlight(NamedTuple):
+class InFlight(msgspec.Struct):
+    """A batch that awaits its reply, and the entries that it was made of."""
+
     entries: list[Entry]
     batch: Batch
 
 
 class BatchSender:
-    """Every entry that it is given ends in `settle`, with `refusals`, or back in the outbox."""
+    """Sends one batch at a time.
+
+    Every entry that it is given ends in `settle`, with `refusals`, or back in the outbox.
+    """
 
     def __init__(
         self,
@@ -37,7 +43,7 @@ class BatchSender:
         self._unanswered: set[Entry] = set()
         self.in_flight: InFlight | None = None
         self.last_call: InFlight | None = None
-        """Until its reply has come. It may be a part of the in_flight."""
+        """Until its reply has come. It may be a part of the batch in flight."""
         self.rejoin_at: float | None = None
         self._quiet_until = self._sent_at = 0.0
 
@@ -60,9 +66,9 @@ class BatchSender:
     def collect(self) -> None:
         """Wait for the reply to the batch that was sent."""
         assert self.in_flight is not None
-        entries, batch = in_flight = self.in_flight
+        entries, batch = self.in_flight.entries, self.in_flight.batch
         try:
-            self._receive(in_flight)
+            self._receive(self.in_flight)
         except DatabaseError as error:
             took = time.monotonic() - self._sent_at
             if batch.sweep and not is_contention(error):
@@ -126,10 +132,11 @@ class BatchSender:
         """The last call may or may not have committed."""
         self._connection.disconnect()
         if isinstance(error, OutcomeUnknownError):
-            # Notifications are only cursors, so work goes on without them while they fail.
+            # Notifications are only hints, so work goes on without them while they fail.
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
-        if self.last_call is not None and isinstance(error, DatabaseUnavailableError):
-            self._refusals.of_lost_call(*self.last_call, error, time.monotonic() - self._sent_at)
+        if (call := self.last_call) is not None and isinstance(error, DatabaseUnavailableError):
+            took = time.monotonic() - self._sent_at
+            self._refusals.of_lost_call(call.entries, call.batch, error, took)
         self.rejoin_at = time.monotonic() + self._connection.outage.pause_after(error)
 
     def take_back(self) -> list[Entry]:
@@ -137,6 +144,9 @@ class BatchSender:
         unanswered, self._unanswered = self._unanswered, set()
         self.in_flight = self.last_call = None
         return self._outbox.keep_only_outcomes(unanswered)
+
+    def rejoin_soon(self) -> None:
+        self.rejoin_at = self.rejoin_at or time.monotonic()
 
     def rejoin(self, kept: Sequence[Report]) -> None:
         for report in self._connection.reconcile(kept):
