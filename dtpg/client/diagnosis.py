@@ -91,7 +91,7 @@ def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Pl
         *standstills(facts, grace),
         *map(_old_snapshot, facts.snapshots),
         *([_polling(facts.polling)] if facts.polling else []),
-        *([_hoard(facts.hoard)] if facts.hoard else []),
+        *([_no_retention(facts.hoard)] if facts.hoard else []),
     ]
 
 
@@ -196,7 +196,7 @@ def _polling(workers: list[str]) -> Finding:
     )
 
 
-def _hoard(instances: int) -> Finding:
+def _no_retention(instances: int) -> Finding:
     return Finding(
         "no_retention",
         f"The hub holds about {instances:,} instances, and nothing removes those that ended more "

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, assert_never
 
 from dtpg.model.exchange import Batch, Refusal, Report, Turn
+from dtpg.model.payload_fields import estimate_size
 from dtpg.worker.activities.attempts import Ending, Finished
 from dtpg.worker.ledger import SMALL_BYTES
 
@@ -78,10 +79,7 @@ class TurnEntry(Entry):
     """A turn, with the results that were folded into it."""
 
     def __init__(self, turn: Turn, folded: Sequence[Finished] = ()) -> None:
-        size = 2 * len(turn.events or "") + len(turn.output or "") + len(turn.custom_status or "")
-        if turn.events is None and (turn.actions is not None or turn.calls):
-            size += _action_bytes(turn)
-        self.size, self.finished, self.turn = size, folded, turn
+        self.size, self.finished, self.turn = estimate_size(turn), folded, turn
 
     def subject(self) -> Subject:
         return self.turn.key, 0
@@ -94,16 +92,6 @@ class TurnEntry(Entry):
 
 class EntityTurn(TurnEntry):
     """An entity's turn. The worker keeps nothing else of an entity."""
-
-
-def _action_bytes(turn: Turn) -> int:
-    payloads = [call.input for call in turn.calls]
-    if (actions := turn.actions) is not None:
-        payloads += [send.payload for send in actions.sends]
-        payloads += [start.input for start in actions.starts]
-        if actions.continuation is not None:
-            payloads += [actions.continuation.input, actions.continuation.events]
-    return sum(100 + len(payload or "") for payload in payloads)
 
 
 class Notice(Entry):
