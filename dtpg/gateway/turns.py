@@ -15,7 +15,7 @@ from dtpg.model.errors import (
 )
 from dtpg.model.exchange import Actions, Continuation, Message, RewindInfo, Turn
 from dtpg.model.failures import encode_failure
-from dtpg.replay.journal import history_full
+from dtpg.replay.turn_rules import is_history_full, last_id, not_before_timers, out_of_room
 
 _OUTCOMES: dict[type, tuple[type[history.Success], type[history.Failure] | None]] = {
     events.TaskScheduled: (history.TaskCompletedEvent, history.TaskFailedEvent),
@@ -34,6 +34,8 @@ _NO_ACTIONS = Actions()
 
 
 class SdkTurn:
+    """Makes a request of the mail, and a `Turn` of the response."""
+
     def __init__(
         self,
         sdk_history: SdkHistory,
@@ -41,9 +43,9 @@ class SdkTurn:
         mail: list[Message],
     ) -> None:
         self._sdk_history, self._mail = sdk_history, mail
-        self._started = events.TurnStarted(
-            started.worker, started.worker_id, timestamp=max(started.timestamp, sdk_history.now)
-        )
+        now = max(started.timestamp, sdk_history.now)
+        now = not_before_timers(now, mail, sdk_history, _open_action)
+        self._started = events.TurnStarted(started.worker, started.worker_id, timestamp=now)
         self._opening: list[history.HistoryEvent] = [self._started]
         if not sdk_history.has_begun:
             origin = replace(sdk_history.origin or events.Origin(), instance_id="", request_id="")
@@ -64,8 +66,6 @@ class SdkTurn:
         number = events.action_of(message.task)
         if (action := self._sdk_history.open_tasks.get(number)) is None:
             return None
-        if isinstance(action, history.TimerCreatedEvent):  # the code must not see it fire early
-            self._started.timestamp = max(self._started.timestamp, action.fire_at)
         success, failure = _OUTCOMES[type(action)]
         event: history.Success | history.Failure
         if failure is None or message.type == "completed":
@@ -78,8 +78,8 @@ class SdkTurn:
     def without_worker(self, history_bytes: int) -> Turn | None:
         """The turn, if there is nothing in it for the orchestrator."""
         sdk_history = self._sdk_history
-        if sdk_history.length >= limits.HISTORY_EVENTS or history_bytes >= limits.HISTORY_BYTES:
-            return self._failed(history_full(), RewindInfo(False, [], "history"))
+        if is_history_full(sdk_history.length, history_bytes):
+            return self._ended_by(out_of_room())
         for event, _ in self._news:
             if isinstance(event, history.ExecutionCancelledEvent):
                 return self._cancelled(event)
@@ -211,14 +211,20 @@ class SdkTurn:
         return events.Completed("failed", failure=turn.failure, undo=undo)
 
     def _failed(self, error: DtpgError, info: RewindInfo) -> Turn:
-        turn = self._new_turn()
         if self._sdk_history.is_in_section:
             info.obstacle = info.obstacle or "section"
-        turn.status, turn.failure, turn.rewind = "failed", encode_failure(error), info
+        return self._ended_by(Turn(status="failed", failure=encode_failure(error), rewind=info))
+
+    def _ended_by(self, turn: Turn) -> Turn:
+        turn.read_to = last_id(self._mail)
         ended = events.Completed("failed", failure=turn.failure)
         turn.events = history.encode_turn([*self._opening, ended])
         self._sdk_history.ending = ended
         return turn
 
     def _new_turn(self) -> Turn:
-        return Turn(read_to=max((message.id for message in self._mail), default=0))
+        return Turn(read_to=last_id(self._mail))
+
+
+def _open_action(sdk_history: SdkHistory, task: int) -> object:
+    return sdk_history.open_tasks.get(events.action_of(task))

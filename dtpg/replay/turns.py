@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from dtpg.model import history, limits
 from dtpg.model.exchange import (
     Actions,
@@ -9,7 +11,6 @@ from dtpg.model.exchange import (
     Continuation,
     Looked,
     Message,
-    RewindInfo,
     Section,
     Send,
     Start,
@@ -22,7 +23,7 @@ from dtpg.model.failures import encode_failure
 from dtpg.replay import rewind
 from dtpg.replay.events import Received
 from dtpg.replay.execution import Continued, Execution, Raised, Returned
-from dtpg.replay.journal import history_full
+from dtpg.replay.turn_rules import is_history_full, last_id, not_before_timers, out_of_room
 from dtpg.replay.lookahead import MailAhead
 from dtpg.replay.scheduled import TimerTask
 
@@ -45,10 +46,12 @@ def take_turn(
     ahead = _events_in(messages, events, execution.length + len(unreplayed))
     if unreplayed:
         execution.replay(unreplayed, ahead)
-    events[0] = started = _not_before_timers(execution, started, messages)
+    now = not_before_timers(started.timestamp, messages, execution, _timer_of)
+    if now is not started.timestamp:
+        events[0] = started = replace(started, timestamp=now)
 
-    if execution.length >= limits.HISTORY_EVENTS or history_bytes >= limits.HISTORY_BYTES:
-        return _out_of_room()
+    if is_history_full(execution.length, history_bytes):
+        return out_of_room()
 
     _record(execution, events, turn)  # what a rewind has set going
     clock = execution.journal.now
@@ -74,7 +77,7 @@ def take_turn(
             events.append(event)  # a rewind will need it
 
     if execution.length + len(events) > limits.HISTORY_EVENTS:
-        return _out_of_room()
+        return out_of_room()
     if execution.ending is not None:
         _end(execution, started, events, turn, ahead)
     else:
@@ -106,30 +109,16 @@ def _events_in(
 def _looked(execution: Execution, messages: Sequence[Message]) -> Looked:
     return Looked(
         execution.events.looked_before,
-        seen_to=max((message.id for message in messages), default=0),
+        seen_to=last_id(messages),
         # Twice as many each time, so that a long drain is taken again only a few times.
         more=8 + execution.length + len(messages),
         polled=list(execution.events.polled),
     )
 
 
-def _out_of_room() -> Turn:
-    info = RewindInfo(retryable=False, tasks=[], obstacle="history")
-    return Turn(status="failed", failure=encode_failure(history_full()), rewind=info)
-
-
-def _not_before_timers(
-    execution: Execution, started: history.OrchestratorStartedEvent, messages: Sequence[Message]
-) -> history.OrchestratorStartedEvent:
-    """The worker read the clock a moment before the timer fired, and the code must not see that."""
-    for message in messages:
-        if message.type == "timer":
-            timer = execution.open_tasks.get(message.task or 0)
-            if isinstance(timer, TimerTask) and timer._action.fire_at > started.timestamp:
-                started = history.OrchestratorStartedEvent(
-                    started.worker, started.worker_id, timestamp=timer._action.fire_at
-                )
-    return started
+def _timer_of(execution: Execution, task: int) -> object:
+    timer = execution.open_tasks.get(task)
+    return timer._action if isinstance(timer, TimerTask) else None
 
 
 def _event_for(
