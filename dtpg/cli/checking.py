@@ -38,11 +38,12 @@ def doctor(
     It exits with 1 if it finds anything.
     """
     from dtpg.cli import output
-    from dtpg.cli.target import config_of, load_worker
+    from dtpg.cli.target import load_worker
     from dtpg.client.diagnosis import GRACE, diagnose_deploy
     from dtpg.client.findings import Finding
     from dtpg.model.hubs import migrate_command
     from dtpg.settings import load_schema
+    from dtpg.worker.worker import config_of
 
     planned = None if target is None else config_of(load_worker(target))
     schema = load_schema() if planned is None else planned.settings.hub_schema
@@ -94,12 +95,14 @@ def replay(
     No activity runs and nothing is written. It exits with 1 if an instance would stall.
     """
     from dtpg.cli import output
-    from dtpg.cli.target import config_of, load_worker
+    from dtpg.cli.target import load_worker
+    from dtpg.worker.worker import config_of
 
     worker = load_worker(target)
-    declared = config_of(worker).declared
+    config = config_of(worker)
+    schema, declared = config.settings.hub_schema, config.declared
     checked, problems = 0, []
-    with connected(database_url, worker._schema) as client, output.progress("Replaying") as bar:
+    with connected(database_url, schema) as client, output.progress("Replaying") as bar:
         for instance_id in bar.track(ids or _live_instances(client, declared)):
             try:
                 worker.check_replay([client.get_orchestration_history(instance_id)])

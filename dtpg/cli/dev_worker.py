@@ -7,7 +7,9 @@ from dtpg.cli.output import note
 from dtpg.cli.serving import log_to_terminal
 from dtpg.cli.target import load_worker
 from dtpg.model.errors import DtpgError
+from dtpg.settings import load_schema
 from dtpg.store.migrate import migrate
+from dtpg.worker.worker import config_of, redirect
 
 
 def main(target: str) -> None:
@@ -17,10 +19,9 @@ def main(target: str) -> None:
     try:
         worker = load_worker(target)
         log_to_terminal("info")
-        worker._database_url = url  # even if its code names another database
-        if worker._schema is not None:
-            migrate(url, schema=worker._schema)
-        worker._drain_timeout = min(worker._drain_timeout, 1.0)  # a reload should not wait long
+        redirect(worker, url, longest_drain=1.0)  # a reload should not wait long
+        if (schema := config_of(worker).settings.hub_schema) != load_schema():
+            migrate(url, schema=schema)
         worker.run()
     except DtpgError as error:
         note(f"Error: {error}")

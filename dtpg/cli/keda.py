@@ -43,18 +43,14 @@ def keda(
     import yaml
 
     from dtpg.cli import output
-    from dtpg.cli.target import config_of, load_worker
+    from dtpg.cli.target import load_worker
     from dtpg.store.monitoring import demand_query
+    from dtpg.worker.worker import config_of
 
     if kind == "scaled-job" and image is None:
         raise typer.BadParameter("A scaled-job needs --image.")
     worker = config_of(load_worker(target))
-    slots = {
-        "orchestration": worker.capacity.orchestrations,
-        "activity": worker.capacity.activities,
-        "entity": worker.capacity.entities,
-    }
-    hosted = [slots[found] for found, names in worker.declared.items() if names]
+    hosted = [worker.slots[found] for found, names in worker.declared.items() if names]
     if not hosted:
         raise ConfigurationError(f"{target} registers nothing, so no work could ever wake it.")
     if any(found.is_transactional for found in worker.registry):

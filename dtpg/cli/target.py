@@ -10,18 +10,12 @@ from types import ModuleType
 from dtpg import Worker
 from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
-from dtpg.worker.hosting.config import Config
 
 
 def split_target(target: str) -> tuple[str, str]:
     """Return the module or file, and the attribute if one is named."""
     source, colon, attribute = target.rpartition(":")
     return (source, attribute) if colon and attribute.isidentifier() else (target, "")
-
-
-def config_of(worker: Worker) -> Config:
-    """Return what the worker would register. Its settings lead to no database."""
-    return worker._config("dbname=unused", worker._schema)
 
 
 def load_worker(target: str) -> Worker:

@@ -18,6 +18,7 @@ from dtpg.settings import Settings
 from dtpg.worker.activities.stale import StaleTransactions
 from dtpg.worker.messages import Signal
 from dtpg.worker.scheduler.heartbeat import Heartbeat
+from dtpg.worker.supervisor import Startup
 
 logger = logging.getLogger("dtpg.gateway")
 
@@ -120,15 +121,10 @@ class Proxy:
                 self._home.call_soon_threadsafe(self._ended)
 
     def _work(self, cleanup: contextlib.ExitStack) -> None:
-        connection, heartbeat = self._connection, self._heartbeat
-        cleanup.callback(connection.leave)
-        connection.register()
-        heartbeat.thread.start()
-        cleanup.callback(heartbeat.stop)
-        # Work taken with no heartbeat would be taken back while it runs.
-        while not heartbeat.is_beating.wait(0.05) and not self._is_leaving:
-            if heartbeat.error is not None:
-                raise heartbeat.error
+        connection = self._connection
+        # No patience with an outage, since the SDK's worker connects again by itself.
+        if not Startup(connection, 0, lambda: self._is_leaving).join(self._heartbeat, cleanup):
+            return
         logger.info('Worker "%s" has connected from %s', connection.name, self.stream.peer)
         self._loop.run()
         self._loop.close()

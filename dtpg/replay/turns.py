@@ -23,9 +23,9 @@ from dtpg.model.failures import encode_failure
 from dtpg.replay import rewind
 from dtpg.replay.events import Received
 from dtpg.replay.execution import Continued, Execution, Raised, Returned
-from dtpg.replay.turn_rules import is_history_full, last_id, not_before_timers, out_of_room
 from dtpg.replay.lookahead import MailAhead
 from dtpg.replay.scheduled import TimerTask
+from dtpg.replay.turn_rules import is_history_full, last_id, not_before_timers, out_of_room
 
 _STARTED = history.ExecutionStartedEvent()
 

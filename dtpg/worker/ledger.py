@@ -115,7 +115,7 @@ class Ledger:
 
     def room(self) -> Room:
         activities, entities = self.activities.large, self.entities.large
-        if not (activities or entities or self.orchestrations.large):
+        if not (activities or entities or len(self.orchestrations.large) > 1):
             return Room([], self._budget, {})
         left = self._budget - sum(activities.values())
         is_full: dict[Kind, bool] = {
@@ -131,5 +131,7 @@ class Ledger:
 
     def is_full_of_instances(self, ignored: Container[object] = ()) -> bool:
         """The largest does not count, since a single history may be more than the budget."""
+        if len(self.orchestrations.large) <= 1:
+            return False
         sizes = [size for one, size in self.orchestrations.large.items() if one not in ignored]
         return sum(sizes) - max(sizes, default=0) >= self._budget

@@ -1,82 +1,84 @@
 """Puts together the loop of a worker whose code runs in its own process."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
-from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from dtpg.model.leases import Lease
 from dtpg.store.session import Session
 from dtpg.store.transactions import Transactions
-from dtpg.worker.activities.executors import (
-    Activities,
-    Caller,
-    EventLoopExecutor,
-    Executor,
-    ThreadExecutor,
-)
-from dtpg.worker.activities.pools import EventLoop, Threads
+from dtpg.worker.activities import executors
 from dtpg.worker.activities.stuck import StuckReporter, stuck_activities
 from dtpg.worker.activities.transactional import Transactional
 from dtpg.worker.hosting.config import Config
+from dtpg.worker.hosting.lifespans import enter_lifespans
 from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.ledger import Capacity
 from dtpg.worker.loop import Loop
-from dtpg.worker.messages import InboundQueue, Signal
+from dtpg.worker.messages import InboundQueue, Signal, TransactionEnded
 from dtpg.worker.orchestrations.entities import LocalEntities
 from dtpg.worker.orchestrations.turns import LocalTurns
+from dtpg.worker.pools import EventLoop, Threads
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 
 
-class Parts(NamedTuple):
-    """What a supervisor runs and watches."""
+class LocalParts:
+    """Makes the executors, the loop and the heartbeat. `cleanup` takes them down."""
 
-    loop: Loop
-    turns: LocalTurns
-    heartbeat: Heartbeat
+    def __init__(
+        self,
+        config: Config,
+        connection: SchedulerConnection,
+        event_loop: EventLoop,
+        is_stopping: Callable[[], bool],
+        cleanup: ExitStack,
+    ) -> None:
+        settings, inbound = config.settings, InboundQueue()
+        self._event_loop, self._threads, self._is_stopping = event_loop, Threads(), is_stopping
+        resources = enter_lifespans(config, event_loop, cleanup)
+        self.pool = Transactions(settings.conninfo, settings.hub_schema, settings.call_timeout)
+        cleanup.callback(self.pool.close_idle, all_of_them=True)
+        cleanup.callback(event_loop.cancel_spawned)
+        cleanup.callback(self._threads.close)
 
+        self._caller = executors.Caller(event_loop, resources, self._may_hand_back)
+        self._transactional = Transactional(
+            self._caller,
+            self.pool,
+            lambda: connection.lease.worker_id,
+            lambda attempt: inbound.put(TransactionEnded(attempt)),
+        )
+        self.turns = LocalTurns(inbound.put, settings.turn_warning)
+        self._entities = LocalEntities(self._threads, inbound.put)
+        self._stuck_reporter = StuckReporter()
+        slots, connections = config.slots, settings.transaction_pool_size
+        self.loop = Loop(
+            connection,
+            config.registry,
+            config.declared,
+            Capacity(slots["orchestration"], slots["activity"], slots["entity"], connections),
+            inbound,
+            self.turns,
+            executors.Activities(cache(self._executor_for), inbound.put),
+            self._entities,
+        )
+        self.heartbeat = Heartbeat(connection, self.loop, self._after_beat)
+        self.heartbeat.interrupt_others = self.pool.interrupt
 
-def assemble(
-    config: Config,
-    connection: SchedulerConnection,
-    threads: Threads,
-    event_loop: EventLoop,
-    transactions: Transactions,
-    resources: Mapping[int, object],
-    is_stopping: Callable[[], bool],
-) -> Parts:
-    inbound = InboundQueue()
-
-    def may_hand_back() -> bool:
-        if stopping := is_stopping():
-            inbound.put(Signal.STOP_CLAIMING)  # first, or this worker could claim the item again
-        return stopping
-
-    caller = Caller(event_loop, resources, may_hand_back)
-    transactional = Transactional(
-        caller, transactions, lambda: connection.lease.worker_id, inbound.put
-    )
-
-    @cache
-    def executor_for(hosted: Hosted) -> Executor:
-        """The one place that decides where an activity runs."""
-        calls = transactional if hosted.is_transactional else caller
+    def _executor_for(self, hosted: Hosted) -> executors.Executor:
+        """The one place that decides where an activity runs. It is asked once for each."""
+        calls = self._transactional if hosted.is_transactional else self._caller
         if hosted.is_async:
-            return EventLoopExecutor(event_loop, calls.call_async)
-        return ThreadExecutor(threads, calls.call)
+            return executors.EventLoopExecutor(self._event_loop, calls.call_async)
+        return executors.ThreadExecutor(self._threads, calls.call)
 
-    turns = LocalTurns(inbound.put, config.settings.turn_warning)
-    activities = Activities(executor_for, inbound.put)
-    entities, stuck_reporter = LocalEntities(threads, inbound.put), StuckReporter()
+    def _may_hand_back(self) -> bool:
+        if is_stopping := self._is_stopping():
+            self.loop.post(Signal.STOP_CLAIMING)  # first, or it could claim the activity again
+        return is_stopping
 
-    def after_beat(session: Session, lease: Lease) -> None:
-        transactional.end_stale(session, lease)
-        stuck = stuck_activities(activities.running(), event_loop) + entities.stuck()
-        stuck_reporter.report(session, lease, stuck)
-
-    capacity = replace(config.capacity, transactions=config.settings.transaction_pool_size)
-    loop = Loop(
-        connection, config.registry, config.declared, capacity, inbound, turns, activities, entities
-    )
-    return Parts(loop, turns, Heartbeat(connection, loop, after_beat))
+    def _after_beat(self, session: Session, lease: Lease) -> None:
+        self._transactional.end_stale(session, lease)
+        stuck = stuck_activities(self.loop.running_attempts(), self._event_loop)
+        self._stuck_reporter.report(session, lease, stuck + self._entities.stuck())

@@ -9,7 +9,6 @@ import msgspec
 
 from dtpg.model.exchange import ClaimedTurn, Head, Turn
 from dtpg.worker.activities.attempts import Attempt, Finished
-from dtpg.worker.orchestrations.instances import Instance
 
 
 class Signal(enum.Enum):
@@ -49,9 +48,9 @@ class TransactionEnded(msgspec.Struct):
 
 
 class TurnEnded(msgspec.Struct):
-    """An orchestration's turn that outlasted its thread's charge of the loop has ended."""
+    """An `Instance`'s turn has ended, which ran so long that another thread took the loop over."""
 
-    instance: Instance[Any]
+    instance: Any
     outcome: Turn | str
 
 
@@ -92,3 +91,13 @@ Inbound = (
 )
 Post = Callable[[Inbound], object]
 InboundQueue = SimpleQueue[Inbound]
+
+
+class LoopHandle(Protocol):
+    """The loop as the heartbeat's thread may use it."""
+
+    @property
+    def busy_at(self) -> float: ...
+    @property
+    def post(self) -> Post: ...
+    def running_attempts(self) -> list[Attempt]: ...

@@ -6,21 +6,19 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
 from dtpg.model.leases import Declared
 from dtpg.store import forks
 from dtpg.store.errors import LeaseLostError
-from dtpg.store.transactions import Transactions
-from dtpg.worker.activities.pools import EventLoop, Threads
 from dtpg.worker.hosting.config import Config
-from dtpg.worker.hosting.lifespans import enter_lifespan
-from dtpg.worker.local import Parts, assemble
+from dtpg.worker.local import LocalParts
 from dtpg.worker.loop import Loop
 from dtpg.worker.messages import Signal
 from dtpg.worker.orchestrations.turns import DeposedError
+from dtpg.worker.pools import EventLoop
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 from dtpg.worker.scheduler.renewer import Renewer
@@ -29,6 +27,72 @@ from dtpg.worker.signals import default_signals_in_children
 logger = logging.getLogger("dtpg.worker")
 
 _TICK_SECONDS = 0.2
+
+
+class Startup:
+    """Gets a worker, or the gateway's stand-in for one, a lease with a heartbeat.
+
+    Each method returns False if `is_given_up` says so first, and raises an outage that lasts.
+    """
+
+    def __init__(
+        self,
+        connection: SchedulerConnection,
+        timeout: float,
+        is_given_up: Callable[[], bool],
+        sleep: Callable[[float], object] = time.sleep,
+    ) -> None:
+        self._connection, self._is_given_up, self._sleep = connection, is_given_up, sleep
+        self._time_left = timeout
+        """Counts only the time in these methods, so that a slow lifespan uses none."""
+
+    def connect(self) -> bool:
+        began = time.monotonic()
+        is_connected = self._keep_trying(lambda: self._connection.session, began + self._time_left)
+        self._time_left -= time.monotonic() - began
+        return is_connected
+
+    def join(self, heartbeat: Heartbeat, cleanup: ExitStack) -> bool:
+        """Register, and await the first beat. `cleanup` stops the heartbeat and signs off."""
+        connection, until = self._connection, time.monotonic() + self._time_left
+        cleanup.callback(connection.leave)
+        if not self._keep_trying(connection.register, until):
+            return False
+        heartbeat.thread.start()
+        cleanup.callback(heartbeat.stop)
+        refused_lease = None
+        # Work taken with no heartbeat would be taken back while it runs.
+        while not heartbeat.is_beating.wait(0.05):
+            if self._is_given_up():
+                return False
+            error, lease = heartbeat.error, connection.lease
+            if isinstance(error, LeaseLostError | ConfigurationError):
+                # Either may mean that the worker was frozen or cut off just after it registered.
+                if not self._keep_trying(lambda: connection.reconcile([]), until):
+                    return False
+                # Only a lease's second refusal counts, since the first may be its predecessor's.
+                if isinstance(error, ConfigurationError) and connection.lease is refused_lease:
+                    raise error
+                refused_lease, heartbeat.error = lease, None
+            elif isinstance(error, DatabaseUnavailableError) and time.monotonic() < until:
+                continue
+            elif error is not None:
+                raise error
+        return True
+
+    def _keep_trying(self, call: Callable[[], object], until: float) -> bool:
+        while not self._is_given_up():
+            try:
+                call()
+            except DatabaseUnavailableError as error:
+                self._connection.disconnect()
+                if time.monotonic() >= until:
+                    raise
+                self._sleep(self._connection.outage.pause_after(error))
+            else:
+                self._connection.outage.end()
+                return True
+        return False
 
 
 class Supervisor:
@@ -53,8 +117,7 @@ class Supervisor:
             config.declared,
             config.registry.operations(),
         )
-        self._idle_timeout = idle_timeout
-        self._connect_by = time.monotonic() + connect_timeout
+        self._connect_timeout, self._idle_timeout = connect_timeout, idle_timeout
         self._claim_until = time.monotonic() + max_runtime
         self._drain_by = math.inf
         self._is_nudged = threading.Event()
@@ -75,9 +138,11 @@ class Supervisor:
         self._drain_by = min(self._drain_by, time.monotonic() + drain_timeout)
         self._is_nudged.set()
 
-    @property
     def is_stopping(self) -> bool:
         return self._drain_by < math.inf
+
+    def _must_not_claim(self) -> bool:
+        return self.is_stopping() or time.monotonic() > self._claim_until
 
     def _run(self) -> None:
         try:
@@ -96,100 +161,25 @@ class Supervisor:
         config, connection = self._config, self._connection
         cleanup.enter_context(config.registry.running())
         cleanup.callback(connection.disconnect)
+        startup = Startup(
+            connection, self._connect_timeout, self._must_not_claim, self._is_nudged.wait
+        )
         # Before the lifespan, so that a wrong URL is not found only after a model has loaded.
-        if not self._keep_trying(lambda: connection.session):
+        if not startup.connect():
             return
-        threads, event_loop = Threads(), EventLoop(self.serving)
-        cleanup.callback(event_loop.close)
-        began = time.monotonic()
-        resources = self._enter_lifespans(event_loop, cleanup)
-        self._connect_by += time.monotonic() - began
-        settings = config.settings
-        transactions = Transactions(settings.conninfo, settings.hub_schema, settings.call_timeout)
-        cleanup.callback(transactions.close_idle, all_of_them=True)
-        cleanup.callback(event_loop.cancel_spawned)
-        cleanup.callback(threads.close)
-        renewer = Renewer(settings.conninfo, settings.hub_schema, config.name)
+        event_loop = cleanup.enter_context(closing(EventLoop(self.serving)))
+        parts = LocalParts(config, connection, event_loop, self.is_stopping, cleanup)
+        renewer = Renewer(config.settings.conninfo, config.settings.hub_schema, config.name)
         cleanup.callback(renewer.close)
         renewer.keep_running()
         connection.on_renewal_attempt = renewer.postpone
-        if not self._keep_trying(connection.register):
-            return
-        cleanup.callback(connection.leave)
-
-        loop, _, heartbeat = parts = assemble(
-            config,
-            connection,
-            threads,
-            event_loop,
-            transactions,
-            resources,
-            lambda: self.is_stopping,
-        )
-        heartbeat.interrupt_others = transactions.interrupt
-        heartbeat.thread.start()
-        cleanup.callback(heartbeat.stop)
-        # Work taken with no heartbeat would be taken back while it runs.
-        if not self._await_heartbeat(heartbeat):
+        if not startup.join(parts.heartbeat, cleanup):
             return
         logger.info('Worker "%s" is serving: %s', config.name, _summary(config.declared))
-        self._lead(loop)
+        self._lead(parts.loop)
         self.is_settled.set()
         cleanup.callback(self._abandon, parts)
-        self._supervise(parts, renewer, transactions)
-
-    def _await_heartbeat(self, heartbeat: Heartbeat) -> bool:
-        """Returns False if the worker was stopped first."""
-        refused_lease = None
-        while not heartbeat.is_beating.wait(0.05):
-            if self.is_stopping or time.monotonic() > self._claim_until:
-                return False
-            error, lease = heartbeat.error, self._connection.lease
-            if isinstance(error, LeaseLostError | ConfigurationError):
-                # Either may mean that the worker was frozen or cut off just after it registered.
-                if not self._keep_trying(lambda: self._connection.reconcile([])):
-                    return False
-                # Only a lease's second refusal counts, since the first may be its predecessor's.
-                if (
-                    isinstance(error, ConfigurationError)
-                    and self._connection.lease is refused_lease
-                ):
-                    raise error
-                refused_lease, heartbeat.error = lease, None
-            elif error is not None and (
-                time.monotonic() > self._connect_by
-                or not isinstance(error, DatabaseUnavailableError)
-            ):
-                raise error
-        return True
-
-    def _keep_trying(self, call: Callable[[], object]) -> bool:
-        """Returns False if the worker was stopped first."""
-        while not self.is_stopping and time.monotonic() < self._claim_until:
-            try:
-                call()
-            except DatabaseUnavailableError as error:
-                self._connection.disconnect()
-                if time.monotonic() > self._connect_by:
-                    raise
-                self._is_nudged.wait(self._connection.outage.pause_after(error))
-            else:
-                self._connection.outage.end()
-                return True
-        return False
-
-    def _enter_lifespans(self, event_loop: EventLoop, cleanup: ExitStack) -> dict[int, object]:
-        """An included worker's activities get its lifespan's value, or else this worker's."""
-        own = self._config.lifespan
-        included = [
-            hosted.lifespan for hosted in self._config.registry if hosted.kind == "activity"
-        ]
-        resources: dict[int, object] = {}
-        for lifespan in (own, *included):
-            if lifespan is not None and id(lifespan) not in resources:
-                resources[id(lifespan)] = enter_lifespan(lifespan, event_loop, cleanup)
-        resources[id(None)] = resources.get(id(own))
-        return resources
+        self._supervise(parts, renewer)
 
     def _lead(self, loop: Loop) -> None:
         def run() -> None:
@@ -205,21 +195,21 @@ class Supervisor:
         self._leader = threading.Thread(target=run, name="dtpg-loop", daemon=True)
         self._leader.start()
 
-    def _supervise(self, parts: Parts, renewer: Renewer, transactions: Transactions) -> None:
-        loop, turns, heartbeat = parts
+    def _supervise(self, parts: LocalParts, renewer: Renewer) -> None:
+        loop, heartbeat = parts.loop, parts.heartbeat
         is_claiming, was_quiet, began = True, False, time.monotonic()
         while not self._has_loop_ended and (now := time.monotonic()) < self._drain_by:
             is_quiet = loop.is_idle() and not heartbeat.sees_orphans
             # At two ticks in a row, since news of work that it has just made may be on its way.
             is_idle = is_quiet and was_quiet and now > max(began, loop.busy_at) + self._idle_timeout
             was_quiet = is_quiet
-            if is_claiming and (self.is_stopping or is_idle or now > self._claim_until):
+            if is_claiming and (is_idle or self._must_not_claim()):
                 is_claiming = False
                 loop.post(Signal.STOP_CLAIMING)
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)
-            if turns.depose_if_stuck():
+            if parts.turns.depose_if_stuck():
                 self._lead(loop)
-            transactions.close_idle()
+            parts.pool.close_idle()
             renewer.keep_running()
             if isinstance(heartbeat.error, SchemaMismatchError):
                 raise heartbeat.error
@@ -228,7 +218,7 @@ class Supervisor:
             self._is_nudged.wait(min(_TICK_SECONDS, self._drain_by - now))
             self._is_nudged.clear()
 
-    def _abandon(self, parts: Parts) -> None:
+    def _abandon(self, parts: LocalParts) -> None:
         """What still runs goes to another worker when this one signs off, with no attempt spent."""
         parts.loop.post(Signal.ABANDON)
         if self._leader is not None:

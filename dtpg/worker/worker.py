@@ -23,7 +23,6 @@ from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import check_lifespan
 from dtpg.worker.hosting.registry import Hosted, Registry
 from dtpg.worker.hosting.replay_check import check_replay
-from dtpg.worker.ledger import Capacity
 from dtpg.worker.signals import on_signals
 from dtpg.worker.supervisor import Supervisor
 
@@ -58,11 +57,11 @@ class Worker:
         self.name = _calling_module() if name is None else limits.checked_name("worker name", name)
         self._database_url = database_url
         self._schema = None if schema is None else checked_schema(schema)
-        self._capacity = Capacity(
-            _slots("max_orchestrations", max_orchestrations),
-            _slots("max_activities", max_activities),
-            _slots("max_entities", max_entities),
-        )
+        self._slots: dict[Kind, int] = {
+            "orchestration": _slots("max_orchestrations", max_orchestrations),
+            "activity": _slots("max_activities", max_activities),
+            "entity": _slots("max_entities", max_entities),
+        }
         self._lifespan = lifespan
         self._drain_timeout = min(_seconds("drain_timeout", drain_timeout), 1e9)
         self._registry = Registry()
@@ -179,7 +178,7 @@ class Worker:
         """
         supervisor = self._new_supervisor(**_time_limits(idle_timeout, max_runtime))
         with on_signals(
-            lambda: supervisor.stop(0 if supervisor.is_stopping else self._drain_timeout)
+            lambda: supervisor.stop(0 if supervisor.is_stopping() else self._drain_timeout)
         ):
             supervisor.thread.start()
             while supervisor.thread.is_alive():
@@ -286,13 +285,24 @@ class Worker:
             self._registry,
             self._filters is not None,
             declared,
-            self._capacity,
+            self._slots,
             self._lifespan,
         )
 
     def _check_not_serving(self) -> None:
         if self._supervisor is not None and not self._supervisor.has_ended:
             raise RuntimeError("The worker is serving. Stop it before changing or starting it.")
+
+
+def config_of(worker: Worker) -> Config:
+    """For dtpg's own tools: what the worker would register. Its settings lead to no database."""
+    return worker._config("dbname=unused", worker._schema)
+
+
+def redirect(worker: Worker, database_url: str, longest_drain: float) -> None:
+    """For dtpg's own tools: have it serve that database, whichever its code names."""
+    worker._database_url = database_url
+    worker._drain_timeout = min(worker._drain_timeout, longest_drain)
 
 
 def _decorate(add: Callable[..., str], given: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from django.db import connection
 
 settings.configure(DATABASES={{"default": {database!r}}})
 django.setup()
-dtpg.worker.activities.pools._IDLE_SECONDS = 1.5
+dtpg.worker.pools._IDLE_SECONDS = 1.5
 
 def query():
     with connection.cursor() as cursor:

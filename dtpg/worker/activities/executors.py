@@ -1,6 +1,6 @@
 """Hands each activity to its executor, and calls its code there.
 
-To add an executor, write a class with `Executor`'s one method, and return it from `executor_for`
+To add an executor, write a class with `Executor`'s one method, and return it from `_executor_for`
 in dtpg/worker/local.py.
 """
 
@@ -24,9 +24,9 @@ from dtpg.worker.activities import middleware
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Finished, Outcome
 from dtpg.worker.activities.context import ActivityContext
 from dtpg.worker.activities.middleware import AsyncCall, Call
-from dtpg.worker.activities.pools import EventLoop, Threads, offloaded
 from dtpg.worker.activities.stopping import hand_back_within
 from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.pools import EventLoop, Threads, offloaded
 
 Finish = Callable[[Attempt, Outcome], None]
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from dtpg.model import tracing
 from dtpg.model.failures import decode_failure
-from dtpg.worker.activities import django_connections
+from dtpg.worker import django_connections
 from dtpg.worker.activities.attempts import Attempt, Ending, Outcome
 
 if TYPE_CHECKING:

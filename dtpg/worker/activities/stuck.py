@@ -11,7 +11,7 @@ from dtpg.model.stuck import FIXES, PROBLEMS, StuckReason
 from dtpg.store.attempts import Stuck, report_stuck
 from dtpg.store.session import Session
 from dtpg.worker.activities.attempts import Attempt
-from dtpg.worker.activities.pools import EventLoop
+from dtpg.worker.pools import EventLoop
 
 logger = logging.getLogger("dtpg.worker")
 

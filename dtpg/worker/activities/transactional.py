@@ -14,13 +14,12 @@ from dtpg.store.transactions import Transactions
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Outcome
 from dtpg.worker.activities.executors import Caller
 from dtpg.worker.activities.stale import StaleTransactions
-from dtpg.worker.messages import Post, TransactionEnded
+from dtpg.worker.log_limit import LogLimit
 
 logger = logging.getLogger("dtpg.activity")
 
 _PAUSE_SECONDS = 0.5
 """Before an attempt that got no connection is handed back, so that an outage is no busy loop."""
-_WARNING_SECONDS = 30.0
 _FREE_LOSSES = 5
 """A lost connection spends no attempt, unless it is so frequent that the activity is the cause."""
 _COMMITTED = Outcome(Ending.COMMITTED)
@@ -30,15 +29,20 @@ class Transactional:
     """Wraps a `Caller`'s calls in transactions. No result leaves it uncommitted."""
 
     def __init__(
-        self, caller: Caller, transactions: Transactions, worker_id: Callable[[], int], post: Post
+        self,
+        caller: Caller,
+        transactions: Transactions,
+        worker_id: Callable[[], int],
+        on_early_end: Callable[[Attempt], object],
     ) -> None:
+        """`on_early_end` hears of an attempt that goes on without its connection."""
         self._caller, self._transactions = caller, transactions
-        self._worker_id, self._post = worker_id, post
+        self._worker_id, self._on_early_end = worker_id, on_early_end
         self._open: set[Attempt] = set()
         """Each attempt's own thread adds and removes it. The heartbeat's reads a copy."""
         self._stale = StaleTransactions()
         self._losses: dict[tuple[int, int, int, int], int] = {}
-        self._quiet_until = 0.0
+        self._log_limit = LogLimit()
 
     def call(self, attempt: Attempt) -> Outcome:
         try:
@@ -89,7 +93,7 @@ class Transactional:
             await self._transactions.end_async(connection, is_committed=outcome is _COMMITTED)
             self._open.discard(attempt)
         if attempt.is_cancelled:  # it may now wait long for its threads
-            self._post(TransactionEnded(attempt))
+            self._on_early_end(attempt)
         return outcome
 
     def end_stale(self, session: Session, lease: Lease) -> None:
@@ -103,15 +107,14 @@ class Transactional:
                 if (connection := attempt.control.connection) is not None:
                     self._transactions.disconnect(connection)
                 self._open.discard(attempt)
-                self._post(TransactionEnded(attempt))
+                self._on_early_end(attempt)
                 self._stale.expect()
         self._stale.end_if_due(session, self._open.copy())
 
     def _could_not_begin(self, attempt: Attempt, error: DtpgError) -> Outcome:
         if not isinstance(error, DatabaseUnavailableError | LoginRefusedError):
             return attempt.failure(error)
-        if time.monotonic() > self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARNING_SECONDS
+        if self._log_limit.allows():
             logger.warning('Activity "%s" waits for a connection. %s', attempt.hosted.name, error)
         return HANDED_BACK
 

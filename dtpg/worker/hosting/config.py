@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
 from dtpg.settings import Settings
 from dtpg.worker.hosting.registry import Registry
-from dtpg.worker.ledger import Capacity
 
 
 class Config(NamedTuple):
@@ -16,5 +16,5 @@ class Config(NamedTuple):
     registry: Registry
     filtered: bool
     declared: Declared
-    capacity: Capacity
+    slots: dict[Kind, int]
     lifespan: object

@@ -6,7 +6,8 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Exit
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError
-from dtpg.worker.activities.pools import EventLoop
+from dtpg.worker.hosting.config import Config
+from dtpg.worker.pools import EventLoop
 
 _MANAGERS = (AbstractContextManager, AbstractAsyncContextManager)
 
@@ -16,7 +17,18 @@ def check_lifespan(lifespan: object) -> None:
         raise _no_manager(lifespan)
 
 
-def enter_lifespan(lifespan: Any, event_loop: EventLoop, cleanup: ExitStack) -> object:
+def enter_lifespans(config: Config, event_loop: EventLoop, cleanup: ExitStack) -> dict[int, object]:
+    """Return each one's value, by its id. An included worker without one shares this worker's."""
+    included = [hosted.lifespan for hosted in config.registry if hosted.kind == "activity"]
+    resources: dict[int, object] = {}
+    for lifespan in (config.lifespan, *included):
+        if lifespan is not None and id(lifespan) not in resources:
+            resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
+    resources[id(None)] = resources.get(id(config.lifespan))
+    return resources
+
+
+def _enter(lifespan: Any, event_loop: EventLoop, cleanup: ExitStack) -> object:
     manager = lifespan if isinstance(lifespan, _MANAGERS) else lifespan()
     if isinstance(manager, AbstractAsyncContextManager):
         return _enter_async(manager, event_loop, cleanup)

@@ -14,10 +14,10 @@ from dtpg.replay.entities import EntityContext, Operate
 from dtpg.replay.operations import run_operations
 from dtpg.store import forks
 from dtpg.store.attempts import Stuck
-from dtpg.worker.activities import django_connections
-from dtpg.worker.activities.pools import Threads
+from dtpg.worker import django_connections
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.messages import EntityTurnEnded, Post
+from dtpg.worker.pools import Threads
 
 _TURN_SECONDS = 0.25
 """After that long a turn commits, so that callers get their answers."""

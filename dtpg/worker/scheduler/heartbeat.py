@@ -21,8 +21,7 @@ from dtpg.store.errors import LeaseLostError
 from dtpg.store.renewing import WARN_SECONDS
 from dtpg.store.session import Session
 from dtpg.worker.log_limit import LogLimit
-from dtpg.worker.loop import Loop
-from dtpg.worker.messages import BeatAnswered, Listening, MailAnnounced, Signal
+from dtpg.worker.messages import BeatAnswered, Listening, LoopHandle, MailAnnounced, Signal
 from dtpg.worker.scheduler.connection import Outage, SchedulerConnection
 from dtpg.worker.scheduler.unhosted import UnhostedWork
 
@@ -41,7 +40,7 @@ class Heartbeat:
     def __init__(
         self,
         connection: SchedulerConnection,
-        loop: Loop,
+        loop: LoopHandle,
         after_beat: Callable[[Session, Lease], object],
     ) -> None:
         self._settings, self._connection = connection.settings, connection

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from dtpg.worker.activities import django_connections
+from dtpg.worker import django_connections
 
 T = TypeVar("T")
 
