@@ -45,6 +45,8 @@ class SdkConnection(SchedulerConnection):
         self._unsaved: set[Route] = set()
         self._paused: dict[Route, tuple[float, float]] = {}
         """Until when, and for how long."""
+        self._routes: dict[int, Route] = {}
+        """Of the queues that it has claimed from."""
 
     def refuse(self, route: Route) -> None:
         """The worker has no code for this, and is not offered it again."""
@@ -79,7 +81,7 @@ class SdkConnection(SchedulerConnection):
                 batch = replace(batch, releases=[])
             now = time.monotonic()
             paused = {route for route, (until, _) in self._paused.items() if until > now}
-            wanted = [h for h in batch.wanted if (h.kind, h.name, h.version) not in paused]
+            wanted = [c for c in batch.wanted if self._routes.get(c.queue) not in paused]
             batch = replace(batch, wanted=wanted)
         super().send(batch)
 
@@ -91,7 +93,9 @@ class SdkConnection(SchedulerConnection):
             if message.type == "operation" and message.task is not None
         }
         for claims in reply.claims or ():
-            if claims.kind == "orchestration":
+            cursor = claims.cursor
+            self._routes[cursor.queue] = Route(cursor.kind, cursor.name, claims.version)
+            if cursor.kind == "orchestration":
                 # One turn may be only the events that the previous execution passed on.
                 keys.update(c.key for c in decode_claimed_turns(claims.items) if c.turns <= 1)
         try:

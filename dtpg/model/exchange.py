@@ -9,20 +9,6 @@ from dtpg.model.filters import Kind
 from dtpg.model.history import ActivityOptions
 from dtpg.model.retry import Retry
 
-
-def rank_of(position: int) -> int:
-    """The top byte of a position: see sql/functions/queues.sql."""
-    return position >> 56
-
-
-def is_new(rank: int) -> bool:
-    return rank % 3 == 2
-
-
-def is_suspect(rank: int) -> bool:
-    return rank >= 57
-
-
 MessageType = Literal[
     "completed",
     "failed",
@@ -72,7 +58,7 @@ class Call(_Sent):
     input: str | None = None
     priority: int | None = None
     options: ActivityOptions | None = None
-    mine: bool = False
+    eager: bool = False
     """The worker has a free slot, and asks for the activity already claimed."""
 
 
@@ -186,14 +172,21 @@ class RewindInfo(_Sent):
     obstacle: Literal["work", "section", "cancelled", "history"] | None = None
 
 
+class Folded(_Sent):
+    """The claim of an activity whose result went straight into a turn."""
+
+    task: int
+    token: int
+
+
 class Turn(_Sent):
     key: int = 0
     token: int = 0
     read_to: int = 0
     events: str | None = None
     number: int | None = None
-    """The turns before it, so that it counts once although a kept turn's token stays valid."""
-    keep: bool = False
+    """The turns before it, so that it counts once although a sticky turn's token stays valid."""
+    sticky: bool = False
     """The worker holds on to the instance, to fold its activities' results into the next turn."""
     status: Literal["completed", "failed"] | None = None
     output: str | None = None
@@ -204,15 +197,22 @@ class Turn(_Sent):
     awaited_events: dict[str, datetime] | None = None
     unread_events: dict[str, int] | None = None
     looked: Looked | None = None
+    folded: list[Folded] = []
     calls: list[Call] = []
     actions: Actions | None = None
 
 
-class Head(_Sent):
+class Cursor(msgspec.Struct, array_like=True, gc=False):
+    """Where ready work begins in one of the scheduler's queues. A worker only hands it back."""
+
+    queue: int
+    position: int
     kind: Kind
     name: str
-    version: str
-    position: int
+    is_new: bool
+    """The queue has instances that have had no turn."""
+    is_suspect: bool
+    """Its items may be what kills their workers."""
 
 
 class Slots(_Sent):
@@ -237,23 +237,24 @@ class Refusal(_Sent):
 
     reason: str
     claim: Report | None = None
-    queue: Head | None = None
+    queue: Cursor | None = None
     pause: float = 0.0
     """For how many seconds the queue's item is set aside."""
 
 
-ChoreName = Literal["deadlines", "timers", "retention", "schedules", "sends"]
+JobName = Literal["deadlines", "timers", "retention", "schedules", "sends"]
 
 
-class Chore(_Sent):
-    name: ChoreName
+class Job(_Sent):
+    """One part of the maintenance."""
+
+    name: JobName
     refusals: int
     """How often it was refused of late. Each time makes the scheduler take on less."""
 
 
 class Batch(_Sent):
     turns: list[Turn] = []
-    folded: list[Report] = []
     results: list[Report] = []
     failures: list[Report] = []
     heartbeats: list[Report] = []
@@ -262,11 +263,11 @@ class Batch(_Sent):
     releases: list[Report] = []
     mail: list[int] = []
     """Held instances whose mail was announced."""
-    wanted: list[Head] = []
+    wanted: list[Cursor] = []
     slots: Slots | None = None
-    sweep: bool = False
-    chore: Chore | None = None
-    """The only part of the sweep to do."""
+    maintain: bool = False
+    job: Job | None = None
+    """The only part of the maintenance to do."""
     impatient: bool = False
     quiet: bool = False
     """Send no notifications."""
@@ -293,7 +294,6 @@ class Message(_Received):
 
 
 class ClaimedActivity(_Received):
-    position: int
     key: int
     execution: int
     task: int
@@ -308,7 +308,6 @@ class ClaimedActivity(_Received):
 
 
 class ClaimedTurn(_Received):
-    position: int
     key: int
     execution: int
     turns: int
@@ -319,22 +318,23 @@ class ClaimedTurn(_Received):
     parent_id: str | None
     payload: str | None
     """An entity's state, or the input of an orchestration that has no history yet."""
+    is_suspect: bool = False
+    """From its queue's cursor."""
 
 
 class Claims(_Received):
     """What came of one queue."""
 
-    kind: Kind
-    name: str
+    cursor: Cursor
     version: str
-    position: int
     resume_at: int | None
+    """None if the queue has no more."""
     items: msgspec.Raw
     deaths: int = 0
     """The most workers that have died holding one of the items."""
 
 
-class Reply(msgspec.Struct):
+class Reply(_Received):
     token: int
     """The fencing token of every claim in this reply."""
     now: datetime

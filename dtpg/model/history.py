@@ -351,9 +351,49 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(list[AnyHistoryEvent]).decode
 
 
+ABBREVIATED = (
+    '[{"type":"OrchestratorStarted","timestamp":"20',
+    'Z","worker":"',
+    '","worker":"',
+    '","worker_id":',
+    '},{"type":"ExecutionStarted"',
+    '},{"type":"TaskScheduled","id":',
+    '},{"type":"TaskCompleted","id":',
+    '},{"type":"ExecutionCompleted","status":"completed"}]',
+    ',"name":"',
+    '","input":"',
+    ',"result":"',
+    ',"started_at":"20',
+    r"\":\"",
+    r"\":",
+    r",\"",
+    r"{\"",
+    r"\"}",
+)
+"""A short turn is stored with the nth of these as the character n, which JSON never has.
+
+`dtpg.expand_events` undoes that in SQL. A phrase can be added at the end, and none can change."""
+
+_ABBREVIATIONS = [(phrase, chr(code)) for code, phrase in enumerate(ABBREVIATED, 1)]
+_SHORT_TURN = 2000
+"""PostgreSQL compresses longer ones itself."""
+
+
 def encode_turn(events: list[HistoryEvent]) -> str:
-    return _encode(events).decode()
+    text = _encode(events).decode()
+    if len(text) < _SHORT_TURN and text.startswith(ABBREVIATED[0]):
+        for phrase, character in _ABBREVIATIONS:
+            text = text.replace(phrase, character)
+    return text
+
+
+def expand_turn(text: str) -> str:
+    """Return a stored turn as JSON."""
+    if text.startswith("\x01"):
+        for phrase, character in _ABBREVIATIONS:
+            text = text.replace(character, phrase)
+    return text
 
 
 def decode_turns(turns: Iterable[str]) -> list[AnyHistoryEvent]:
-    return [event for turn in turns for event in _decode(turn)]
+    return [event for turn in turns for event in _decode(expand_turn(turn))]

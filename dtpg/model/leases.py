@@ -2,7 +2,7 @@
 
 import msgspec
 
-from dtpg.model.exchange import Report
+from dtpg.model.exchange import Cursor, Report
 from dtpg.model.filters import Kind
 
 Declared = dict[Kind, dict[str, list[str]]]
@@ -33,8 +33,6 @@ class Lease(msgspec.Struct):
     epoch: int
     request_id: str
     channels: dict[str, tuple[Kind, str]]
-    versions: dict[str, str] = {}
-    """The declared ones, by the tags that notifications carry."""
 
 
 class Beat(msgspec.Struct, omit_defaults=True):
@@ -44,25 +42,15 @@ class Beat(msgspec.Struct, omit_defaults=True):
     first: bool = False
     look: bool = False
     polling: bool = False
-    survey: bool = False
+    find_unhosted: bool = False
     """Asks for the routes that have work and no worker."""
     running: list[Report] = []
 
 
-class Sighting(msgspec.Struct, array_like=True):
-    """The head of a queue that has ready work."""
-
-    kind: Kind
-    name: str
-    version: str
-    position: int
-    version_tag: str
-    channel: str
-
-
 class BeatReply(msgspec.Struct):
     due_in: float
-    heads: list[Sighting] | None
+    ready: list[tuple[Cursor, str]] | None
+    """After a look: each queue that has work for this worker, and its channel."""
     unhosted: list[tuple[Kind, str, str]] | None = None
     busy_for: float = 0.0
     """For how many seconds only the worker's renewer had kept the lease."""

@@ -78,10 +78,10 @@ class Clock:
             set local jit = off;  -- compiling this takes far longer than running it
             select (select array[w.kind::text, w.name] from dtpg.work w, dtpg._workers l
                     where dtpg.may_take(l, w.kind, w.name, w.version)
-                      and (w.worker_id is not null or w.kind = 'orchestration' and w.lane < 2
+                      and (w.worker_id is not null or not dtpg.is_gated(w.history)
                            or dtpg.room_for(w.kind, w.name) is distinct from 0)
                       and not (w.kind = 'activity' and w.name = any ({ignored}::text[])
-                               and exists (select from dtpg.work_items
+                               and exists (select from dtpg.items
                                            where (kind, name) = (w.kind, w.name)
                                              and worker_id is not null))
                     limit 1),
@@ -93,7 +93,7 @@ class Clock:
                                (select min(due_at) from dtpg.work_items),
                                (select min(next_at) from dtpg._schedules),
                                (select dtpg.now() + make_interval(secs => min(dtpg.rate_wait(l)))
-                                from dtpg._limits l, dtpg.queue_heads(l.kind, l.name)),
+                                from dtpg._limits l, unnest(dtpg.cursors_of(l.kind, l.name))),
                                dtpg.next_send_at()) as due_at) d
             """,
             ignored=list(ignored_activities),

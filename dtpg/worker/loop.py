@@ -24,7 +24,7 @@ from dtpg.model.errors import DatabaseError, DatabaseUnavailableError
 from dtpg.model.exchange import (
     Batch,
     Claims,
-    Head,
+    Cursor,
     Reply,
     Report,
     SdkOptions,
@@ -148,7 +148,7 @@ class Loop:
                 self._ledger.finished(message)
                 connection = self._connection
                 self._instances.take_outcome(message, connection.lease.worker_id, connection.name)
-            case Head():
+            case Cursor():
                 self._cursors.add(message)
             case messages.MailAnnounced():
                 self._instances.expect_mail(message.keys)
@@ -185,8 +185,8 @@ class Loop:
                 assert_never(signal)
 
     def _take_in_beat(self, beat: messages.BeatAnswered) -> None:
-        if beat.heads is not None:
-            self._cursors.saw(beat.heads)
+        if beat.cursors is not None:
+            self._cursors.saw(beat.cursors)
         self._maintenance.notice(beat.due_in)
         self._instances.cache.expire(time.monotonic())
         for report in self._activities.unsaved_progress():
@@ -230,11 +230,19 @@ class Loop:
             self._take_turns(_SLICE_SECONDS, most)
             now = time.monotonic()
 
-        sweep_at = self._maintenance.due_at if planner.is_open else math.inf
-        is_sweep_due = now >= sweep_at
-        if outbox or is_sweep_due or instances.with_mail or self._cursors or planner.passed_over:
-            isolated = self._refusals.next_isolated(is_sweep_due, self._cursors, now)
-            if (isolated and self._call_isolated(isolated, now)) or self._call(is_sweep_due, now):
+        maintain_at = self._maintenance.due_at if planner.is_open else math.inf
+        is_maintenance_due = now >= maintain_at
+        if (
+            outbox
+            or is_maintenance_due
+            or instances.with_mail
+            or self._cursors
+            or planner.passed_over
+        ):
+            isolated = self._refusals.next_isolated(is_maintenance_due, self._cursors, now)
+            if (isolated and self._call_isolated(isolated, now)) or self._call(
+                is_maintenance_due, now
+            ):
                 return 0.0
             if outbox.has_ready():
                 return 0.0
@@ -266,21 +274,21 @@ class Loop:
     def _call_isolated(self, isolated: Isolated, now: float) -> bool:
         batch = self._sender.batch_of([])
         if isolated != "claim":
-            batch.sweep, batch.chore = True, isolated
+            batch.maintain, batch.job = True, isolated
             self._sender.send([], batch)
         elif not self._send([], batch, now):
             return False
         self._refusals.sent_isolated(isolated)
         return True
 
-    def _call(self, is_sweep_due: bool, now: float) -> bool:
+    def _call(self, is_maintenance_due: bool, now: float) -> bool:
         entries = self._outbox.take()
         if self._ledger.entities.holders:
             self._release_entities(entries)
         if self._refusals.losses:
             entries = self._refusals.without_suspects(entries)
         batch = self._sender.batch_of(entries)
-        batch.sweep |= is_sweep_due and not self._refusals.is_sweep_split
+        batch.maintain |= is_maintenance_due and not self._refusals.is_maintenance_split
         if self._instances.with_mail:
             batch.mail = self._instances.take_mail_keys()
         return self._send(entries, batch, now)
@@ -290,7 +298,7 @@ class Loop:
         leaving_instances = leaving_attempts = 0
         for entry in entries:
             leaving_attempts += len(entry.finished)
-            if type(entry) is InstanceTurn and not entry.turn.keep:
+            if type(entry) is InstanceTurn and not entry.turn.sticky:
                 leaving_instances += entry.instance.state is State.UNCOMMITTED
         ledger, runnable = self._ledger, self._instances.runnable
         free = ledger.free(leaving_instances, leaving_attempts, self._outbox.refused_outcomes())
@@ -298,7 +306,7 @@ class Loop:
         is_empty_handed = not entries and self._is_empty_handed()
         self._planner.ask(batch, free, ledger.room(), unbegun, is_empty_handed, now)
         self._refusals.throttle.apply(batch, now)
-        if not (entries or batch.wanted or batch.mail or batch.sweep):
+        if not (entries or batch.wanted or batch.mail or batch.maintain):
             return False
         self._cursors.asked(batch.wanted)
         self._sender.send(entries, batch)
@@ -328,8 +336,8 @@ class Loop:
         entries, batch = call.entries, call.batch
         self._cursors.answered(batch.wanted, None if reply is None else reply.claims or [])
         if reply is None:
-            if batch.sweep:
-                self._refusals.swept(0, progressed=False)
+            if batch.maintain:
+                self._refusals.maintained(0, progressed=False)
             return
         now = time.monotonic()
         self._clock = (reply.now, now)
@@ -341,12 +349,12 @@ class Loop:
         if attempts:
             self._ledger.started(attempts)
             self._activities.start(attempts)
-        if batch.sweep:
-            self._refusals.swept(reply.due_in or 0, bool(reply.progressed))
-        if reply.due_in is not None and (entries or not batch.sweep):
+        if batch.maintain:
+            self._refusals.maintained(reply.due_in or 0, bool(reply.progressed))
+        if reply.due_in is not None and (entries or not batch.maintain):
             self._maintenance.expect(reply.due_in)
         if reply.limited_for is not None:
-            self._maintenance.expect(reply.limited_for)  # a sweep offers limited queues again
+            self._maintenance.expect(reply.limited_for)  # maintenance offers limited queues again
         if entries or not self._is_empty_handed():
             self.busy_at = now
 
@@ -368,7 +376,7 @@ class Loop:
     def _add_eager_calls(self, entry: InstanceTurn, reply: Reply, attempts: list[Attempt]) -> None:
         claim, refused = entry.instance.claim, reply.refused or ()
         for call in entry.turn.calls:
-            if call.mine and (claim.key, call.task) not in refused:
+            if call.eager and (claim.key, call.task) not in refused:
                 invocation = Invocation(
                     call.name,
                     call.version,
@@ -390,17 +398,18 @@ class Loop:
         attempts: list[Attempt] = []
         entities: dict[int, EntityWork] = {}
         for claims in reply.claims or ():
-            if is_small := claims.kind in small_only:
-                self._planner.pass_over(claims)
+            if is_small := claims.cursor.kind in small_only:
+                self._planner.pass_over(claims.cursor)
             if len(claims.items) <= len("[]"):
                 continue
             self._planner.claimed(claims, now)
-            if claims.kind == "activity":
+            if claims.cursor.kind == "activity":
                 attempts += self._attempts_of(claims, reply, now)
                 continue
-            hosted = self._registry.find(claims.kind, claims.name, claims.version)
+            hosted = self._registry.find(claims.cursor.kind, claims.cursor.name, claims.version)
             for claim in decode_claimed_turns(claims.items):
-                if claims.kind == "entity":
+                claim.is_suspect = claims.cursor.is_suspect
+                if claims.cursor.kind == "entity":
                     entities[claim.key] = EntityWork(hosted, claim, reply.token, [])
                 else:
                     self._instances.claimed(hosted, claims.version, claim, reply.token, is_small)
@@ -417,11 +426,11 @@ class Loop:
         return attempts
 
     def _attempts_of(self, claims: Claims, reply: Reply, now: float) -> list[Attempt]:
-        hosted = self._registry.find("activity", claims.name, claims.version)
+        hosted = self._registry.find("activity", claims.cursor.name, claims.version)
         return [
             Attempt(
                 Invocation(
-                    claims.name,
+                    claims.cursor.name,
                     claims.version,
                     item.key,
                     item.execution,

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from dtpg.model.exchange import ClaimedTurn, Head, Turn
+from dtpg.model.exchange import ClaimedTurn, Cursor, Turn
 from dtpg.worker.activities.attempts import Attempt, Finished
 
 
@@ -37,7 +37,7 @@ class Listening(msgspec.Struct):
 class BeatAnswered(msgspec.Struct):
     """What a heartbeat or a poll has found."""
 
-    heads: list[Head] | None
+    cursors: list[Cursor] | None
     due_in: float
 
 
@@ -79,7 +79,7 @@ class Answered(msgspec.Struct):
 
 Inbound = (
     Finished
-    | Head
+    | Cursor
     | MailAnnounced
     | EntityTurnEnded
     | Answered

@@ -10,7 +10,12 @@ create table dtpg.former_routines as
 select oid as routine, proname as name, proowner as owner, proacl as rights
 from pg_proc
 where pronamespace = 'dtpg'::regnamespace and proname = any (array[
+        'announce',
         'announce_chores',
+        'apply_actions',
+        'begin_execution',
+        'can_replay',
+        'cancel_tasks',
         'claim',
         'claim_from',
         'claim_within_limit',
@@ -18,19 +23,34 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'commit_turns',
         'count_routes',
         'current_routes',
+        'deliver',
         'diagnose',
+        'earliest',
         'end_lease',
+        'enqueue',
         'enter_lease',
         'find_orchestration',
+        'fire_schedules',
         'fire_timers',
+        'is_gated',
+        'is_hosted',
+        'is_new',
         'is_new_request',
+        'lane',
+        'lane_for',
+        'lane_of',
         'left_for_others',
+        'limited_heads',
         'make_way_for_sdk',
         'matches',
         'may_claim',
         'may_take',
         'next_chore_in',
+        'next_position',
         'next_tick',
+        'obstacle',
+        'queue_end',
+        'queue_heads',
         'rate_wait',
         'read_backlog',
         'read_mail',
@@ -38,23 +58,37 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'reconcile',
         'record_failures',
         'record_results',
+        'record_sections',
+        'relay',
+        'relay_to',
         'resolve_taken_id',
         'restart',
         'resume',
         'rewind',
         'room_in',
         'send_event',
+        'send_from_turns',
         'send_signal',
+        'serving_order',
         'set_limit',
         'set_schedule',
         'settle_overlap',
         'sightings',
         'slots_in_use',
+        'start_from_turns',
         'start_scheduled',
         'state_of',
+        'suspects_priority',
         'suspend',
         'sweep',
-        'tick_from'
+        'tick_from',
+        'timer_fired',
+        'unclaim',
+        'unpark',
+        'version_tag',
+        'wake',
+        'wake_entities',
+        'was_ever_declared'
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
@@ -255,6 +289,82 @@ begin
     end loop;
 end $$;
 
+-- migrations/changes/0002/5_queues.sql
+
+-- Schema 1 kept an item's route and priority in its row, and the rest in the top byte of its position:
+-- three ranks for each priority, by who had written the history, and the suspects from rank 57 on.
+create table dtpg.queues (
+    id integer generated always as identity primary key,
+    kind dtpg.kind not null,
+    priority smallint not null,
+    is_suspect boolean not null,
+    name text collate "C" not null,
+    version text collate "C" not null,
+    history text collate "C" not null check (history in ('none', 'native', 'sdk'))
+);
+create index queues_by_route on dtpg.queues (name, kind, version, priority);
+
+drop view dtpg.work;
+drop index dtpg.work_items_ready;
+
+-- A parked item has no rank, and gets its queue anew when it becomes ready.
+create function dtpg.former_history(p_kind dtpg.kind, p_rank bigint) returns text language sql immutable as $$
+    select coalesce(case when p_kind = 'orchestration' then (array['native', 'sdk'])[p_rank % 3 + 1] end, 'none')
+$$;
+
+insert into dtpg.queues (kind, priority, is_suspect, name, version, history)
+select distinct kind, priority, coalesce(position >> 56 >= 57, false), name, version,
+       dtpg.former_history(kind, position >> 56)
+from dtpg.work_items;
+
+create function dtpg.former_queue(p_kind dtpg.kind, p_priority smallint, p_name text, p_version text, p_rank bigint)
+returns integer language plpgsql stable as $$
+begin
+    return (select id from dtpg.queues
+            where name = p_name and kind = p_kind and version = p_version and priority = p_priority
+              and is_suspect = coalesce(p_rank >= 57, false) and history = dtpg.former_history(p_kind, p_rank));
+end $$;
+
+-- Changing a type writes the table once, where an update would leave a dead copy of each row.
+alter table dtpg.work_items add column queue_id integer, set (fillfactor = 50);
+alter table dtpg.work_items
+    alter column queue_id type integer using dtpg.former_queue(kind, priority, name, version, position >> 56),
+    alter column queue_id set not null,
+    alter column position type bigint using position & ((1::bigint << 56) - 1);
+alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
+drop function dtpg.former_queue, dtpg.former_history;
+
+create index work_items_ready on dtpg.work_items (queue_id, position)
+    where worker_id is null and position is not null;
+
+alter table dtpg._instances add column eager jsonb;
+
+drop type dtpg.head, dtpg.turn_actions;
+
+create type dtpg.queue_cursor as (queue_id integer, position bigint);
+
+create type dtpg.committed_turn as (
+    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
+    locked_by bigint, read_from bigint, read_to bigint, calls jsonb, actions jsonb
+);
+
+create type dtpg.turns_outcome as (
+    ready dtpg.queue_cursor[],
+    rejected json,
+    refused json,
+    with_mail bigint[],
+    needs_maintenance boolean
+);
+
+create type dtpg.claims_outcome as (
+    claims json[],
+    turn_keys bigint[],
+    has_activities boolean,
+    has_deadlines boolean,
+    drained integer[],
+    limited_for float8
+);
+
 -- sql/tables/0_clock.sql
 
 -- The only clock. Tests move it by replacing this function, so reading it costs nothing.
@@ -264,11 +374,11 @@ language sql stable as 'select statement_timestamp()';
 -- sql/functions/actions.sql
 
 -- What turns ask for besides activities. Only the statements that the batch needs are run.
-create or replace function dtpg.apply_actions(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create or replace function dtpg.apply_actions(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_present text[] := array(select distinct jsonb_object_keys(t.actions) from unnest(p_turns) t);
-    v_heads dtpg.head[] := '{}';
+    v_ready dtpg.queue_cursor[] := '{}';
     v_turn record;
 begin
     if 'timers' = any (v_present) then
@@ -277,7 +387,7 @@ begin
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'timers') a (task integer, due_at timestamptz);
     end if;
     if 'starts' = any (v_present) then
-        v_heads := v_heads || dtpg.start_from_turns(p_turns);
+        v_ready := v_ready || dtpg.start_from_turns(p_turns);
     end if;
     if 'section' = any (v_present) then
         perform dtpg.record_sections(p_turns);
@@ -286,7 +396,7 @@ begin
         perform dtpg.send_from_turns(p_turns);
     end if;
     if 'cancels' = any (v_present) then
-        v_heads := v_heads || dtpg.cancel_tasks(p_turns);
+        v_ready := v_ready || dtpg.cancel_tasks(p_turns);
     end if;
     if v_present && '{failed_signals, resumed_signals}' then
         perform dtpg.record_signals(p_turns);
@@ -300,14 +410,14 @@ begin
             if v_turn.unread is not null then
                 perform dtpg.carry_events(v_turn.key, v_turn.unread);
             end if;
-            v_heads := v_heads
+            v_ready := v_ready
                 || dtpg.begin_execution(v_turn.key, v_turn.input, v_turn.version, v_turn.events);
         end loop;
     end if;
-    return v_heads;
+    return v_ready;
 end $$;
 
-create or replace function dtpg.send_from_turns(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create or replace function dtpg.send_from_turns(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     insert into dtpg.sends
         (target_id, target_key, type, execution, task, name, payload, sender_key, due_at)
@@ -327,7 +437,7 @@ begin
 end $$;
 
 -- Starts an orchestration's children, and the orchestrations that an entity asks for.
-create or replace function dtpg.start_from_turns(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create or replace function dtpg.start_from_turns(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_starts dtpg.start[] := array(
@@ -385,7 +495,7 @@ end $$;
 
 -- An ended instance gives up its id when a later run of its ancestor asks for it again. Microsoft's
 -- SDKs also use a child's id again for each retry and generation. Says whether any did.
-create or replace function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+create or replace function dtpg.free_child_ids(p_turns dtpg.committed_turn[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key
@@ -443,7 +553,7 @@ begin
 end $$;
 
 -- A task is a timer, an activity or a child: whichever it is, cancels it.
-create or replace function dtpg.cancel_tasks(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create or replace function dtpg.cancel_tasks(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_task record;
@@ -468,22 +578,23 @@ end $$;
 
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create or replace function dtpg.record_results(p_lease dtpg._workers, p_results jsonb) returns dtpg.head[]
+create or replace function dtpg.record_results(p_worker dtpg._workers, p_results jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
 begin
     with finished as (
-        delete from dtpg.work_items w using dtpg.valid_claims(p_lease.worker_id, p_results) c
+        delete from dtpg.work_items w using dtpg.valid_claims(p_worker.worker_id, p_results) c
         where w.ctid = c.item and c.task <> 0
         returning c.key, c.execution, c.task, c.payload, w.attempt, w.ready_at)
-    select array_agg((key, 'completed', execution, task, null, payload, null,
-                      p_lease.worker_id, p_lease.name, attempt, ready_at)::dtpg.message)
+    select array_agg(dtpg.new_message(
+               key, 'completed', execution, task, payload => payload,
+               worker_id => p_worker.worker_id, worker => p_worker.name, attempt => attempt, started_at => ready_at))
     into v_messages from finished;
     return dtpg.deliver(v_messages);
 end $$;
 
-create or replace function dtpg.record_failures(p_lease dtpg._workers, p_failures jsonb) returns dtpg.head[]
+create or replace function dtpg.record_failures(p_worker dtpg._workers, p_failures jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_claim record;
@@ -492,11 +603,11 @@ begin
     for v_claim in
         -- An activity that stopped because it was asked to is cancelled, and has not failed.
         select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
-        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(f)) c
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(f)) c
         where c.task <> 0
     loop
         v_messages := v_messages || dtpg.fail_attempt(
-            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_lease.name);
+            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_worker.name);
     end loop;
     return dtpg.deliver(v_messages);
 end $$;
@@ -548,9 +659,10 @@ begin
         return '{}';
     end if;
     delete from dtpg.work_items where ctid = p_item;
-    return array[(v_item.key, p_type, v_item.execution, v_item.task, null, p_failure, null,
-                  v_item.worker_id, p_worker, v_item.attempt,
-                  case when v_item.worker_id is not null then v_item.ready_at end)::dtpg.message];
+    return array[dtpg.new_message(
+        v_item.key, p_type, v_item.execution, v_item.task, payload => p_failure,
+        worker_id => v_item.worker_id, worker => p_worker, attempt => v_item.attempt,
+        started_at => case when v_item.worker_id is not null then v_item.ready_at end)];
 end $$;
 
 -- Drops an activity that no worker holds. One that is running is only told, and is not retried.
@@ -570,20 +682,18 @@ begin
 end $$;
 
 -- Puts claimed items back where they stood in their queues. No attempt is spent.
-create or replace function dtpg.unclaim(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.unclaim(p_items tid[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with freed as (
         update dtpg.work_items
-        set worker_id = null, token = null, ready_at = dtpg.now(),
-            -- An instance may have begun since it was claimed.
-            position = position + ((dtpg.lane_of(kind, key) - dtpg.lane(position))::bigint << 56),
-            due_at = dtpg.after(options -> 'start_timeout')
+        set worker_id = null, token = null, ready_at = dtpg.now(), due_at = dtpg.after(options -> 'start_timeout'),
+            queue_id = case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end
         where ctid = any (p_items)
-        returning kind, name, version, position)
-    select array(select (kind, name, version, position)::dtpg.head from freed) into v_heads;
-    return dtpg.earliest(v_heads);
+        returning queue_id, position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from freed) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;
 
 -- sql/functions/backlog.sql
@@ -601,42 +711,38 @@ declare
 begin
     return query
     with parts as (
-        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since,
+        select q.kind, q.name collate "C", q.version collate "C", q.history collate "C", w.pending, 0 as running, w.since,
                null::timestamptz as stuck_since
-        from dtpg.queue_heads() h, lateral (
-            select count(*) as pending, min(ready_at) as since from (
-                select ready_at from dtpg.work_items
-                where kind = h.kind and name = h.name and version = h.version and worker_id is null
-                  and position >= h.position and position < dtpg.queue_end(h.position)
-                order by position limit p_cap) w) q
+        from dtpg.queues_at(dtpg.all_cursors()) q, lateral (
+            select count(*) as pending, min(ready_at) as since
+            from (select ready_at from dtpg.ready_items(q.id, q.position) limit p_cap) w) w
         union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
-        select kind, name, version, lane, (not is_running)::integer, is_running::integer,
+        select kind, name, version, history, (not is_running)::integer, is_running::integer,
                case when not is_running then since end, null
         from (select *, coalesce(worker_id = any (v_live), false) as is_running
               from dtpg.work where not is_queued) w
         union all
-        select kind, name, version, 0, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
+        select kind, name, version, null, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
         union all
-        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null, null
+        select r.kind, r.name, coalesce(v.version, ''), null, 0, 0, null, null
         from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
     counted as (
         select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
                min(since) as oldest_pending_at, count(stuck_since) as stuck, min(stuck_since) as stuck_since,
-               sum(pending * (lane = 0)::integer)::bigint as in_lane_0,
-               sum(pending * (lane = 1)::integer)::bigint as in_lane_1,
-               sum(pending * (lane = 2)::integer)::bigint as in_lane_2
+               coalesce(sum(pending) filter (where history = 'none'), 0)::bigint as gated,
+               coalesce(sum(pending) filter (where history = 'native'), 0)::bigint as native,
+               coalesce(sum(pending) filter (where history = 'sdk'), 0)::bigint as sdk
         from parts group by kind, name, version)
     select c.kind::text, c.name, nullif(c.version, ''), c.pending, c.running,
            c.oldest_pending_at, l.live_workers,
            greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
                                 where r.kind = c.kind and r.name = c.name
                                   and dtpg.covers(r.versions, c.version))),
-           greatest(0, case when c.kind = 'orchestration' then c.in_lane_2 else c.pending end
-                       - dtpg.room_for(c.kind, c.name)),
-           case when c.kind <> 'orchestration' or l.live_workers = 0 then 0
-                when l.live_sdk_workers = 0 then c.in_lane_1
-                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end,
+           greatest(0, c.gated - dtpg.room_for(c.kind, c.name)),
+           case when l.live_workers = 0 then 0
+                when l.live_sdk_workers = 0 then c.sdk
+                when l.live_sdk_workers = l.live_workers then c.native else 0 end,
            c.stuck, c.stuck_since
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
@@ -670,6 +776,23 @@ language sql immutable as 'select 8 * 1024 * 1024';
 
 create or replace function dtpg.size(p_payload text) returns integer
 language sql immutable as 'select coalesce(octet_length(p_payload), 0)';
+
+-- A turn of dtpg.history as JSON. See `ABBREVIATED` in dtpg/model/history.py.
+create or replace function dtpg.expand_events(p_events text) returns json language plpgsql immutable strict as $$
+declare
+    v_phrases constant text[] := array[
+        '[{"type":"OrchestratorStarted","timestamp":"20', 'Z","worker":"', '","worker":"', '","worker_id":',
+        '},{"type":"ExecutionStarted"', '},{"type":"TaskScheduled","id":', '},{"type":"TaskCompleted","id":',
+        '},{"type":"ExecutionCompleted","status":"completed"}]', ',"name":"', '","input":"', ',"result":"',
+        ',"started_at":"20', e'\\":\\"', e'\\":', e',\\"', e'{\\"', e'\\"}'];
+begin
+    if starts_with(p_events, chr(1)) then
+        for v_code in 1 .. cardinality(v_phrases) loop
+            p_events := replace(p_events, chr(v_code), v_phrases[v_code]);
+        end loop;
+    end if;
+    return p_events::json;
+end $$;
 
 -- sql/functions/browsing.sql
 
@@ -710,7 +833,7 @@ end $$;
 -- Whether the instance has a pending or running activity of that name.
 create or replace function dtpg.awaits_activity(p_key bigint, p_name text) returns boolean language plpgsql stable as $$
 begin
-    return exists (select from (select kind, name, position, due_at from dtpg.work_items
+    return exists (select from (select kind, name, position, due_at from dtpg.items
                                 where key = p_key offset 0) w
                    where kind = 'activity' and name = p_name and (position is not null or due_at <= dtpg.now()));
 end $$;
@@ -732,11 +855,10 @@ begin
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
-            (select key from dtpg.work_items
-             where worker_id is null and position is not null and kind = 'activity'
-               and name = p_filter ->> 'activity' order by version, position limit p_most)
+            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id)) w
+             where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
-            (select key from dtpg.work_items where worker_id is not null and name = p_filter ->> 'activity')
+            (select key from dtpg.items where worker_id is not null and name = p_filter ->> 'activity')
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then
@@ -816,7 +938,7 @@ begin
                    position is null as is_delayed,
                    (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
                    dtpg.is_hosted(kind, name, version) as is_hosted
-            from dtpg.work_items w
+            from dtpg.items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
         where o.instance_id = p_instance_id);
 end $$;
@@ -944,11 +1066,11 @@ end $$;
 
 -- sql/functions/claim.sql
 
--- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
+-- Claims up to p_slots items of one queue, from the cursor on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
 -- With p_largest, it passes over items that would bring the worker more bytes than that.
 create or replace function dtpg.claim_from(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_worker_id integer, p_token bigint, p_cursor dtpg.queue_cursor, p_slots integer, p_bytes bigint,
     p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
@@ -959,16 +1081,14 @@ declare
 begin
     select array_agg(w.ctid), array_agg(w.bytes), sum(w.bytes) into v_items, v_sizes, v_claim.bytes
     from (select ctid, bytes from dtpg.work_items
-          where kind = p_head.kind and name = p_head.name and version = p_head.version
-            and worker_id is null
-            and position >= p_head.position and position < dtpg.queue_end(p_head.position)
+          where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
             and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
             and (p_largest is null
                  or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
-        return ('[]', '{}', 0, false, null, null, 0)::dtpg.claimed;
+        return dtpg.nothing_claimed();
     end if;
     -- Items are taken until the bytes are used up, so the last may go past them.
     v_count := cardinality(v_items);
@@ -983,15 +1103,14 @@ begin
             due_at = dtpg.after(w.options -> 'timeout')
         where w.ctid = any (v_items[:v_count])
         returning w.key, w.position, w.due_at, w.deaths, (
-            select case
+            select case  -- `ClaimedActivity` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
-                    w.position, w.key, w.execution, w.task, coalesce(o.former_id, o.instance_id),
-                    o.request_id, o.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
+                    w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
+                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
                 else json_build_array(
-                    w.position, w.key, o.execution, o.turns, o.rewinds, o.instance_id, o.request_id,
-                    o.trace, o.parent_id,
-                    case when o.kind = 'entity' then o.output when o.turns = 0 then o.input end)
-            end from dtpg._instances o where o.key = w.key) as item)
+                    w.key, i.execution, i.turns, i.rewinds, i.instance_id, i.request_id, i.trace, i.parent_id,
+                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
+            end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
@@ -999,6 +1118,9 @@ begin
     from taken;
     return v_claim;
 end $$;
+
+create or replace function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create or replace function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -1015,34 +1137,31 @@ begin
         where total > p_bytes);
 end $$;
 
--- Puts queues in the order in which they are served: by kind, then by name as asked, then the lowest
--- position first. `names_left` counts, for each, its own name and the later ones of its kind.
-create or replace function dtpg.serving_order(inout heads dtpg.head[], out names_left integer[])
-language plpgsql as $$
+-- Of these queues, those that the worker may take from, in the order in which they are served: by
+-- kind, by name as asked, by priority, and running instances before new ones. Suspects come last.
+-- `names_left` counts, for each, its own name and the later ones of its kind.
+create or replace function dtpg.serving_order(
+    p_worker dtpg._workers, inout cursors dtpg.queue_cursor[], out names_left integer[]
+) language plpgsql as $$
 begin
-    select array_agg(head), array_agg(names) into heads, names_left from (
-        select q.head, dense_rank() over (partition by (q.head).kind order by q.turn desc) as names
-        from (select (w.kind, w.name, w.version, min(w.position))::dtpg.head as head,
-                     min(min(w.ordinality)) over (partition by w.kind, w.name) as turn
-              from unnest(heads) with ordinality w
-              group by w.kind, w.name, w.version, dtpg.queue_end(w.position)) q
-        order by (q.head).kind, q.turn, (q.head).position) ordered;
+    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
+    from (select id, position, dense_rank() over (partition by kind order by turn desc) as names
+          from (select distinct on (id) *, min(place) over (partition by kind, name) as turn
+                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
+                order by id, position) q
+          order by kind, turn, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
--- Shares a worker's free slots among the names of these queues, which it may claim from.
--- p_slots is `Slots` of dtpg/model/exchange.py.
+-- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
+-- dtpg/model/exchange.py.
 create or replace function dtpg.claim(
-    p_lease dtpg._workers, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
-    out claims json[],           -- a queue each: [kind, name, version, position, resume_at, items, deaths]
-    out turn_keys bigint[],
-    out has_deadlines boolean,
-    out unfinished dtpg.head[],  -- the queues that may have more
-    out limited_for float8       -- seconds until a limit that held something back may allow more
-) language plpgsql as $$
+    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb, p_has_limits boolean
+) returns dtpg.claims_outcome language plpgsql as $$
 declare
-    v_order record;
+    v_outcome dtpg.claims_outcome;
     v_names_left integer[];
-    v_head dtpg.head;
+    v_queue dtpg.queues;
+    v_cursor dtpg.queue_cursor;
     v_claim dtpg.claimed;
     v_kind dtpg.kind;
     v_name text;
@@ -1050,101 +1169,77 @@ declare
     v_share integer;
     v_slots integer;
     v_taken integer;
+    v_is_new boolean;
+    v_is_transactional boolean;
     v_starts integer := p_slots -> 'starts';
     v_transactions integer := p_slots -> 'transactions';
-    v_is_transactional boolean;
     v_bytes bigint;
     v_largest integer;
 begin
-    has_deadlines := false;
-    if cardinality(p_heads) > 1 then
-        v_order := dtpg.serving_order(p_heads);
-        p_heads := v_order.heads;
-        v_names_left := v_order.names_left;
+    if cardinality(p_cursors) > 1 then
+        select * into p_cursors, v_names_left from dtpg.serving_order(p_worker, p_cursors);
     end if;
-    for v_place in 1 .. cardinality(p_heads) loop
-        v_head := p_heads[v_place];
-        if v_head.kind is distinct from v_kind then
-            v_kind := v_head.kind;
+    for v_place in 1 .. cardinality(p_cursors) loop
+        v_cursor := p_cursors[v_place];
+        select * into v_queue from dtpg.queues
+        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history);
+        continue when not found;
+        if v_queue.kind is distinct from v_kind then
+            v_kind := v_queue.kind;
             v_free := coalesce((p_slots -> v_kind::text)::integer, 0);
             v_name := null;
             -- For each kind anew, or large inputs of new instances would keep activities waiting.
             v_bytes := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
             v_largest := p_slots -> 'largest' -> v_kind::text;
         end if;
-        if v_head.name is distinct from v_name then
-            v_name := v_head.name;
+        if v_queue.name is distinct from v_name then
+            v_name := v_queue.name;
             v_share := least(ceil(v_free::float8 / coalesce(v_names_left[v_place], 1)),
                              case when v_kind = 'activity' then (p_slots -> 'by_name' -> v_name)::integer end);
             v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
         end if;
-        v_slots := least(v_share, case when dtpg.is_new(v_head.position) then v_starts
-                                       when v_is_transactional then v_transactions end);
+        v_is_new := dtpg.is_new(v_kind, v_queue.history);
+        v_slots := least(v_share, case when v_is_new then v_starts when v_is_transactional then v_transactions end);
+
         if v_slots <= 0 or v_bytes <= 0 then
-            unfinished := unfinished || v_head;
-            claims := claims || json_build_array(
-                v_kind, v_name, v_head.version, v_head.position, v_head.position, '[]'::json);
-            continue;
-        end if;
-
-        if p_has_limits and dtpg.is_gated(v_kind, v_head.position) then
-            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.nothing_claimed(v_cursor.position);
+        elsif p_has_limits then
+            v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
-            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
         end if;
-
-        if p_has_limits and v_kind = 'orchestration' then
-            perform dtpg.admit(v_name, v_claim.keys);
+        v_outcome.claims := v_outcome.claims || json_build_array(
+            dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),
+            v_queue.version, v_claim.resume_at, v_claim.items, v_claim.deaths);
+        v_outcome.limited_for := least(v_outcome.limited_for, v_claim.limited_for);
+        if v_claim.resume_at is null and v_largest is null then
+            v_outcome.drained := v_outcome.drained || v_queue.id;
         end if;
 
         v_taken := cardinality(v_claim.keys);
+        continue when v_taken = 0;
+        v_outcome.has_deadlines := v_outcome.has_deadlines or v_claim.has_deadlines;
+        if v_kind = 'activity' then
+            v_outcome.has_activities := true;
+        else
+            v_outcome.turn_keys := v_outcome.turn_keys || v_claim.keys;
+        end if;
+        exit when v_place = cardinality(p_cursors);
         v_free := v_free - v_taken;
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
-        limited_for := least(limited_for, v_claim.limited_for);
-        has_deadlines := has_deadlines or v_claim.has_deadlines;
-        if dtpg.is_new(v_head.position) then
-            v_starts := v_starts - v_taken;
-        elsif v_is_transactional then
-            v_transactions := v_transactions - v_taken;
-        end if;
-        if v_kind <> 'activity' then
-            turn_keys := turn_keys || v_claim.keys;
-        end if;
-        if v_claim.resume_at is not null or v_largest is not null then
-            unfinished := unfinished || v_head;
-        end if;
-        claims := claims || json_build_array(
-            v_kind, v_name, v_head.version, v_head.position, v_claim.resume_at, v_claim.items, v_claim.deaths);
+        v_starts := v_starts - v_taken * v_is_new::integer;
+        v_transactions := v_transactions - v_taken * (v_is_transactional is true)::integer;
     end loop;
+    return v_outcome;
 end $$;
 
--- A queue that its limit holds back is reported as having no more: see dtpg.limited_heads.
-create or replace function dtpg.claim_within_limit(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
-    p_largest integer
-) returns dtpg.claimed language plpgsql as $$
-declare
-    v_room integer;
-    v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
-begin
-    if not exists (select from dtpg._limits where kind = p_head.kind and name = p_head.name) then
-        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
-    end if;
-    v_room := dtpg.enter_limit(p_head.kind, p_head.name);
-    if v_room is null then
-        return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
-    elsif v_room > 0 then
-        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes, p_largest);
-    end if;
-    v_claim.limited_for := dtpg.charge_limit(p_head.kind, p_head.name, v_claim.keys);
-    if cardinality(v_claim.keys) = v_room then
-        v_claim.resume_at := null;
-        -- One more look, soon: a call that is freeing a slot just now may not have seen this work.
-        v_claim.limited_for := coalesce(v_claim.limited_for, 0.05);
-    end if;
-    return v_claim;
-end $$;
+-- `Cursor` of dtpg/model/exchange.py.
+create or replace function dtpg.describe_cursor(
+    p_queue_id integer, p_position bigint, p_kind dtpg.kind, p_name text, p_is_new boolean, p_is_suspect boolean
+) returns json language sql stable as $$
+    select json_build_array(p_queue_id, p_position, p_kind, p_name, p_is_new, p_is_suspect)
+$$;
 
 -- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
 -- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
@@ -1178,7 +1273,7 @@ begin
 end $$;
 
 -- Keeps the signals that failed in these entities' turns, and forgets the waiting ones that ran.
-create or replace function dtpg.record_signals(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create or replace function dtpg.record_signals(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
@@ -1207,19 +1302,19 @@ end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
 -- Whichever worker has the operation finds them at the head of the entity's mail.
-create or replace function dtpg.wake_for_waiting_signals(p_lease dtpg._workers) returns void language plpgsql as $$
+create or replace function dtpg.wake_for_waiting_signals(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
     v_keys bigint[];
 begin
     v_keys := array(
         select distinct o.key
-        from jsonb_each(p_lease.operations) e, jsonb_array_elements_text(e.value) p (operation),
+        from jsonb_each(p_worker.operations) e, jsonb_array_elements_text(e.value) p (operation),
         lateral (select distinct target_id from dtpg._dead_letters
                  where awaits_operation and split_part(target_id, '@', 2) = e.key and name = p.operation
                  order by target_id limit 1000) u,
         lateral (select key from dtpg._instances where instance_id = u.target_id and locked_by is null
                  for no key update skip locked) o
-        where dtpg.declares(p_lease.filters, 'entity', e.key, ''));
+        where dtpg.declares(p_worker.filters, 'entity', e.key, ''));
     if v_keys <> '{}' then
         perform dtpg.announce(dtpg.wake(v_keys));
     end if;
@@ -1320,7 +1415,7 @@ begin
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
-              and (w.worker_id is null and (w.kind <> 'orchestration' or w.lane = 2)) = part.is_gated
+              and (w.worker_id is null and dtpg.is_gated(w.history)) = part.is_gated
               -- Spares a pass over a backlog that is all held back.
               and (part.is_gated or not w.is_queued or p_kind = 'orchestration')
             limit part.cap) w) w));
@@ -1333,26 +1428,25 @@ end $$;
 
 create or replace function dtpg.diagnosis_cap() returns integer language sql immutable as 'select 10000';
 
-create or replace function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text) returns boolean
-language plpgsql stable as $$
+create or replace function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none')
+returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._workers l
-                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version));
+                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history));
 end $$;
 
--- Why nobody will take work from this queue, or null if somebody may.
-create or replace function dtpg.obstacle(p_head dtpg.head) returns text language plpgsql stable as $$
+-- Why nobody will take work from such a queue, or null if somebody may.
+create or replace function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text) returns text
+language plpgsql stable as $$
 begin
     return case
-        when not dtpg.is_hosted(p_head.kind, p_head.name, p_head.version) then 'unhosted'
-        when not exists (select from dtpg._workers l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
-            then 'other_engine'
-        when dtpg.is_gated(p_head.kind, p_head.position) and (
-            select concurrency = 0 from dtpg._limits where kind = p_head.kind and name = p_head.name)
+        when not dtpg.is_hosted(p_kind, p_name, p_version) then 'unhosted'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history) then 'other_engine'
+        when dtpg.is_gated(p_history) and (select concurrency = 0 from dtpg._limits where kind = p_kind and name = p_name)
             then 'paused' end;
 end $$;
 
--- The first hundred routes whose work nobody will take. The heads find them behind any backlog.
+-- The first hundred routes whose work nobody will take. The cursors find them behind any backlog.
 -- The rest is due but not queued yet, which piles up only while no worker at all is alive.
 create or replace function dtpg.blocked_routes() returns json language plpgsql stable as $$
 begin
@@ -1374,13 +1468,11 @@ begin
                       group by kind, name, version having not dtpg.is_hosted(kind, name, version)
                       union all
                       select h.kind, h.name, h.version, h.obstacle, w.pending, w.since
-                      from (select * from (select h.*, dtpg.obstacle(h) from dtpg.queue_heads() h offset 0) h
+                      from (select * from (select *, dtpg.obstacle(kind, name, version, history)
+                                           from dtpg.queues_at(dtpg.all_cursors()) offset 0) h
                             where obstacle is not null limit 100) h,
                       lateral (select count(*) as pending, min(ready_at) as since from (
-                          select ready_at from dtpg.work_items
-                          where kind = h.kind and name = h.name and version = h.version and worker_id is null
-                            and position >= h.position and position < dtpg.queue_end(h.position)
-                          order by position limit dtpg.diagnosis_cap()) w) w) c
+                          select ready_at from dtpg.ready_items(h.id, h.position) limit dtpg.diagnosis_cap()) w) w) c
                   group by kind, name, version, obstacle) c
             order by c.since limit 100) u);
 end $$;
@@ -1473,7 +1565,7 @@ begin
             select kind, name, version, count(*) from (
                 select kind, name, version from dtpg._instances where not dtpg.has_ended(status)
                 union all
-                select kind, name, version from dtpg.work_items where kind = 'activity') w
+                select kind, name, version from dtpg.items where task <> 0) w
             where exists (select from narrowed) group by kind, name, version)
         select coalesce(json_agg(w order by w.kind, w.name, w.version), '[]') from live w
         where exists (select from narrowed n
@@ -1490,6 +1582,60 @@ language plpgsql stable security definer as $$
 begin
     select count(*), count(*) filter (where not listening) into live, polling from dtpg._workers
     where dtpg.is_live(seen_at) and (p_name is null or name = p_name) and (p_host is null or host = p_host);
+end $$;
+
+-- sql/functions/eager.sql
+
+-- An eager activity is one that the worker which schedules it runs at once. If it is the only thing
+-- that a sticky turn asks for, it gets no work item. It is noted on the instance's row, in the same
+-- commit, and the next turn usually brings its result. Anything else that concerns it, or that ends
+-- the worker's hold on the instance, first spills it into a work item. The view dtpg.items shows both.
+
+-- p_limited names the activities that have a limit, which only a claim can check.
+create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_limited text[], p_name text, p_version text)
+returns boolean language sql stable as $$
+    select dtpg.may_take(p_worker, 'activity', p_name, p_version) and coalesce(p_name <> all (p_limited), true)
+$$;
+
+-- The note for these calls, or null if they need work items: a timeout does, and so does an input
+-- that would not fit the row. It is the list of one call, with its token.
+create or replace function dtpg.eager_note(p_worker dtpg._workers, p_token bigint, p_limited text[], p_calls jsonb)
+returns jsonb language plpgsql stable as $$
+begin
+    return case when pg_column_size(p_calls) < 1000 and jsonb_array_length(p_calls) = 1
+                     and p_calls -> 0 -> 'eager' = 'true' and p_calls #> '{0,options,timeout}' is null
+                     and dtpg.may_run_eagerly(p_worker, p_limited, p_calls #>> '{0,name}', p_calls #>> '{0,version}')
+                then jsonb_set(p_calls, '{0,token}', to_jsonb(p_token)) end;
+end $$;
+
+create or replace function dtpg.add_eager_item(
+    p_key bigint, p_execution integer, p_priority smallint, p_note jsonb, p_since timestamptz
+) returns void language plpgsql as $$
+begin
+    insert into dtpg.work_items
+        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
+    select p_key, p_execution, e.task, dtpg.queue_for('activity', e.name, e.version, coalesce(e.priority, p_priority)),
+           nextval('dtpg.positions'), e.input, dtpg.size(e.input), e.options, p_since, p_since,
+           (select worker_id from dtpg.work_items where key = p_key and execution = 0 and task = 0), e.token
+    from jsonb_to_recordset(p_note) e (
+        task integer, name text, version text, input text, priority smallint, options jsonb, token bigint);
+end $$;
+
+-- The caller has locked these instances.
+create or replace function dtpg.spill_eager(p_keys bigint[]) returns void language plpgsql as $$
+begin
+    perform dtpg.add_eager_item(key, execution, priority, eager, updated_at)
+    from dtpg._instances where key = any (p_keys) and eager is not null;
+    if found then
+        update dtpg._instances set eager = null where key = any (p_keys) and eager is not null;
+    end if;
+end $$;
+
+-- Takes a locked instance's own item away. A turn that is under way is then rejected.
+create or replace function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
+begin
+    perform dtpg.spill_eager(array[p_key]);
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;
 
 -- sql/functions/entities.sql
@@ -1537,7 +1683,7 @@ begin
 end $$;
 
 -- Looks at what each of these locked entities should do next, unless a turn of it is under way.
-create or replace function dtpg.wake_entities(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.wake_entities(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_entity record;
     v_has_operations boolean;
@@ -1614,7 +1760,7 @@ begin
     return found;
 end $$;
 
-create or replace function dtpg.record_sections(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create or replace function dtpg.record_sections(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     delete from dtpg.critical_sections
     where key = any (array(select t.key from unnest(p_turns) t where t.actions ? 'section'));
@@ -1887,7 +2033,7 @@ begin
                    partition by lower(e.name collate "C")
                    order by e.sequence desc nulls last, h.turn desc, e.place desc) as from_last
         from dtpg.history h,
-        rows from (json_to_recordset(h.events::json) as (type text, sequence bigint, name text, input text))
+        rows from (json_to_recordset(dtpg.expand_events(h.events)) as (type text, sequence bigint, name text, input text))
             with ordinality e (type, sequence, name, input, place)
         where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
@@ -2007,142 +2153,116 @@ begin
     end if;
 end $$;
 
+-- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
 create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_ready dtpg.head[] := '{}';  -- the work that this call has made ready
-    v_committed record;
-    v_rejected json;
-    v_refused json;
-    v_held bigint[] := '{}';
-    v_has_chores boolean := p_batch ? 'sweep';
-    v_swept record;
-    v_progressed boolean;
-    v_allowed dtpg.head[];
-    v_claimed record;
-    v_claims json[];
-    v_mail json;
     v_has_limits boolean := exists (select from dtpg._limits);
-    v_limited_for float8;
+    v_has_reports boolean := p_batch ?| '{results, failures, heartbeats, stalls, refusals, releases}';
+    v_with_eager bigint[];
+    v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
+    v_committed dtpg.turns_outcome;
+    v_maintained record;
+    v_progressed boolean;
+    v_claimed dtpg.claims_outcome;
+    v_mail json;
 begin
-    if p_batch ?| array['turns', 'results', 'failures', 'heartbeats', 'stalls', 'releases'] then
+    if v_has_reports or p_batch ? 'turns' then
         if p_batch ? 'impatient' then
             -- The worker is finding out which item of a failed batch is blocked.
             perform set_config('lock_timeout', '20ms', true);
         end if;
         -- The only place where a call waits for instances: once, in key order, so that calls cannot
         -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        perform from dtpg._instances
-        where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
-        order by key for no key update;
+        select array_agg(key) filter (where has_eager) into v_with_eager from (
+            select key, eager is not null as has_eager from dtpg._instances
+            where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
+            order by key for no key update) locked;
+    end if;
+    if v_has_reports and v_with_eager is not null then
+        perform dtpg.spill_eager(array(select jsonb_path_query(p_batch - 'turns', '$.*[*].key')::bigint));
     end if;
 
     if p_batch ? 'turns' then
-        v_committed := dtpg.commit_turns(
-            v_lease, v_token, p_batch -> 'turns', p_batch -> 'folded', v_has_limits);
-        v_ready := v_committed.heads;
-        v_rejected := v_committed.rejected;
-        v_refused := v_committed.refused;
-        v_held := v_committed.held;
-        v_has_chores := v_has_chores or v_committed.has_chores;
+        v_committed := dtpg.commit_turns(v_worker, v_token, p_batch -> 'turns', v_has_limits);
+        v_ready := v_committed.ready;
     end if;
-    if p_batch ? 'heartbeats' then
-        perform dtpg.record_heartbeats(p_worker_id, p_batch -> 'heartbeats');
+    if v_has_reports then
+        v_ready := v_ready || dtpg.record_reports(v_worker, p_batch);
     end if;
-    if p_batch ? 'results' then
-        v_ready := v_ready || dtpg.record_results(v_lease, p_batch -> 'results');
+    if p_batch ? 'maintain' then
+        v_maintained := dtpg.maintain(p_batch #>> '{job,name}', coalesce((p_batch #> '{job,refusals}')::integer, 0));
+        v_ready := v_ready || v_maintained.ready;
+        v_progressed := v_maintained.progressed;
     end if;
-    if p_batch ? 'failures' then
-        v_ready := v_ready || dtpg.record_failures(v_lease, p_batch -> 'failures');
-    end if;
-    if p_batch ? 'stalls' then
-        perform dtpg.record_stalls(p_worker_id, p_batch -> 'stalls');
-    end if;
-    if p_batch ? 'refusals' then
-        perform dtpg.record_refusals(v_lease, p_batch -> 'refusals');
-    end if;
-    if p_batch ? 'releases' then
-        v_ready := v_ready || dtpg.unclaim(array(
-            select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
-    end if;
-    if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,refusals}')::integer, 0));
-        v_ready := v_ready || v_swept.heads;
-        v_progressed := v_swept.progressed;
-    end if;
-
-    if v_has_limits and p_batch ?| array['turns', 'results', 'failures', 'stalls', 'sweep'] then
-        -- A report frees slots of this worker's own names. Its chores may free any.
-        v_ready := v_ready || dtpg.limited_heads(
-            case when v_lease.filtered and not v_has_chores then v_lease.filters end, p_unless_full => true);
+    if v_has_limits and p_batch ?| '{turns, results, failures, stalls, maintain}' then
+        -- A report frees slots of this worker's own names. Maintenance may free any.
+        v_ready := v_ready || dtpg.limited_cursors(p_unless_full => true, p_filters => case
+            when v_worker.filtered and v_progressed is null and v_committed.needs_maintenance is not true
+            then v_worker.filters end);
     end if;
 
     -- Last, because from here on nothing waits for a lock.
-    if p_batch ? 'slots' and (p_batch ? 'wanted' or cardinality(v_ready) > 0) then
-        v_allowed := dtpg.claimable(v_lease, p_batch -> 'wanted', v_ready);
-    end if;
-    if v_allowed is not null then
-        v_claimed := dtpg.claim(v_lease, v_token, v_allowed, p_batch -> 'slots', v_has_limits);
-        v_limited_for := v_claimed.limited_for;
-        v_claims := v_claimed.claims;
-        v_held := v_held || v_claimed.turn_keys;
-        v_has_chores := v_has_chores or v_claimed.has_deadlines;
-        if cardinality(v_ready) > 0 then
-            v_ready := dtpg.left_for_others(v_lease, v_ready, v_claimed.unfinished);
+    if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
+        v_claimed := dtpg.claim(
+            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots', v_has_limits);
+        if not (v_has_limits or v_claimed.has_activities is true or p_batch - '{wanted, slots, mail}'::text[] <> '{}') then
+            -- A worker forgets its instances when it loses the server, so their claims need not
+            -- outlast a crash, and it need not wait for the flush.
+            perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
-    if cardinality(v_ready) > 0 then
-        perform dtpg.announce(v_ready);
+    if v_ready <> '{}' then
+        perform dtpg.announce(v_ready, p_except => v_claimed.drained);
     end if;
-    if p_batch ? 'mail' then
-        v_held := v_held || array(
-            select k.key::bigint from jsonb_array_elements(p_batch -> 'mail') k (key)
-            where p_worker_id = (select worker_id from dtpg.work_items
-                                 where key = k.key::bigint and execution = 0 and task = 0));
-    end if;
-    if cardinality(v_held) > 0 then
-        v_mail := dtpg.read_mail(v_lease, v_held);
+    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.turn_keys is not null then
+        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.turn_keys, p_batch -> 'mail');
     end if;
 
-    return json_build_object(
-        'token', v_token, 'now', dtpg.now(), 'rejected', v_rejected, 'refused', v_refused,
-        'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
-        'limited_for', v_limited_for,
-        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
-                       then dtpg.next_maintenance_in() end);
+    return json_build_array(  -- `Reply`
+        v_token, dtpg.now(), v_committed.rejected, v_committed.refused, v_claimed.claims, v_mail, v_progressed,
+        case when v_committed.needs_maintenance or v_claimed.has_deadlines
+                  or p_batch ?| '{maintain, failures, stalls, refusals}' then dtpg.next_maintenance_in() end,
+        v_claimed.limited_for);
 end $$;
 
--- Of the queues that the worker asks for and those that it has just filled, the ones that its
--- filters allow, and null if there are none. No other is ever probed.
-create or replace function dtpg.claimable(p_lease dtpg._workers, p_wanted jsonb, p_ready dtpg.head[])
-returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.record_reports(p_worker dtpg._workers, p_batch jsonb) returns dtpg.queue_cursor[]
+language plpgsql as $$
 declare
-    v_heads dtpg.head[];
-    v_head dtpg.head;
-    v_allowed dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
-    for v_place in 0 .. coalesce(jsonb_array_length(p_wanted), 0) - 1 loop
-        v_heads := v_heads || jsonb_populate_record(null::dtpg.head, p_wanted -> v_place);
-    end loop;
-    foreach v_head in array v_heads || p_ready loop
-        if dtpg.may_claim(p_lease, v_head) then
-            v_allowed := v_allowed || v_head;
-        end if;
-    end loop;
-    return v_allowed;
+    if p_batch ? 'heartbeats' then
+        perform dtpg.record_heartbeats(p_worker.worker_id, p_batch -> 'heartbeats');
+    end if;
+    if p_batch ? 'results' then
+        v_ready := dtpg.record_results(p_worker, p_batch -> 'results');
+    end if;
+    if p_batch ? 'failures' then
+        v_ready := v_ready || dtpg.record_failures(p_worker, p_batch -> 'failures');
+    end if;
+    if p_batch ? 'stalls' then
+        perform dtpg.record_stalls(p_worker.worker_id, p_batch -> 'stalls');
+    end if;
+    if p_batch ? 'refusals' then
+        perform dtpg.record_refusals(p_worker, p_batch -> 'refusals');
+    end if;
+    if p_batch ? 'releases' then
+        v_ready := v_ready || dtpg.unclaim(array(
+            select item from dtpg.valid_claims(p_worker.worker_id, p_batch -> 'releases')));
+    end if;
+    return v_ready;
 end $$;
 
--- What the worker has just taken for itself is not announced.
-create or replace function dtpg.left_for_others(p_lease dtpg._workers, p_ready dtpg.head[], p_unfinished dtpg.head[])
-returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.read_cursors(p_cursors jsonb) returns dtpg.queue_cursor[] language plpgsql immutable as $$
+declare
+    v_cursors dtpg.queue_cursor[];
 begin
-    return array(
-        select r from unnest(p_ready) r
-        where not dtpg.may_claim(p_lease, r)
-           or exists (select from unnest(p_unfinished) u
-                      where (u.kind, u.name, u.version) = (r.kind, r.name, r.version)));
+    for v_place in 0 .. coalesce(jsonb_array_length(p_cursors), 0) - 1 loop
+        v_cursors := v_cursors || (p_cursors -> v_place -> 0, p_cursors -> v_place -> 1)::dtpg.queue_cursor;
+    end loop;
+    return v_cursors;
 end $$;
 
 -- Fencing: of the reported [{key, execution, task, token, ...}], those that are still this worker's.
@@ -2165,7 +2285,7 @@ $$;
 create or replace function dtpg.register_worker(p_worker jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     perform dtpg.check_name('worker name', p_worker ->> 'name');
     perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
@@ -2182,28 +2302,26 @@ begin
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
-    returning * into v_lease;
+    returning * into v_worker;
 
-    perform dtpg.hold_alive_lock(v_lease.worker_id, (p_worker ->> 'backend_pid')::bigint);
-    perform dtpg.record_routes(v_lease);
+    perform dtpg.hold_alive_lock(v_worker.worker_id, (p_worker ->> 'backend_pid')::bigint);
+    perform dtpg.record_routes(v_worker);
     perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
         select w.ctid from (
             select key from dtpg._instances
-            where stalled_reason is not null and dtpg.hosts(v_lease.filters, v_lease.refused, kind, name, version)
+            where stalled_reason is not null and dtpg.hosts(v_worker.filters, v_worker.refused, kind, name, version)
             for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
                  where key = o.key and execution = 0 and task = 0 offset 0) w)));
 
     return json_build_object(
-        'worker_id', v_lease.worker_id, 'epoch', v_lease.epoch, 'request_id', v_lease.request_id,
-        'versions', (select coalesce(json_object_agg(dtpg.version_tag(v), v), '{}')
-                     from dtpg.filters_of(v_lease.filters) f, jsonb_array_elements_text(f.versions) v),
+        'worker_id', v_worker.worker_id, 'epoch', v_worker.epoch, 'request_id', v_worker.request_id,
         'channels', (select coalesce(json_object_agg(dtpg.channel(f.kind, f.name),
                                                      json_build_array(f.kind, f.name)), '{}')
-                     from dtpg.filters_of(v_lease.filters) f));
+                     from dtpg.filters_of(v_worker.filters) f));
 end $$;
 
 -- A worker's connections share a lock, so that the reaper can tell when all of them have closed.
@@ -2224,15 +2342,15 @@ end $$;
 create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
-    select * into v_lease from dtpg._workers where worker_id = p_worker_id;
-    if not found or v_lease.epoch <> p_epoch then
+    select * into v_worker from dtpg._workers where worker_id = p_worker_id;
+    if not found or v_worker.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
-    v_lease.filters := v_lease.filters || '{}';  -- unpacks a long list once, not at every use
-    return v_lease;
+    v_worker.filters := v_worker.filters || '{}';  -- unpacks a long list once, not at every use
+    return v_worker;
 end $$;
 
 create or replace function dtpg.extend_lease(
@@ -2240,7 +2358,7 @@ create or replace function dtpg.extend_lease(
     p_is_first boolean, p_is_busy boolean, p_is_listening boolean
 ) returns dtpg._workers language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     update dtpg._workers
     set seen_at = greatest(seen_at, dtpg.now()),
@@ -2253,11 +2371,11 @@ begin
                             then dtpg.now() else steady_since end
     -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
     where worker_id = p_worker_id and request_id = p_request_id
-    returning * into v_lease;
+    returning * into v_worker;
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
-    return v_lease;
+    return v_worker;
 end $$;
 
 -- A worker's renewer calls this while the worker is running but too busy to beat. Returns for how
@@ -2265,11 +2383,11 @@ end $$;
 create or replace function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
 returns float8 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.extend_lease(
+    v_worker dtpg._workers := dtpg.extend_lease(
         p_worker_id, p_request_id, p_backend_pid,
         p_is_first => false, p_is_busy => true, p_is_listening => null);
 begin
-    return extract(epoch from dtpg.now() - v_lease.busy_since);
+    return extract(epoch from dtpg.now() - v_worker.busy_since);
 end $$;
 
 -- Renews the lease, and does the worker's share of reaping. See `Beat` and `BeatReply` in
@@ -2277,42 +2395,42 @@ end $$;
 create or replace function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
     v_busy_since timestamptz := (select busy_since from dtpg._workers where worker_id = p_worker_id);
 begin
-    v_lease := dtpg.extend_lease(
+    v_worker := dtpg.extend_lease(
         p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
         p_is_first => p_beat ? 'first', p_is_busy => false, p_is_listening => not p_beat ? 'polling');
 
     -- After an outage every heartbeat is stale. The others get time to come back.
-    if v_lease.steady_since < dtpg.now() - interval '5 seconds' then
+    if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    if v_lease.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
-        perform dtpg.wake_for_waiting_signals(v_lease);
+    if v_worker.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
+        perform dtpg.wake_for_waiting_signals(v_worker);
     end if;
 
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
-        'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
-        'unhosted', case when p_beat ? 'survey' then (
+        'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
+        'unhosted', case when p_beat ? 'find_unhosted' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
-            from (select distinct kind, name, version from dtpg.queue_heads()) h
+            from (select distinct kind, name, version from dtpg.queues_at(dtpg.all_cursors())) h
             where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.work_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version from dtpg.items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_lease, w.kind, w.name, w.version)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)
             where not exists (
-                select from dtpg.work_items w
+                select from dtpg.items w
                 where w.key = r.key and w.execution = r.execution and w.task = r.task
                   and w.token = r.token and not w.cancelled offset 0)));
 end $$;
@@ -2322,42 +2440,48 @@ create or replace function dtpg.poll(p_worker_id integer) returns text language 
 begin
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),
-        'heads', (select dtpg.sightings(l) from dtpg._workers l where l.worker_id = p_worker_id));
+        'ready', (select dtpg.ready_for(l) from dtpg._workers l where l.worker_id = p_worker_id));
 end $$;
 
-create or replace function dtpg.sightings(p_lease dtpg._workers) returns json language plpgsql as $$
+-- A cursor, and its channel, for each queue that has work which this worker may take.
+create or replace function dtpg.ready_for(p_worker dtpg._workers) returns json language plpgsql as $$
 declare
     -- Then it is cheaper to look at each name than at every queue of the hub.
-    v_is_few boolean := p_lease.filtered and pg_column_size(p_lease.filters || '{}') < 2000;
+    v_has_few_names boolean := p_worker.filtered and pg_column_size(p_worker.filters || '{}') < 2000;
 begin
     return (select coalesce(json_agg(json_build_array(
-                h.kind, h.name, h.version, h.position, dtpg.version_tag(h.version),
-                dtpg.channel(h.kind, h.name))), '[]')
-            from unnest(case when v_is_few then array(
-                            select h from dtpg.filters_of(p_lease.filters) f, dtpg.queue_heads(f.kind, f.name) h)
-                        else array(select h from dtpg.queue_heads() h) end) h
-            where dtpg.may_claim(p_lease, h));
+                dtpg.describe_cursor(id, position, kind, name, dtpg.is_new(kind, history), is_suspect),
+                dtpg.channel(kind, name))), '[]')
+            from dtpg.queues_at(case when v_has_few_names then array(
+                     select unnest(dtpg.cursors_of(f.kind, f.name)) from dtpg.filters_of(p_worker.filters) f)
+                 else dtpg.all_cursors() end)
+            where dtpg.may_take(p_worker, kind, name, version, history));
 end $$;
 
 -- The items that a worker holds, other than p_kept, once their instances are locked.
 -- `skipped` names those that someone else has locked, and is null if there are none.
 create or replace function dtpg.lock_held_items(p_worker_id integer, p_kept jsonb, out items tid[], out skipped json)
 language plpgsql as $$
-declare
-    v_kept tid[] := array(select c.item from dtpg.valid_claims(p_worker_id, p_kept) c);
 begin
+    perform dtpg.spill_eager(array(
+        select i.key from dtpg.work_items w, lateral (
+            select key from dtpg._instances where key = w.key and eager is not null for no key update skip locked) i
+        where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
     into items, skipped
-    from (select key, execution, task, token from dtpg.work_items
-          where worker_id = p_worker_id and ctid <> all (v_kept) offset 0) h
+    from (select key, execution, task, token from dtpg.items where worker_id = p_worker_id
+          except
+          select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key from dtpg._instances where key = h.key for no key update skip locked) o,
+        from (select key, eager is not null as has_eager from dtpg._instances where key = h.key
+              for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
-                 for update skip locked) w
-        where w.worker_id + 0 = p_worker_id offset 0) w on true;
+                 offset 0 for update skip locked) w
+        -- An instance that was locked a moment ago has kept its eager activity.
+        where w.worker_id = p_worker_id and (h.task <> 0 or not o.has_eager) offset 0) w on true;
 end $$;
 
 -- After a lost reply a worker cannot know what it holds. It names the activities that it is
@@ -2366,7 +2490,7 @@ end $$;
 create or replace function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
 begin
     -- A restored backup can give the same id to another worker.
@@ -2376,27 +2500,27 @@ begin
     end if;
     perform dtpg.hold_alive_lock(p_worker_id, p_backend_pid);
     perform dtpg.announce(dtpg.unclaim(v_held.items));
-    return json_build_array(v_lease.epoch + 1, coalesce(v_held.skipped, '[]'));
+    return json_build_array(v_worker.epoch + 1, coalesce(v_held.skipped, '[]'));
 end $$;
 
 -- Gives back all that the worker holds. Returns false if it should be called again.
 create or replace function dtpg.unregister_worker(p_worker_id integer) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, null);
 begin
     perform dtpg.announce(dtpg.unclaim(v_held.items));
     if v_held.skipped is null then
-        perform dtpg.end_lease(v_lease);
+        perform dtpg.end_lease(v_worker);
     end if;
     return to_json(v_held.skipped is null);
 end $$;
 
-create or replace function dtpg.end_lease(p_lease dtpg._workers) returns void language plpgsql as $$
+create or replace function dtpg.end_lease(p_worker dtpg._workers) returns void language plpgsql as $$
 begin
-    delete from dtpg._workers where worker_id = p_lease.worker_id;
-    perform dtpg.touch_routes(p_lease);
+    delete from dtpg._workers where worker_id = p_worker.worker_id;
+    perform dtpg.touch_routes(p_worker);
 end $$;
 
 -- sql/functions/lifecycle.sql
@@ -2431,7 +2555,7 @@ end $$;
 
 -- Starts the instance over, under the same id. p_events are those that it carries over.
 create or replace function dtpg.begin_execution(p_key bigint, p_input text, p_version text, p_events text)
-returns dtpg.head[] language plpgsql as $$
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     perform dtpg.leave_sections(array[p_key]);
     delete from dtpg.history where key = p_key;
@@ -2538,7 +2662,7 @@ end $$;
 create or replace function dtpg.force_end(p_key bigint, p_status dtpg.status, p_output text, p_failure text)
 returns void language plpgsql as $$
 begin
-    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+    perform dtpg.drop_own_item(p_key);
     perform dtpg.announce_instances('dtpg_started', array[key])  -- a wait for its start is over too
     from dtpg._instances where key = p_key and status = 'pending';
     update dtpg._instances
@@ -2552,6 +2676,7 @@ end $$;
 create or replace function dtpg.terminate_instance(p_key bigint, p_output text, p_recursive boolean)
 returns void language plpgsql as $$
 begin
+    perform dtpg.spill_eager(array[p_key]);
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
         update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
@@ -2587,8 +2712,7 @@ begin
     else
         -- A child that is waiting for its next attempt must not sit the wait out.
         delete from dtpg.work_items where key = p_key and execution = 0 and task = 0 and position is null;
-        perform dtpg.announce(dtpg.deliver(
-            array[(p_key, 'cancel', null, null, null, p_reason, null, null, null, null, null)::dtpg.message]));
+        perform dtpg.announce(dtpg.deliver(array[dtpg.new_message(p_key, 'cancel', payload => p_reason)]));
     end if;
 end $$;
 
@@ -2627,8 +2751,8 @@ end $$;
 -- begun and not ended, so nothing that ends one can leak it.
 
 -- An orchestration's limit holds back only the first turn.
-create or replace function dtpg.is_gated(p_kind dtpg.kind, p_position bigint) returns boolean
-language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_position) $$;
+create or replace function dtpg.is_gated(p_history text) returns boolean
+language sql immutable as $$ select p_history = 'none' $$;
 
 create or replace function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
@@ -2638,8 +2762,9 @@ end $$;
 create or replace function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
-        return (select count(*) from (select kind, name from dtpg.work_items where worker_id is not null offset 0) w
-                where w.kind = p_limit.kind and w.name = p_limit.name);
+        return (select count(*) from (select queue_id from dtpg.work_items where worker_id is not null offset 0) w
+                where w.queue_id = any (array(select id from dtpg.queues
+                                              where name = p_limit.name and kind = p_limit.kind)));
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg._instances where key = a.key offset 0) o
@@ -2687,6 +2812,36 @@ begin
             and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
+end $$;
+
+-- A queue that its limit holds back is reported as having no more: see dtpg.limited_cursors.
+create or replace function dtpg.claim_within_limit(
+    p_worker_id integer, p_token bigint, p_queue dtpg.queues, p_cursor dtpg.queue_cursor,
+    p_slots integer, p_bytes bigint, p_largest integer
+) returns dtpg.claimed language plpgsql as $$
+declare
+    v_is_gated boolean := dtpg.is_gated(p_queue.history)
+        and exists (select from dtpg._limits where kind = p_queue.kind and name = p_queue.name);
+    v_room integer := case when v_is_gated then dtpg.enter_limit(p_queue.kind, p_queue.name) else p_slots end;
+    v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
+begin
+    if v_room is null then
+        return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
+    elsif v_room > 0 then
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
+    end if;
+    if p_queue.kind = 'orchestration' then
+        perform dtpg.admit(p_queue.name, v_claim.keys);
+    end if;
+    if v_is_gated then
+        v_claim.limited_for := dtpg.charge_limit(p_queue.kind, p_queue.name, v_claim.keys);
+        if cardinality(v_claim.keys) = v_room then
+            v_claim.resume_at := null;
+            -- One more look, soon: a call that is freeing a slot just now may not have seen this work.
+            v_claim.limited_for := coalesce(v_claim.limited_for, 0.05);
+        end if;
+    end if;
+    return v_claim;
 end $$;
 
 -- Notes that these instances run. Any turn does, so that a rewound instance counts again.
@@ -2758,16 +2913,16 @@ end $$;
 -- The queues that limits may be holding back. A worker forgets such a queue, so whatever may have
 -- freed a slot must offer them again. With p_filters, only the names in those. A caller that has
 -- already done its freeing leaves out the limits that are still full.
-create or replace function dtpg.limited_heads(p_filters jsonb default null, p_unless_full boolean default false)
-returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.limited_cursors(p_filters jsonb default null, p_unless_full boolean default false)
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     return array(
-        select unnest(q.heads) from dtpg._limits l, lateral (
-            select array(select h from dtpg.queue_heads(l.kind, l.name) h
-                         where dtpg.is_gated(h.kind, h.position)) as heads offset 0) q
+        select unnest(q.cursors) from dtpg._limits l, lateral (
+            select array(select (id, position)::dtpg.queue_cursor from dtpg.queues_at(dtpg.cursors_of(l.kind, l.name))
+                         where dtpg.is_gated(history)) as cursors offset 0) q
         where coalesce(p_filters -> l.kind::text ? l.name, p_filters is null)
           and l.concurrency is distinct from 0
-          and case when q.heads = '{}' then false
+          and case when q.cursors = '{}' then false
                    when p_unless_full and l.concurrency > 0 then dtpg.slots_in_use(l) < l.concurrency
                    else true end);
 end $$;
@@ -2798,6 +2953,11 @@ begin
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
+    perform dtpg.spill_eager(array(
+        select key from dtpg._instances
+        where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
+          and eager is not null
+        order by key for no key update));
     insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
@@ -2813,7 +2973,7 @@ begin
                                   where key = o.key and execution = 0 and task = 0) is not null)
         on conflict do nothing;
     end if;
-    perform dtpg.announce(array(select h from dtpg.queue_heads(p_limit.kind, p_limit.name) h));
+    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
 end $$;
 
 create or replace function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
@@ -2821,7 +2981,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
-    perform dtpg.announce(array(select h from dtpg.queue_heads(p_kind, p_name) h));
+    perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
 end $$;
 
 create or replace function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint
@@ -2841,46 +3001,66 @@ create or replace function dtpg.as_mail(p_message dtpg.inbox) returns json langu
         (p_message).worker, (p_message).attempt, (p_message).started_at)
 $$;
 
--- The unread messages of instances whose turn the worker holds. Each gets a prefix of its inbox,
--- possibly an empty one: what does not fit is left for its next turn.
-create or replace function dtpg.read_mail(p_lease dtpg._workers, p_keys bigint[]) returns json language plpgsql as $$
+-- The unread messages of instances whose turn the worker holds: p_keys, and those of p_asked that it
+-- does hold. Each gets a prefix of its inbox, possibly an empty one. The rest is left for its next turn.
+create or replace function dtpg.read_mail(p_worker dtpg._workers, p_keys bigint[], p_asked jsonb) returns json
+language plpgsql as $$
 declare
+    v_message dtpg.inbox;
+    v_bytes bigint := 0;
     v_mail json[];
-    v_with_mail_ahead bigint[];
+    v_has_mail_ahead boolean;
 begin
-    select array_agg(dtpg.as_mail(m.message)) filter (where m.id is not null),
-           array_agg(m.key) filter (where m.has_mail_ahead)
-    into v_mail, v_with_mail_ahead
-    from (select k.key, o.has_mail_ahead, i.id, i.message,
-                 coalesce(sum(i.bytes) over (rows unbounded preceding) - i.bytes, 0) as before
-          from unnest(p_keys) k (key)
-          cross join lateral (
-              select kind, read_to, locked_by, one_by_one_to,
-                     case when kind = 'orchestration' then all_at_once_to > read_to
-                          when p_lease.operations ? name
-                              then dtpg.has_waiting_signals(p_lease.operations, instance_id, locked_by)
-                     end as has_mail_ahead
-              from dtpg._instances where key = k.key offset 0) o
-          left join lateral (
-              select i.id, i as message, dtpg.size(i.payload) as bytes from dtpg.inbox i
-              where o.has_mail_ahead is not true and i.key = k.key and i.id > o.read_to
-                and i.id < case when o.kind = 'entity'
-                                then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
-                                else 9223372036854775807 end
-                and dtpg.is_admitted(i.sender_key, o.locked_by)
-              order by i.id
-              limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
-          limit 20000) m
-    where m.before < dtpg.batch_bytes();
-    if v_with_mail_ahead is not null then
-        v_mail := v_mail || dtpg.read_mail_ahead(p_lease, v_with_mail_ahead);
+    if p_asked is not null then
+        p_keys := p_keys || array(
+            select k.key::bigint from jsonb_array_elements(p_asked) k (key)
+            where p_worker.worker_id = (select worker_id from dtpg.work_items
+                                        where key = k.key::bigint and execution = 0 and task = 0));
+    end if;
+    for v_message in
+        select i.* from unnest(p_keys) k (key)
+        cross join lateral (
+            select kind, read_to, locked_by, one_by_one_to,
+                   case when kind = 'orchestration' then all_at_once_to > read_to
+                        when p_worker.operations ? name
+                            then dtpg.has_waiting_signals(p_worker.operations, instance_id, locked_by)
+                   end as has_mail_ahead
+            from dtpg._instances where key = k.key offset 0) o
+        left join lateral (
+            select * from dtpg.inbox
+            where o.has_mail_ahead is not true and key = k.key and id > o.read_to
+              and id < case when o.kind = 'entity' then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
+                            else 9223372036854775807 end
+              and dtpg.is_admitted(sender_key, o.locked_by)
+            order by id limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
+        where o.has_mail_ahead or i.id is not null
+        limit 20000
+    loop
+        if v_message.id is null then
+            v_has_mail_ahead := true;
+        elsif v_bytes < dtpg.batch_bytes() then
+            v_mail := v_mail || dtpg.as_mail(v_message);
+            v_bytes := v_bytes + dtpg.size(v_message.payload);
+        end if;
+    end loop;
+    if v_has_mail_ahead then
+        v_mail := v_mail || dtpg.read_mail_ahead(p_worker, p_keys);
     end if;
     return to_json(v_mail);
 end $$;
 
+create or replace function dtpg.delete_read_mail(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
+begin
+    delete from dtpg.inbox where ctid = any (array(
+        select i.ctid from unnest(p_turns) t, lateral (
+            select ctid from dtpg.inbox
+            where key = t.key and id > t.read_from and id <= t.read_to
+              and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i));
+end $$;
+
 -- What must come before any other mail: an entity's signals that have waited for this worker's
 -- operations, and the messages that an orchestration's turn must see together.
-create or replace function dtpg.read_mail_ahead(p_lease dtpg._workers, p_keys bigint[]) returns json[]
+create or replace function dtpg.read_mail_ahead(p_worker dtpg._workers, p_keys bigint[]) returns json[]
 language plpgsql as $$
 begin
     return array(
@@ -2894,7 +3074,7 @@ begin
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
               lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
-              lateral (select * from dtpg.waiting_signals(p_lease.operations, o.instance_id, o.locked_by) limit 100) s) s
+              lateral (select * from dtpg.waiting_signals(p_worker.operations, o.instance_id, o.locked_by) limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;
 
@@ -2903,7 +3083,7 @@ end $$;
 -- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
 -- Any worker does it.
 
--- Seconds until the next chore is due, at most a minute.
+-- Seconds until maintenance is next due, at most a minute.
 create or replace function dtpg.next_maintenance_in() returns float8 language plpgsql stable as $$
 begin
     return extract(epoch from greatest(dtpg.now(), least(
@@ -2915,10 +3095,10 @@ begin
         dtpg.now() + interval '1 minute')) - dtpg.now());
 end $$;
 
--- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
--- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
-create or replace function dtpg.sweep(
-    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
+-- Does a bounded share of what is due. One worker of a fleet does so at a time.
+-- After a refusal a worker asks for one job, so that the one at fault does not stop the others.
+create or replace function dtpg.maintain(
+    p_only text default null, p_refusals integer default 0, out ready dtpg.queue_cursor[], out progressed boolean
 ) language plpgsql as $$
 declare
     -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
@@ -2927,9 +3107,9 @@ declare
     v_due tid[] := '{}';
     v_step record;
 begin
-    heads := '{}';
+    ready := '{}';
     progressed := false;
-    if not pg_try_advisory_xact_lock(hashtext('dtpg sweep'), 0) then
+    if not pg_try_advisory_xact_lock(hashtext('dtpg maintenance'), 0) then
         return;
     end if;
 
@@ -2950,9 +3130,9 @@ begin
     end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);
-        heads := dtpg.unpark(v_due);
+        ready := dtpg.unpark(v_due);
     end if;
-    heads := heads || dtpg.deliver(v_messages);
+    ready := ready || dtpg.deliver(v_messages);
     progressed := v_due <> '{}' or v_messages <> '{}';
 
     if coalesce(p_only = 'retention', true) then
@@ -2960,12 +3140,12 @@ begin
     end if;
     if coalesce(p_only = 'schedules', true) then
         v_step := dtpg.fire_schedules();
-        heads := heads || v_step.heads;
+        ready := ready || v_step.ready;
         progressed := progressed or v_step.progressed;
     end if;
     if coalesce(p_only = 'sends', true) then
         v_step := dtpg.relay();
-        heads := heads || v_step.heads;
+        ready := ready || v_step.ready;
         progressed := progressed or v_step.progressed;
     end if;
 end $$;
@@ -2983,8 +3163,7 @@ begin
             where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
             limit p_share))
         returning key, execution, task, due_at)
-    select array(select dtpg.timer_fired(key, execution, task)
-                 from fired order by due_at, task)
+    select array(select dtpg.new_message(key, 'timer', execution, task) from fired order by due_at, task)
     into v_messages;
     return v_messages;
 end $$;
@@ -2996,8 +3175,9 @@ declare
     v_messages dtpg.message[] := '{}';
 begin
     for v_item in
-        select ctid, name, worker_id, options from dtpg.work_items
-        where ctid = any (p_items) and position + 0 is not null
+        select * from (select ctid, position, worker_id, options, (select name from dtpg.queues where id = queue_id)
+                       from dtpg.work_items where ctid = any (p_items) offset 0) w
+        where position is not null
     loop
         v_messages := v_messages || dtpg.fail_attempt(v_item.ctid, 'timed_out',
             dtpg.failure('TaskTimeoutError', case
@@ -3011,19 +3191,19 @@ begin
 end $$;
 
 -- Of these items, makes the parked ones ready.
-create or replace function dtpg.unpark(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.unpark(p_items tid[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with readied as (
         update dtpg.work_items w
-        set position = dtpg.next_position(w.priority, dtpg.lane_of(w.kind, w.key)),
+        set position = nextval('dtpg.positions'), queue_id = dtpg.requeue(w.queue_id, w.key, p_is_suspect => false),
             ready_at = least(w.due_at, dtpg.now()),
             due_at = dtpg.after(w.options -> 'start_timeout')
         from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
-        returning w.kind, w.name, w.version, w.position)
-    select array(select (kind, name, version, position)::dtpg.head from readied) into v_heads;
-    return dtpg.earliest(v_heads);
+        returning w.queue_id, w.position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from readied) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;
 
 -- sql/functions/managing.sql
@@ -3074,7 +3254,7 @@ end $$;
 -- Carries a termination on through the descendants, and says whether there is more to do.
 create or replace function dtpg.continue_termination() returns boolean language plpgsql as $$
 begin
-    perform dtpg.announce((dtpg.relay()).heads);
+    perform dtpg.announce((dtpg.relay()).ready);
     if dtpg.next_send_at() <= dtpg.now() then
         perform dtpg.announce_maintenance();
     end if;
@@ -3085,7 +3265,7 @@ end $$;
 create or replace function dtpg.suspend(p_instance dtpg._instances, p_reason text) returns void language plpgsql as $$
 begin
     if p_instance.status in ('pending', 'running') then
-        delete from dtpg.work_items where key = p_instance.key and execution = 0 and task = 0;
+        perform dtpg.drop_own_item(p_instance.key);
         update dtpg._instances set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
         where key = p_instance.key;
         perform dtpg.announce_instances('dtpg_started', array[p_instance.key]);
@@ -3166,9 +3346,18 @@ end $$;
 
 -- sql/functions/messages.sql
 
+create or replace function dtpg.new_message(
+    key bigint, type dtpg.message_type, execution integer default null, task integer default null,
+    name text default null, payload text default null, sender_key bigint default null,
+    worker_id integer default null, worker text default null, attempt integer default null,
+    started_at timestamptz default null
+) returns dtpg.message language sql immutable as $$
+    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)::dtpg.message
+$$;
+
 -- Puts messages in the inboxes of locked instances, in order, and wakes those.
 -- A failed instance keeps its mail for a rewind. An answer to an earlier execution is dropped.
-create or replace function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_orchestrations bigint[];
     v_entities bigint[];
@@ -3201,13 +3390,13 @@ end $$;
 
 -- Delivers the oldest sends whose targets are not locked by someone else. Delivering one may
 -- cause another, as when a lock passes from entity to entity, so it goes a few rounds.
-create or replace function dtpg.relay(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+create or replace function dtpg.relay(out ready dtpg.queue_cursor[], out progressed boolean) language plpgsql as $$
 declare
     v_targets text[];
     v_round record;
     v_total integer := 0;
 begin
-    heads := '{}';
+    ready := '{}';
     for v_rounds in 1 .. 4 loop
         v_targets := array(
             select distinct target_id from (
@@ -3221,7 +3410,7 @@ begin
                 limit 1000) s);
         exit when v_targets = '{}';
         v_round := dtpg.relay_to(v_targets);
-        heads := heads || v_round.heads;
+        ready := ready || v_round.ready;
         v_total := v_total + v_round.moved;
         exit when v_round.moved = 0 or v_total >= 1000;
     end loop;
@@ -3230,7 +3419,7 @@ end $$;
 
 -- Delivers a prefix of each target's due sends. Ids commit out of order, so the rows that were
 -- seen are deleted, never a range. Order holds for each sender.
-create or replace function dtpg.relay_to(p_targets text[], out heads dtpg.head[], out moved integer)
+create or replace function dtpg.relay_to(p_targets text[], out ready dtpg.queue_cursor[], out moved integer)
 language plpgsql as $$
 declare
     v_ids text[];
@@ -3259,8 +3448,8 @@ begin
         returning s as send, s.due_at, s.id, s.created_at,
                   coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
-                  (d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
-                   s.worker_id, s.worker, s.attempt, s.started_at)::dtpg.message as message)
+                  dtpg.new_message(d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
+                                   s.worker_id, s.worker, s.attempt, s.started_at) as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),
@@ -3271,7 +3460,7 @@ begin
         v_messages := dtpg.with_earlier_timers(v_messages, v_sent_at);
     end if;
 
-    heads := dtpg.deliver(v_messages);
+    ready := dtpg.deliver(v_messages);
     foreach v_command in array coalesce(v_commands, '{}') loop
         case v_command.type
             when 'cancel' then perform dtpg.cancel_instance(v_command.key, v_command.payload);
@@ -3296,7 +3485,7 @@ begin
     end if;
 end $$;
 
--- Whether an event has beaten its deadline must not depend on when a worker was there to sweep.
+-- Whether an event has beaten its deadline must not depend on when a worker ran maintenance.
 -- So timers that fell due before a message was sent are fired ahead of it, and dtpg.fire_timers
 -- leaves an instance alone while it has sends.
 create or replace function dtpg.with_earlier_timers(p_messages dtpg.message[], p_sent_at timestamptz[])
@@ -3318,19 +3507,14 @@ begin
     select array_agg(message order by at, is_sent, place) into v_merged from (
         select message, at, true as is_sent, place from sent
         union all
-        select dtpg.timer_fired(key, execution, task), due_at, false, task from fired) m;
+        select dtpg.new_message(key, 'timer', execution, task), due_at, false, task from fired) m;
     return v_merged;
 end $$;
-
-create or replace function dtpg.timer_fired(p_key bigint, p_execution integer, p_task integer) returns dtpg.message
-language sql immutable as $$
-    select (p_key, 'timer', p_execution, p_task, null, null, null, null, null, null, null)::dtpg.message
-$$;
 
 -- For a caller that commits at once: it delivers what it can itself, and leaves the rest to workers.
 create or replace function dtpg.relay_now(p_target_id text) returns void language plpgsql as $$
 begin
-    perform dtpg.announce((dtpg.relay_to(array[p_target_id])).heads);
+    perform dtpg.announce((dtpg.relay_to(array[p_target_id])).ready);
     if dtpg.next_send_at() <= dtpg.now() + interval '2 seconds' then
         perform dtpg.announce_maintenance();
     end if;
@@ -3373,20 +3557,19 @@ create or replace function dtpg.channel(p_kind dtpg.kind, p_name text) returns t
     select 'dtpg_' || to_hex(hashtextextended(p_kind::text || ':' || p_name, 0))
 $$;
 
-create or replace function dtpg.version_tag(p_version text) returns text language sql immutable as $$
-    select case when p_version = '' then '' else to_hex(hashtextextended(p_version, 0)) end
-$$;
-
--- Tells the hosts of these queues where their new work begins.
-create or replace function dtpg.announce(p_heads dtpg.head[]) returns void language plpgsql as $$
+-- Tells the hosts of these queues where their new work begins: the queue, the position, and whether
+-- it is of new instances and of suspects.
+create or replace function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
+language plpgsql as $$
 begin
-    if cardinality(p_heads) > 0 then
-        perform dtpg.notify(dtpg.channel(h.kind, h.name), h.position || ' ' || dtpg.version_tag(h.version))
-        from unnest(p_heads) h;
+    if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
+        perform dtpg.notify(dtpg.channel(kind, name),
+                            concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
+        from dtpg.queues_at(p_cursors) where coalesce(id <> all (p_except), true);
     end if;
 end $$;
 
--- Tells every worker that a sweep has something to do, or will soon.
+-- Tells every worker that maintenance has something to do, or will soon.
 create or replace function dtpg.announce_maintenance() returns void language plpgsql as $$
 begin
     perform dtpg.notify('dtpg_maintenance', '');
@@ -3568,80 +3751,111 @@ end $$;
 
 -- sql/functions/queues.sql
 
--- A queue is the ready items of one route (kind, name, version) and one rank. The rank is the top
--- byte of an item's position, so a queue is a single range of the index and lower goes first.
--- Each priority has three ranks, its lanes:
---   0  activities, entities, and instances that dtpg's own workers have begun
---   1  instances that Microsoft's SDKs have begun
---   2  new instances, which any may begin
--- After the lowest priority come the suspects: items that may be what kills their workers.
+-- Finding queues, and putting instances in theirs.
 
-create or replace function dtpg.next_position(p_priority integer, p_lane integer) returns bigint
-language sql as $$ select (((9 - p_priority) * 3 + p_lane)::bigint << 56) | nextval('dtpg.positions') $$;
-
-create or replace function dtpg.suspects_priority() returns integer language sql immutable as 'select -10';
-
-create or replace function dtpg.lane(p_position bigint) returns integer
-language sql immutable as 'select ((p_position >> 56) % 3)::integer';
-
-create or replace function dtpg.is_new(p_position bigint) returns boolean
-language sql immutable as 'select dtpg.lane(p_position) = 2';
-
-create or replace function dtpg.lane_for(p_kind dtpg.kind, p_sdk boolean) returns integer language sql immutable as $$
-    select case when p_kind = 'orchestration' then coalesce(p_sdk::integer, 2) else 0 end
+create or replace function dtpg.history_of(p_kind dtpg.kind, p_sdk boolean) returns text language sql immutable as $$
+    select case when p_kind <> 'orchestration' or p_sdk is null then 'none' when p_sdk then 'sdk' else 'native' end
 $$;
 
-create or replace function dtpg.lane_of(p_kind dtpg.kind, p_key bigint) returns integer language plpgsql stable as $$
-begin
-    return dtpg.lane_for(p_kind, case when p_kind = 'orchestration'
-                                      then (select sdk from dtpg._instances where key = p_key) end);
-end $$;
+-- Whether this is a queue of instances that have had no turn.
+create or replace function dtpg.is_new(p_kind dtpg.kind, p_history text) returns boolean
+language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'none' $$;
 
-create or replace function dtpg.queue_end(p_position bigint) returns bigint
-language sql immutable as 'select ((p_position >> 56) + 1) << 56';
+-- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
+create or replace function dtpg.find_queue(
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_history text default 'none', p_is_suspect boolean default false
+) returns setof integer language sql stable as $$
+    select id from dtpg.queues
+    where name = p_name and kind = p_kind and version = p_version and priority = p_priority
+      and history = p_history and is_suspect = p_is_suspect
+    limit 1
+$$;
 
--- Of these places, the first in each queue.
-create or replace function dtpg.earliest(p_places dtpg.head[]) returns dtpg.head[] language plpgsql immutable as $$
-begin
-    if cardinality(p_places) <= 1 then
-        return p_places;
-    end if;
-    return array(select (kind, name, version, min(position))::dtpg.head from unnest(p_places)
-                 group by kind, name, version, dtpg.queue_end(position));
-end $$;
-
--- The head of every queue that has work, or only of one name's. It hops from queue to queue, so
--- its cost follows their number, not the backlog or the names declared.
-create or replace function dtpg.queue_heads(p_kind dtpg.kind default null, p_name text default null)
-returns setof dtpg.head language plpgsql stable as $$
+-- The id of that queue, which is added if there is none.
+create or replace function dtpg.queue_for(
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_history text default 'none', p_is_suspect boolean default false
+) returns integer language plpgsql as $$
 declare
-    v_head dtpg.head := (coalesce(p_kind, 'orchestration'), coalesce(p_name, ''), '', 0);
+    v_id integer := (select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_history, p_is_suspect));
+begin
+    if v_id is null then
+        insert into dtpg.queues (kind, name, version, priority, history, is_suspect)
+        values (p_kind, p_name, p_version, p_priority, p_history, p_is_suspect) returning id into v_id;
+    end if;
+    return v_id;
+end $$;
+
+-- The queue that an item goes back to, since its instance may have begun meanwhile.
+-- With a null p_is_suspect, it stays what it was.
+create or replace function dtpg.requeue(p_queue_id integer, p_key bigint, p_is_suspect boolean default null)
+returns integer language plpgsql as $$
+begin
+    return (select dtpg.queue_for(kind, name, version, priority,
+                                  dtpg.history_of(kind, (select sdk from dtpg._instances where key = p_key)),
+                                  coalesce(p_is_suspect, is_suspect))
+            from dtpg.queues where id = p_queue_id);
+end $$;
+
+-- The ready items of a queue, from a position on.
+create or replace function dtpg.ready_items(p_queue_id integer, p_position bigint default 0)
+returns setof dtpg.work_items language sql stable as $$
+    select * from dtpg.work_items
+    where queue_id = p_queue_id and worker_id is null and position >= p_position order by position
+$$;
+
+-- Of these cursors, the first in each queue.
+create or replace function dtpg.earliest(p_cursors dtpg.queue_cursor[]) returns dtpg.queue_cursor[]
+language plpgsql immutable as $$
+begin
+    if cardinality(p_cursors) > 1 then
+        return array(select (queue_id, min(position))::dtpg.queue_cursor from unnest(p_cursors) group by queue_id);
+    end if;
+    return p_cursors;
+end $$;
+
+-- Where each queue of one name begins, if it has work.
+create or replace function dtpg.cursors_of(p_kind dtpg.kind, p_name text) returns dtpg.queue_cursor[]
+language plpgsql stable as $$
+begin
+    return array(select (q.id, w.position)::dtpg.queue_cursor
+                 from dtpg.queues q, lateral (select position from dtpg.ready_items(q.id) limit 1) w
+                 where q.name = p_name and q.kind = p_kind);
+end $$;
+
+-- The same for every name. It hops from one queue that has work to the next, so its cost follows
+-- neither the backlog nor the names declared.
+create or replace function dtpg.all_cursors() returns dtpg.queue_cursor[] language plpgsql stable as $$
+declare
+    v_cursor dtpg.queue_cursor := (0, 0);
+    v_cursors dtpg.queue_cursor[] := '{}';
 begin
     loop
-        if p_name is null then
-            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
-            where w.worker_id is null and w.position is not null
-              and (w.kind, w.name, w.version, w.position)
-                  >= (v_head.kind, v_head.name, v_head.version, v_head.position)
-            order by w.kind, w.name, w.version, w.position limit 1;
-        else  -- by equality, or it would run on through the dead rows of other names
-            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
-            where w.worker_id is null and w.position is not null and w.kind = p_kind and w.name = p_name
-              and (w.version, w.position) >= (v_head.version, v_head.position)
-            order by w.version, w.position limit 1;
-        end if;
+        select queue_id, position into v_cursor from dtpg.work_items
+        where worker_id is null and position is not null and queue_id > v_cursor.queue_id
+        order by queue_id, position limit 1;
         exit when not found;
-        return next v_head;
-        v_head.position := dtpg.queue_end(v_head.position);
+        v_cursors := v_cursors || v_cursor;
     end loop;
+    return v_cursors;
 end $$;
+
+-- Each cursor with its queue.
+create or replace function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
+    id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
+    "position" bigint, place bigint
+) language sql stable as $$
+    select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
+    lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
+$$;
 
 -- Gives each of these locked instances its own work item, unless it cannot run. If it has one that
 -- a worker holds, that worker is told to come for the mail.
-create or replace function dtpg.wake(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.wake(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_holder record;
-    v_heads dtpg.head[] := '{}';
+    v_ready dtpg.queue_cursor[] := '{}';
 begin
     for v_holder in  -- null: they have no item; 0: it is waiting for a worker
         select (select coalesce(worker_id, 0) from dtpg.work_items
@@ -3650,35 +3864,33 @@ begin
         from unnest(p_keys) with ordinality k (key, place) group by 1
     loop
         if v_holder.worker_id is null then
-            v_heads := dtpg.enqueue(v_holder.keys);
+            v_ready := dtpg.enqueue(v_holder.keys);
         elsif v_holder.worker_id <> 0 then
             perform dtpg.announce_instances('dtpg_worker_' || v_holder.worker_id, v_holder.keys);
         end if;
     end loop;
-    return v_heads;
+    return v_ready;
 end $$;
 
 -- The same for instances that are known to have no work item.
-create or replace function dtpg.enqueue(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create or replace function dtpg.enqueue(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with made as (
-        insert into dtpg.work_items
-            (key, execution, task, kind, name, version, priority, bytes, created_at, ready_at,
-             position, due_at)
-        select k.key, 0, 0, o.kind, o.name, o.version, o.priority, o.bytes, dtpg.now(), dtpg.now(),
-               case when o.later is null then dtpg.next_position(o.priority, dtpg.lane_for(o.kind, o.sdk)) end,
-               o.later
+        insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
+        select k.key, 0, 0,
+               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.history)),
+                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.history)),
+               i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, sdk,
+            select kind, name, version, priority, dtpg.history_of(kind, sdk) as history,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) o
-        returning kind, name, version, position)
-    select array(select (kind, name, version, position)::dtpg.head from made where position is not null)
-    into v_heads;
-    return dtpg.earliest(v_heads);
+            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i
+        returning queue_id, position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from made where position is not null) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;
 
 -- sql/functions/reading.sql
@@ -3693,13 +3905,12 @@ returns table (waits json) language sql stable as $$
         (select kind::text, name, nullif(version, '') as version, created_at as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
-                     when exists (select from dtpg._limits) and dtpg.is_gated(kind, position)
+                     when exists (select from dtpg._limits) and dtpg.is_gated(history)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
                 (select count(*) from dtpg.live_hosts(kind, name, version)) as live_workers
-         from dtpg.work_items where key = p_key and execution in (0, p_execution)
-         order by execution, task limit 100)
+         from dtpg.items where key = p_key and execution in (0, p_execution) limit 100)
         union all
         (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null
          from dtpg.timers where key = p_key order by task limit 100)
@@ -3817,23 +4028,23 @@ end $$;
 -- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create or replace function dtpg.reap() returns void language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
     v_held record;
 begin
-    for v_lease in
+    for v_worker in
         select * from dtpg._workers where seen_at < dtpg.now() - interval '4 seconds'
         for update skip locked
     loop
-        continue when v_lease.seen_at >= dtpg.now() - interval '1 minute' and not (
-            v_lease.direct and pg_try_advisory_xact_lock(hashtext('dtpg alive'), v_lease.worker_id));
-        continue when not pg_try_advisory_xact_lock(hashtext('dtpg lease'), v_lease.worker_id);
+        continue when v_worker.seen_at >= dtpg.now() - interval '1 minute' and not (
+            v_worker.direct and pg_try_advisory_xact_lock(hashtext('dtpg alive'), v_worker.worker_id));
+        continue when not pg_try_advisory_xact_lock(hashtext('dtpg lease'), v_worker.worker_id);
 
-        v_held := dtpg.take_back(v_lease.worker_id);
+        v_held := dtpg.take_back(v_worker.worker_id);
         if v_held.is_all then
-            perform dtpg.end_lease(v_lease);
+            perform dtpg.end_lease(v_worker);
         end if;
         raise warning 'Worker "%" (% on %) stopped answering. Work items taken back: %.',
-            v_lease.name, coalesce(v_lease.pid::text, 'a process'), v_lease.host, v_held.taken;
+            v_worker.name, coalesce(v_worker.pid::text, 'a process'), v_worker.host, v_held.taken;
     end loop;
 end $$;
 
@@ -3847,7 +4058,7 @@ begin
     is_all := v_held.skipped is null;
     perform dtpg.note_deaths(p_worker_id, v_held.items, is_all and taken = 1) where taken > 0;
     perform dtpg.announce(dtpg.unclaim(dtpg.count_deaths(v_held.items, is_all and taken = 1)));
-    perform dtpg.announce(dtpg.limited_heads());
+    perform dtpg.announce(dtpg.limited_cursors());
 end $$;
 
 -- A worker that is frozen or cut off looks dead. For a day it can come back and show that it was not.
@@ -3895,13 +4106,14 @@ declare
     v_survivors tid[] := '{}';
 begin
     for v_item in
-        update dtpg.work_items
+        update dtpg.work_items w
         set deaths = least(deaths + 1, 1000),
             lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
-            position = case when deaths >= 1 then dtpg.next_position(dtpg.suspects_priority(), 0)
-                            else position end
+            queue_id = case when deaths >= 1 then dtpg.requeue(queue_id, key, p_is_suspect => true) else queue_id end,
+            position = case when deaths >= 1 then nextval('dtpg.positions') else position end
         where ctid = any (p_items)
-        returning ctid, key, kind, name, deaths, lone_deaths
+        returning ctid, key, deaths, lone_deaths, (select kind from dtpg.queues where id = w.queue_id),
+                  (select name from dtpg.queues where id = w.queue_id)
     loop
         if v_item.lone_deaths >= 3 then
             perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_item.kind, dtpg.failure('PoisonError',
@@ -4004,19 +4216,19 @@ $$;
 -- Shows what the database keeps refusing a worker, as the stall of the instance that it belongs to.
 -- Each refusal names a claim whose outcome the worker still has, or a queue whose first item it
 -- cannot claim. A locked instance is skipped, since the worker will say it again.
-create or replace function dtpg.record_refusals(p_lease dtpg._workers, p_refusals jsonb) returns void
+create or replace function dtpg.record_refusals(p_worker dtpg._workers, p_refusals jsonb) returns void
 language plpgsql as $$
 declare
     v_refusal record;
     v_key bigint;
 begin
     for v_refusal in
-        select * from jsonb_to_recordset(p_refusals) r (reason text, claim jsonb, queue dtpg.head, pause float8)
+        select * from jsonb_to_recordset(p_refusals) r (reason text, claim jsonb, queue jsonb, pause float8)
     loop
         if v_refusal.claim is not null then
-            v_key := (select key from dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(v_refusal.claim)));
+            v_key := (select key from dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(v_refusal.claim)));
         else
-            v_key := dtpg.park_first(p_lease, v_refusal.queue, v_refusal.pause);
+            v_key := dtpg.park_first(p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
         end if;
         update dtpg._instances set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
         where ctid = (select ctid from dtpg._instances
@@ -4025,7 +4237,7 @@ begin
 end $$;
 
 -- Sets a queue's first item aside, so that those behind it can run. Returns its instance's key.
-create or replace function dtpg.park_first(p_lease dtpg._workers, p_head dtpg.head, p_seconds float8)
+create or replace function dtpg.park_first(p_worker dtpg._workers, p_cursor dtpg.queue_cursor, p_seconds float8)
 returns bigint language plpgsql as $$
 declare
     v_key bigint;
@@ -4036,12 +4248,10 @@ begin
     where ctid = (
         select w.ctid
         from (select ctid, key from dtpg.work_items
-              where kind = p_head.kind and name = p_head.name and version = p_head.version
-                and worker_id is null
-                and position >= p_head.position and position < dtpg.queue_end(p_head.position)
+              where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
               order by position limit 1 for update skip locked) w,
         lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
-        where dtpg.may_claim(p_lease, p_head))
+        where (select dtpg.may_take(p_worker, kind, name, version, history) from dtpg.queues where id = p_cursor.queue_id))
     returning key into v_key;
     return v_key;
 end $$;
@@ -4099,7 +4309,7 @@ begin
     if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching')
        or p_request ->> 'reuse_id_policy' in ('if_finished', 'terminate') or p_request ? 'replaceable'
     then
-        perform dtpg.announce(dtpg.limited_heads());  -- heard after the commit, which may free a slot
+        perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     end if;
 
     case p_operation
@@ -4113,7 +4323,7 @@ begin
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
         when 'cancel' then
             -- Events that were raised earlier come first.
-            perform dtpg.announce((dtpg.relay_to(array[v_id])).heads);
+            perform dtpg.announce((dtpg.relay_to(array[v_id])).ready);
             perform dtpg.cancel_instance(v_instance.key, p_request ->> 'reason');
         when 'terminate' then
             return to_json(nullif(dtpg.terminate(v_id, p_request ->> 'payload', p_request ? 'recursive'), false));
@@ -4173,7 +4383,7 @@ end $$;
 
 -- sql/functions/retention.sql
 
--- Purges ended instances once they are old enough, a step with each sweep.
+-- Purges ended instances once they are old enough, a step with each run of maintenance.
 --
 -- An index on when instances ended would make every turn's update dearer. Keys follow the order of
 -- creation, so a scan from the lowest can stop at the first instance that is too young to matter.
@@ -4253,41 +4463,41 @@ end $$;
 create or replace function dtpg.declaration_of(p_filters jsonb) returns uuid
 language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
 
-create or replace function dtpg.record_routes(p_lease dtpg._workers) returns void language plpgsql as $$
+create or replace function dtpg.record_routes(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
-    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_declaration uuid := dtpg.declaration_of(p_worker.filters);
     v_live uuid[];
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
-    if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
+    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_worker.name));
+    if not exists (select from dtpg.routes where worker_name = p_worker.name and declaration = v_declaration) then
         v_live := array(select dtpg.declaration_of(filters) from dtpg._workers
-                        where name = p_lease.name and dtpg.is_live(seen_at));
+                        where name = p_worker.name and dtpg.is_live(seen_at));
         -- What is declared again in the same way needs no second row.
         delete from dtpg.routes
-        where worker_name = p_lease.name and declaration <> all (v_live)
-          and versions = p_lease.filters #> array[kind::text, name];
+        where worker_name = p_worker.name and declaration <> all (v_live)
+          and versions = p_worker.filters #> array[kind::text, name];
         update dtpg.routes set superseded = true
-        where worker_name = p_lease.name and declaration <> all (v_live) and not superseded;
+        where worker_name = p_worker.name and declaration <> all (v_live) and not superseded;
     end if;
 
     insert into dtpg.routes (kind, name, worker_name, declaration, versions, last_seen_at, declared_at)
-    select f.kind, f.name, p_lease.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
-    from dtpg.filters_of(p_lease.filters) f
+    select f.kind, f.name, p_worker.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
+    from dtpg.filters_of(p_worker.filters) f
     on conflict (kind, name, worker_name, declaration) do update
     set last_seen_at = excluded.last_seen_at, superseded = false,
         declared_at = greatest(routes.declared_at, excluded.declared_at);
 end $$;
 
 -- Notes when a worker that is leaving was last seen.
-create or replace function dtpg.touch_routes(p_lease dtpg._workers) returns void language plpgsql as $$
+create or replace function dtpg.touch_routes(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
-    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_declaration uuid := dtpg.declaration_of(p_worker.filters);
 begin
-    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_lease.seen_at)
+    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_worker.seen_at)
     where ctid = any (array(
-        select r.ctid from dtpg.filters_of(p_lease.filters) f, lateral (
+        select r.ctid from dtpg.filters_of(p_worker.filters) f, lateral (
             select ctid from dtpg.routes
-            where kind = f.kind and name = f.name and worker_name = p_lease.name
+            where kind = f.kind and name = f.name and worker_name = p_worker.name
               and declaration = v_declaration
             for update skip locked) r));
 end $$;
@@ -4326,28 +4536,24 @@ returns boolean language sql stable as $$
         or coalesce(p_refused ? p_kind::text, false) and not dtpg.declares(p_refused, p_kind, p_name, p_version)
 $$;
 
-create or replace function dtpg.was_ever_declared(p_kind dtpg.kind, p_name text) returns boolean
-language plpgsql stable as $$
+-- The routing rule: every claim, and every eager activity, passes here. An instance that has begun
+-- goes only to the kind of worker that can replay its history.
+create or replace function dtpg.may_take(
+    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none'
+) returns boolean language sql stable as $$
+    select (p_history = 'none' or (p_history = 'sdk') = (p_worker).sdk)
+       and (dtpg.declares((p_worker).filters, p_kind, p_name, p_version)
+            or not (p_worker).filtered and dtpg.takes_undeclared(p_worker, p_kind, p_name, p_version))
+$$;
+
+-- With filtering off, an SDK's worker is offered what it has not refused, and one of dtpg's own
+-- what nobody has ever declared.
+create or replace function dtpg.takes_undeclared(p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
+returns boolean language plpgsql stable as $$
 begin
-    return exists (select from dtpg.routes r where r.kind = p_kind and r.name = p_name);
+    return case when p_worker.sdk then dtpg.hosts(p_worker.filters, p_worker.refused, p_kind, p_name, p_version)
+                else not exists (select from dtpg.routes where kind = p_kind and name = p_name) end;
 end $$;
-
--- The routing rule. With filtering off, a worker also takes what nobody has ever declared.
-create or replace function dtpg.may_take(p_lease dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
-returns boolean language sql stable as $$
-    select dtpg.hosts((p_lease).filters, (p_lease).refused, p_kind, p_name, p_version)
-        or not ((p_lease).filtered or (p_lease).sdk) and not dtpg.was_ever_declared(p_kind, p_name)
-$$;
-
--- An instance that has begun goes only to the kind of worker that can replay its history.
-create or replace function dtpg.can_replay(p_sdk boolean, p_kind dtpg.kind, p_lane integer) returns boolean
-language sql immutable as $$ select p_kind <> 'orchestration' or p_lane = 2 or p_lane = p_sdk::integer $$;
-
-create or replace function dtpg.may_claim(p_lease dtpg._workers, p_head dtpg.head) returns boolean
-language sql stable as $$
-    select dtpg.can_replay((p_lease).sdk, (p_head).kind, dtpg.lane((p_head).position))
-       and dtpg.may_take(p_lease, (p_head).kind, (p_head).name, (p_head).version)
-$$;
 
 -- An unfiltered SDK worker has answered that it has no code for this. It is not offered it again.
 create or replace function dtpg.refuse_route(p_worker_id integer, p_kind text, p_name text, p_version text)
@@ -4378,15 +4584,15 @@ $$;
 -- sql/functions/schedules.sql
 
 -- Schedules. A tick's start and the move to the next tick commit together, under the schedule's
--- row lock, so each starts once however many workers sweep.
+-- row lock, so each starts once however many workers run maintenance.
 
-create or replace function dtpg.fire_schedules(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+create or replace function dtpg.fire_schedules(out ready dtpg.queue_cursor[], out progressed boolean) language plpgsql as $$
 declare
     v_schedule dtpg._schedules;
     v_ticks timestamptz[];
     v_next timestamptz;
 begin
-    heads := '{}';
+    ready := '{}';
     progressed := false;
     for v_schedule in
         select * from dtpg._schedules where next_at <= dtpg.now() order by next_at limit 100
@@ -4406,7 +4612,7 @@ begin
         end loop;
         update dtpg._schedules set next_at = v_next where schedule_id = v_schedule.schedule_id;
         if v_ticks <> '{}' and dtpg.settle_overlap(v_schedule, v_ticks[1]) then
-            heads := heads || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
+            ready := ready || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
                 select v_schedule.schedule_id || ':' || replace(
                     to_char(t at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), '.000000', '')
                 from unnest(v_ticks) t));
@@ -4437,7 +4643,7 @@ begin
 end $$;
 
 create or replace function dtpg.start_scheduled(p_schedule dtpg._schedules, p_at timestamptz, p_ids text[])
-returns dtpg.head[] language plpgsql as $$
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     update dtpg._schedules
     set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),
@@ -5083,148 +5289,187 @@ end $$;
 -- A turn counts only if the worker still holds its item and every result that it folded in, which
 -- is an activity's result that went straight into the turn and never through the inbox. Nor
 -- does it count if it has missed an event: see events.sql.
-create or replace function dtpg.commit_turns(
-    p_lease dtpg._workers, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
-    out heads dtpg.head[],
-    out rejected json,       -- [key, token] of the turns that did not count
-    out refused json,        -- [key, task] of activities that the worker asked to keep and may not
-    out held bigint[],       -- instances that stay with the worker, and have mail
-    out has_chores boolean
-) language plpgsql as $$
+create or replace function dtpg.commit_turns(p_worker dtpg._workers, p_token bigint, p_turns jsonb, p_has_limits boolean)
+returns dtpg.turns_outcome language plpgsql as $$
 declare
-    v_limited text[] := '{}';
-    v_folded_items tid[];
-    v_own_items tid[];
-    v_stale bigint[] := '{}';
+    v_limited text[];
+    v_stale bigint[];
+    v_row record;
+    v_turn dtpg.committed_turn;
+    v_committed bigint[];
+    v_spent_items tid[];
     v_started bigint[];
     v_ended bigint[];
-    v_with_mail bigint[];
+    v_to_wake bigint[];
     v_entities bigint[];
-    v_actions dtpg.turn_actions[];
-    v_has_sends boolean := false;
+    v_readers dtpg.committed_turn[];
+    v_callers dtpg.committed_turn[];
+    v_actors dtpg.committed_turn[];
+    v_has_sends boolean;
+    v_outcome dtpg.turns_outcome;
 begin
     if p_has_limits then
         v_limited := array(select name from dtpg._limits where kind = 'activity');
     end if;
-    if p_folded is not null then
-        v_folded_items := array(select c.item from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
-        if cardinality(v_folded_items) < jsonb_array_length(p_folded) then
-            v_stale := array(
-                select (f -> 'key')::bigint from jsonb_array_elements(p_folded) f
-                except all
-                select c.key from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
-        end if;
-    end if;
-
     if p_turns @? '$[*].looked' then
-        v_stale := v_stale || dtpg.turns_that_missed_events(p_lease.worker_id, p_turns);
+        v_stale := dtpg.turns_that_missed_events(p_worker.worker_id, p_turns);
     end if;
 
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
     -- planner free to scan a table that was empty when the plan was made.
-    with reported as materialized (
-        select t.*, o.*, w.ctid as item,
-               coalesce(w.token = t.token and w.worker_id = p_lease.worker_id, false)
-                   and coalesce(t.number = o.turns, true) and t.key <> all (v_stale) as valid,
-               -- It came while the turn ran, and whoever delivered it found the item taken.
-               t.status is null and exists (
-                   select from dtpg.inbox where key = t.key and id > greatest(t.read_to, o.old_read_to)
-                   offset 0) as has_mail
-        from jsonb_to_recordset(p_turns) t (
-            key bigint, token bigint, number integer, read_to bigint, events text, keep boolean,
-            status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
-            awaited_events jsonb, unread_events jsonb, calls jsonb, actions jsonb)
-        left join lateral (select ctid, worker_id, token from dtpg.work_items
-                           where key = t.key and execution = 0 and task = 0 offset 0) w on true
-        left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
-                                  locked_by, status as old_status, read_to as old_read_to
-                           from dtpg._instances where key = t.key offset 0) o on true),
-    turn as not materialized (select * from reported where valid),
-    recorded as (
-        insert into dtpg.history (key, turn, events)
-        select key, turns, events from turn where events is not null),
-    consumed as (
-        delete from dtpg.inbox where ctid = any (array(
-            select i.ctid from turn t, lateral (
-                select ctid from dtpg.inbox
-                where key = t.key and id > t.old_read_to and id <= t.read_to
-                  and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i
-            where t.read_to > t.old_read_to))),
-    moved as (
-        update dtpg._instances o
-        set status = coalesce(t.status, 'running'), sdk = p_lease.sdk,
-            turns = o.turns + (t.events is not null)::integer,
-            -- A locked entity skips other senders' messages, and must come back to them.
-            read_to = greatest(o.read_to, case when o.locked_by is null then t.read_to end),
-            output = t.output, failure = t.failure, rewind = t.rewind,
-            custom_status = case when t.custom_status is null then o.custom_status
-                                 else nullif(t.custom_status, 'null') end,
-            awaited_events = t.awaited_events, unread_events = t.unread_events,
-            rejected_endings = null, senders_wait_until = null,
-            stalled_reason = null, updated_at = dtpg.now()
-        from turn t where o.ctid = t.instance),
-    asked as materialized (
-        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
-               coalesce(c.priority, t.priority) as priority, c.mine,
-               c.mine and dtpg.declares(p_lease.filters, 'activity', c.name, c.version)
-                   and c.name <> all (v_limited) as kept
-        from turn t, jsonb_to_recordset(t.calls) c (
-            task integer, name text, version text, input text, priority smallint, options jsonb,
-            mine boolean)),
-    scheduled as (
-        insert into dtpg.work_items
-            (key, execution, task, kind, name, version, priority, position, input, bytes, options,
-             created_at, ready_at, worker_id, token, due_at)
-        select key, execution, task, 'activity', name, version, priority,
-               dtpg.next_position(priority, 0), input, dtpg.size(input), options,
-               dtpg.now(), dtpg.now(),
-               case when kept then p_lease.worker_id end, case when kept then p_token end,
-               dtpg.after(options -> case when kept then 'timeout' else 'start_timeout' end)
-        from asked
-        returning kind, name, version, position, worker_id)
-    select dtpg.earliest(array(select (kind, name, version, position)::dtpg.head from scheduled
-                               where worker_id is null)),
-           (select json_agg(json_build_array(key, task)) from asked where mine and not kept),
-           exists (select from asked where options ?| array['timeout', 'start_timeout']),
-           json_agg(json_build_array(key, token)) filter (where not valid),
-           coalesce(array_agg(key) filter (where not valid), '{}'),
-           coalesce(array_agg(key) filter (where valid and keep and (has_mail or actions is not null)), '{}'),
-           array_agg(item) filter (where valid and keep is not true),
-           array_agg(key) filter (where valid and old_status = 'pending'),
-           array_agg(key) filter (where valid and status is not null),
-           array_agg(key) filter (
-               where valid and keep is not true and has_mail and kind = 'orchestration'),
-           array_agg(key) filter (where valid and kind = 'entity'),
-           array_agg((key, execution, kind, instance_id, priority, actions)::dtpg.turn_actions)
-               filter (where valid and actions is not null)
-    into heads, refused, has_chores, rejected, v_stale, held, v_own_items, v_started, v_ended,
-         v_with_mail, v_entities, v_actions
-    from reported;
+    for v_row in
+        with moved as (
+            update dtpg._instances i
+            set status = coalesce(t.status, 'running'), sdk = p_worker.sdk,
+                turns = i.turns + (t.events is not null)::integer,
+                -- A locked entity skips other senders' messages, and must come back to them.
+                read_to = greatest(i.read_to, case when i.locked_by is null then t.read_to end),
+                output = t.output, failure = t.failure, rewind = t.rewind,
+                custom_status = case when t.custom_status is null then i.custom_status
+                                     else nullif(t.custom_status, 'null') end,
+                awaited_events = t.awaited_events, unread_events = t.unread_events,
+                eager = case when t.sticky and t.actions is null and t.calls @? '$[0].eager'
+                             then dtpg.eager_note(p_worker, p_token, v_limited, t.calls) end,
+                rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
+            from jsonb_to_recordset(p_turns) t (
+                key bigint, token bigint, number integer, read_to bigint, events text, sticky boolean,
+                status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
+                awaited_events jsonb, unread_events jsonb, folded jsonb, calls jsonb, actions jsonb),
+            lateral (select ctid, worker_id, token from dtpg.work_items
+                     where key = t.key and execution = 0 and task = 0 offset 0) own,
+            lateral (select ctid, turns, status, read_to, eager, updated_at,
+                            case when t.folded is null or t.folded <@ eager then '{}'
+                                 else dtpg.folded_items(p_worker.worker_id, key, execution, t.folded, eager)
+                            end as folded_items
+                     from dtpg._instances where key = t.key offset 0) was
+            where i.ctid = was.ctid and own.token = t.token and own.worker_id = p_worker.worker_id
+              and coalesce(t.number = was.turns, true) and was.folded_items is not null
+              and coalesce(t.key <> all (v_stale), true)
+            returning i.key, was.turns as number, t.events, t.sticky, t.status, t.folded, own.ctid as own_item,
+                      was.status as old_status, was.eager as old_eager, was.updated_at as since, was.folded_items,
+                      (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
+                       case when i.eager is null then t.calls end, t.actions)::dtpg.committed_turn as turn,
+                      -- It came while the turn ran, and whoever delivered it found the item taken.
+                      t.status is null and exists (
+                          select from dtpg.inbox where key = t.key and id > greatest(t.read_to, was.read_to)
+                          offset 0) as has_mail),
+        recorded as (
+            insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
+        select key, turn, sticky, status, old_status, own_item, folded, folded_items, old_eager, since, has_mail from moved
+    loop
+        v_committed := v_committed || v_row.key;
+        v_turn := v_row.turn;
+        if v_row.old_eager is not null and (v_row.folded <@ v_row.old_eager) is not true then
+            perform dtpg.add_eager_item(v_turn.key, v_turn.execution, v_turn.priority, v_row.old_eager, v_row.since)
+            where not exists (select from jsonb_array_elements(v_row.folded) f where v_row.old_eager -> 0 @> f);
+        end if;
+        if v_row.folded_items <> '{}' then
+            v_spent_items := v_spent_items || v_row.folded_items;
+        end if;
+        if v_turn.read_to > v_turn.read_from then
+            v_readers := v_readers || v_turn;
+        end if;
+        if v_turn.calls is not null then
+            v_callers := v_callers || v_turn;
+        end if;
+        if v_turn.actions is not null then
+            v_actors := v_actors || v_turn;
+        end if;
+        if v_row.old_status = 'pending' then
+            v_started := v_started || v_row.key;
+        end if;
+        if v_row.sticky then
+            if v_row.has_mail or v_turn.actions is not null then
+                v_outcome.with_mail := v_outcome.with_mail || v_row.key;
+            end if;
+            continue;
+        end if;
+        v_spent_items := v_spent_items || v_row.own_item;
+        if v_row.status is not null then
+            v_ended := v_ended || v_row.key;
+        elsif v_turn.kind = 'entity' then
+            v_entities := v_entities || v_row.key;
+        elsif v_row.has_mail then
+            v_to_wake := v_to_wake || v_row.key;
+        end if;
+    end loop;
 
-    if v_own_items is not null or v_folded_items is not null then
-        -- A result that was folded into a rejected turn stays, to be reported by itself.
-        delete from dtpg.work_items
-        where ctid = any (v_own_items || v_folded_items) and (task = 0 or key <> all (v_stale));
+    if cardinality(v_committed) is distinct from jsonb_array_length(p_turns) then
+        v_outcome.rejected := (select json_agg(json_build_array(key, token))
+                               from jsonb_to_recordset(p_turns) t (key bigint, token bigint)
+                               where coalesce(key <> all (v_committed), true));
+    end if;
+    if v_spent_items is not null then
+        delete from dtpg.work_items where ctid = any (v_spent_items);
+    end if;
+    if v_readers is not null then
+        perform dtpg.delete_read_mail(v_readers);
+    end if;
+    if v_callers is not null then
+        v_outcome := dtpg.schedule_activities(p_worker, p_token, v_limited, v_callers, v_outcome);
     end if;
     if v_started is not null then
         perform dtpg.announce_instances('dtpg_started', v_started);
     end if;
-    if v_actions is not null then
-        heads := heads || dtpg.apply_actions(v_actions);
+    if v_actors is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.apply_actions(v_actors);
     end if;
     if v_ended is not null then
         v_has_sends := dtpg.end_instances(v_ended);
     end if;
-    if v_with_mail is not null then
-        heads := heads || dtpg.wake(v_with_mail);
+    if v_to_wake is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake(v_to_wake);
     end if;
     if v_entities is not null then
-        heads := heads || dtpg.wake_entities(v_entities);
+        v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_entities);
     end if;
-    if v_has_sends or v_actions is not null or v_entities is not null then
-        heads := heads || (dtpg.relay()).heads;
-        has_chores := true;
+    if v_has_sends or v_actors is not null or v_entities is not null then
+        v_outcome.ready := v_outcome.ready || (dtpg.relay()).ready;
+        v_outcome.needs_maintenance := true;
     end if;
+    return v_outcome;
+end $$;
+
+-- The work items of a turn's folded results, or null if the worker has lost any of them.
+create or replace function dtpg.folded_items(p_worker_id integer, p_key bigint, p_execution integer, p_folded jsonb, p_eager jsonb)
+returns tid[] language plpgsql stable as $$
+begin
+    return (select case when count(w.ctid) = count(*) then coalesce(array_agg(w.ctid), '{}') end
+            from jsonb_to_recordset(p_folded) f (task integer, token bigint)
+            left join lateral (select ctid, worker_id, token from dtpg.work_items
+                               where key = p_key and execution = p_execution and task = f.task offset 0) w
+                on w.token = f.token and w.worker_id = p_worker_id
+            where (f.task, f.token) is distinct from ((p_eager #> '{0,task}')::integer, (p_eager #> '{0,token}')::bigint));
+end $$;
+
+-- Makes the work items of the activities that these turns call, and adds that to the outcome.
+create or replace function dtpg.schedule_activities(
+    p_worker dtpg._workers, p_token bigint, p_limited text[], p_turns dtpg.committed_turn[],
+    inout outcome dtpg.turns_outcome
+) language plpgsql as $$
+begin
+    with asked as materialized (
+        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
+               coalesce(c.priority, t.priority) as priority, c.eager as wants_eager,
+               c.eager and dtpg.may_run_eagerly(p_worker, p_limited, c.name, c.version) as is_eager
+        from unnest(p_turns) t, jsonb_to_recordset(t.calls) c (
+            task integer, name text, version text, input text, priority smallint, options jsonb, eager boolean)),
+    made as (
+        insert into dtpg.work_items
+            (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
+             worker_id, token, due_at)
+        select key, execution, task,
+               coalesce((select * from dtpg.find_queue('activity', name, version, priority)),
+                        dtpg.queue_for('activity', name, version, priority)),
+               nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
+               case when is_eager then p_worker.worker_id end, case when is_eager then p_token end,
+               dtpg.after(options -> case when is_eager then 'timeout' else 'start_timeout' end)
+        from asked
+        returning queue_id, position, worker_id, due_at)
+    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
+           count(due_at) > 0,
+           (select json_agg(json_build_array(key, task)) from asked where wants_eager and not is_eager)
+    into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
 end $$;
 
 -- Parks instances whose code no longer matches their history. They stay Running, and are tried
@@ -5265,25 +5510,40 @@ begin
 end $$;
 comment on function dtpg.worker_demand is 'Pending plus running work items of one worker name, up to a cap.';
 
+-- sql/views/0_items.sql
+
+-- Private. Every work item with its route, and every eager activity as if it had one.
+create or replace view dtpg.items as
+select w.key, w.execution, w.task, q.kind, q.name, q.version, q.history, q.priority, w.position,
+       w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure
+from dtpg.work_items w, lateral (select * from dtpg.queues where id = w.queue_id offset 0) q
+union all
+select w.key, i.execution, (i.eager #> '{0,task}')::integer, 'activity',
+       i.eager #>> '{0,name}', i.eager #>> '{0,version}', 'none',
+       coalesce((i.eager #> '{0,priority}')::smallint, i.priority), w.position,
+       w.worker_id, (i.eager #> '{0,token}')::bigint, i.updated_at, i.updated_at, null, 1, 0::smallint, false, null
+from dtpg.work_items w,
+lateral (select execution, priority, updated_at, eager from dtpg._instances where key = w.key offset 0) i
+where w.execution = 0 and w.task = 0 and w.worker_id is not null and i.eager is not null;
+
 -- sql/views/1_work.sql
 
--- Private. A row for each work item that needs a worker now, counting those that a sweep would
--- make: with no worker alive nobody sweeps, and that is when an autoscaler must see them.
+-- Private. A row for each work item that needs a worker now, counting those that maintenance would
+-- make: with no worker alive nobody runs it, and that is when an autoscaler must see them.
 create or replace view dtpg.work as
-select kind, name, version, ready_at as since, null::integer as worker_id, dtpg.lane(position) as lane,
-       true as is_queued
-from dtpg.work_items where worker_id is null and position is not null
+select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued
+from dtpg.queues q, lateral (select ready_at from dtpg.ready_items(q.id)) w
 union all
-select kind, name, version, ready_at, worker_id, dtpg.lane(position), false
-from dtpg.work_items where worker_id is not null
+select kind, name, version, ready_at, worker_id, history, false from dtpg.items where worker_id is not null
 union all
-select w.kind, w.name, w.version, w.due_at, null, dtpg.lane_of(w.kind, w.key), false
-from (select * from dtpg.work_items where due_at <= dtpg.now() and position is null offset 0) w
+select w.kind, w.name, w.version, w.due_at, null,
+       dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false
+from (select * from dtpg.items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
 -- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
 where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg._instances where key = w.key)
 union all
-select o.kind, o.name, o.version, d.since, null, dtpg.lane_for(o.kind, o.sdk), false
+select o.kind, o.name, o.version, d.since, null, dtpg.history_of(o.kind, o.sdk), false
 from (select key, min(since) as since from (
           select key, greatest(due_at, created_at) as since from dtpg.timers where due_at <= dtpg.now()
           union all
@@ -5297,13 +5557,13 @@ lateral (select kind, name, version, status, sdk from dtpg._instances where key 
 where o.status = 'running'
   and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
 union all
-select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 0, false
+select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 'none', false
 from dtpg.sends s
 where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
-select 'orchestration', name, version, next_at, null, 2, false from dtpg._schedules where next_at <= dtpg.now();
+select 'orchestration', name, version, next_at, null, 'none', false from dtpg._schedules where next_at <= dtpg.now();
 
 -- sql/views/2_backlog.sql
 
@@ -5326,7 +5586,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        dtpg.is_live(l.seen_at) as live, l.filtered,
        (select coalesce(jsonb_agg(f order by f.kind, f.name), '[]') from dtpg.filters_of(l.filters) f)
            as filters,
-       (select count(*) from dtpg.work_items w where w.worker_id = l.worker_id) as running,
+       (select count(*) from dtpg.items w where w.worker_id = l.worker_id) as running,
        l.listening, l.sdk,
        (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
             select kind, name, nullif(version, '') as version, instance_id, reason, since
@@ -5358,8 +5618,9 @@ select o.instance_id, h.turn, e.ordinality::integer as position,
        (e.event ->> 'failure')::json as failure, e.event ->> 'worker' as worker, e.event
 from dtpg._instances o
 join dtpg.history h using (key),
-lateral (select (h.events::json -> 0 ->> 'timestamp')::timestamptz as at offset 0) t,
-json_array_elements(h.events::json) with ordinality e (event, ordinality);
+lateral (select events, (events -> 0 ->> 'timestamp')::timestamptz as at
+         from dtpg.expand_events(h.events) events offset 0) t,
+json_array_elements(t.events) with ordinality e (event, ordinality);
 comment on view dtpg.history_events is 'The history of each instance''s current execution.';
 
 create or replace view dtpg.entities as
@@ -5418,7 +5679,7 @@ from (values
     ('{client, monitor}', '{browse_hub, browse_routes, browse_entities, browse_dead_letters}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.
-    ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of}'),
+    ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of, expand_events}'),
     ('{worker}', '{worker_access}'),
     ('{client}', '{client_access}'),
     ('{monitor}', '{monitor_access}')

@@ -21,7 +21,7 @@ from (values
     ('{client, monitor}', '{browse_hub, browse_routes, browse_entities, browse_dead_letters}'),
     ('{client, monitor}', '{browse_instances, browse_instance, browse_tasks}'),
     -- A view reads tables with its owner's rights, but calls functions with its reader's.
-    ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of}'),
+    ('{client, monitor}', '{now, has_ended, is_live, covers, declares, filters_of, expand_events}'),
     ('{worker}', '{worker_access}'),
     ('{client}', '{client_access}'),
     ('{monitor}', '{monitor_access}')

@@ -1,9 +1,9 @@
 -- What turns ask for besides activities. Only the statements that the batch needs are run.
-create function dtpg.apply_actions(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create function dtpg.apply_actions(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_present text[] := array(select distinct jsonb_object_keys(t.actions) from unnest(p_turns) t);
-    v_heads dtpg.head[] := '{}';
+    v_ready dtpg.queue_cursor[] := '{}';
     v_turn record;
 begin
     if 'timers' = any (v_present) then
@@ -12,7 +12,7 @@ begin
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'timers') a (task integer, due_at timestamptz);
     end if;
     if 'starts' = any (v_present) then
-        v_heads := v_heads || dtpg.start_from_turns(p_turns);
+        v_ready := v_ready || dtpg.start_from_turns(p_turns);
     end if;
     if 'section' = any (v_present) then
         perform dtpg.record_sections(p_turns);
@@ -21,7 +21,7 @@ begin
         perform dtpg.send_from_turns(p_turns);
     end if;
     if 'cancels' = any (v_present) then
-        v_heads := v_heads || dtpg.cancel_tasks(p_turns);
+        v_ready := v_ready || dtpg.cancel_tasks(p_turns);
     end if;
     if v_present && '{failed_signals, resumed_signals}' then
         perform dtpg.record_signals(p_turns);
@@ -35,14 +35,14 @@ begin
             if v_turn.unread is not null then
                 perform dtpg.carry_events(v_turn.key, v_turn.unread);
             end if;
-            v_heads := v_heads
+            v_ready := v_ready
                 || dtpg.begin_execution(v_turn.key, v_turn.input, v_turn.version, v_turn.events);
         end loop;
     end if;
-    return v_heads;
+    return v_ready;
 end $$;
 
-create function dtpg.send_from_turns(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create function dtpg.send_from_turns(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     insert into dtpg.sends
         (target_id, target_key, type, execution, task, name, payload, sender_key, due_at)
@@ -62,7 +62,7 @@ begin
 end $$;
 
 -- Starts an orchestration's children, and the orchestrations that an entity asks for.
-create function dtpg.start_from_turns(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create function dtpg.start_from_turns(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_starts dtpg.start[] := array(
@@ -120,7 +120,7 @@ end $$;
 
 -- An ended instance gives up its id when a later run of its ancestor asks for it again. Microsoft's
 -- SDKs also use a child's id again for each retry and generation. Says whether any did.
-create function dtpg.free_child_ids(p_turns dtpg.turn_actions[]) returns boolean language plpgsql as $$
+create function dtpg.free_child_ids(p_turns dtpg.committed_turn[]) returns boolean language plpgsql as $$
 declare
     v_keys bigint[] := array(
         select o.key
@@ -178,7 +178,7 @@ begin
 end $$;
 
 -- A task is a timer, an activity or a child: whichever it is, cancels it.
-create function dtpg.cancel_tasks(p_turns dtpg.turn_actions[]) returns dtpg.head[]
+create function dtpg.cancel_tasks(p_turns dtpg.committed_turn[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_task record;

@@ -1,21 +1,22 @@
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create function dtpg.record_results(p_lease dtpg._workers, p_results jsonb) returns dtpg.head[]
+create function dtpg.record_results(p_worker dtpg._workers, p_results jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
 begin
     with finished as (
-        delete from dtpg.work_items w using dtpg.valid_claims(p_lease.worker_id, p_results) c
+        delete from dtpg.work_items w using dtpg.valid_claims(p_worker.worker_id, p_results) c
         where w.ctid = c.item and c.task <> 0
         returning c.key, c.execution, c.task, c.payload, w.attempt, w.ready_at)
-    select array_agg((key, 'completed', execution, task, null, payload, null,
-                      p_lease.worker_id, p_lease.name, attempt, ready_at)::dtpg.message)
+    select array_agg(dtpg.new_message(
+               key, 'completed', execution, task, payload => payload,
+               worker_id => p_worker.worker_id, worker => p_worker.name, attempt => attempt, started_at => ready_at))
     into v_messages from finished;
     return dtpg.deliver(v_messages);
 end $$;
 
-create function dtpg.record_failures(p_lease dtpg._workers, p_failures jsonb) returns dtpg.head[]
+create function dtpg.record_failures(p_worker dtpg._workers, p_failures jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_claim record;
@@ -24,11 +25,11 @@ begin
     for v_claim in
         -- An activity that stopped because it was asked to is cancelled, and has not failed.
         select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
-        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_lease.worker_id, jsonb_build_array(f)) c
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(f)) c
         where c.task <> 0
     loop
         v_messages := v_messages || dtpg.fail_attempt(
-            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_lease.name);
+            v_claim.item, v_claim.type::dtpg.message_type, v_claim.payload, v_claim.retryable, p_worker.name);
     end loop;
     return dtpg.deliver(v_messages);
 end $$;
@@ -80,9 +81,10 @@ begin
         return '{}';
     end if;
     delete from dtpg.work_items where ctid = p_item;
-    return array[(v_item.key, p_type, v_item.execution, v_item.task, null, p_failure, null,
-                  v_item.worker_id, p_worker, v_item.attempt,
-                  case when v_item.worker_id is not null then v_item.ready_at end)::dtpg.message];
+    return array[dtpg.new_message(
+        v_item.key, p_type, v_item.execution, v_item.task, payload => p_failure,
+        worker_id => v_item.worker_id, worker => p_worker, attempt => v_item.attempt,
+        started_at => case when v_item.worker_id is not null then v_item.ready_at end)];
 end $$;
 
 -- Drops an activity that no worker holds. One that is running is only told, and is not retried.
@@ -102,18 +104,16 @@ begin
 end $$;
 
 -- Puts claimed items back where they stood in their queues. No attempt is spent.
-create function dtpg.unclaim(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.unclaim(p_items tid[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with freed as (
         update dtpg.work_items
-        set worker_id = null, token = null, ready_at = dtpg.now(),
-            -- An instance may have begun since it was claimed.
-            position = position + ((dtpg.lane_of(kind, key) - dtpg.lane(position))::bigint << 56),
-            due_at = dtpg.after(options -> 'start_timeout')
+        set worker_id = null, token = null, ready_at = dtpg.now(), due_at = dtpg.after(options -> 'start_timeout'),
+            queue_id = case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end
         where ctid = any (p_items)
-        returning kind, name, version, position)
-    select array(select (kind, name, version, position)::dtpg.head from freed) into v_heads;
-    return dtpg.earliest(v_heads);
+        returning queue_id, position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from freed) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;

@@ -11,42 +11,38 @@ declare
 begin
     return query
     with parts as (
-        select h.kind, h.name, h.version, dtpg.lane(h.position) as lane, q.pending, 0 as running, q.since,
+        select q.kind, q.name collate "C", q.version collate "C", q.history collate "C", w.pending, 0 as running, w.since,
                null::timestamptz as stuck_since
-        from dtpg.queue_heads() h, lateral (
-            select count(*) as pending, min(ready_at) as since from (
-                select ready_at from dtpg.work_items
-                where kind = h.kind and name = h.name and version = h.version and worker_id is null
-                  and position >= h.position and position < dtpg.queue_end(h.position)
-                order by position limit p_cap) w) q
+        from dtpg.queues_at(dtpg.all_cursors()) q, lateral (
+            select count(*) as pending, min(ready_at) as since
+            from (select ready_at from dtpg.ready_items(q.id, q.position) limit p_cap) w) w
         union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
-        select kind, name, version, lane, (not is_running)::integer, is_running::integer,
+        select kind, name, version, history, (not is_running)::integer, is_running::integer,
                case when not is_running then since end, null
         from (select *, coalesce(worker_id = any (v_live), false) as is_running
               from dtpg.work where not is_queued) w
         union all
-        select kind, name, version, 0, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
+        select kind, name, version, null, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
         union all
-        select r.kind, r.name, coalesce(v.version, ''), 0, 0, 0, null, null
+        select r.kind, r.name, coalesce(v.version, ''), null, 0, 0, null, null
         from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
     counted as (
         select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
                min(since) as oldest_pending_at, count(stuck_since) as stuck, min(stuck_since) as stuck_since,
-               sum(pending * (lane = 0)::integer)::bigint as in_lane_0,
-               sum(pending * (lane = 1)::integer)::bigint as in_lane_1,
-               sum(pending * (lane = 2)::integer)::bigint as in_lane_2
+               coalesce(sum(pending) filter (where history = 'none'), 0)::bigint as gated,
+               coalesce(sum(pending) filter (where history = 'native'), 0)::bigint as native,
+               coalesce(sum(pending) filter (where history = 'sdk'), 0)::bigint as sdk
         from parts group by kind, name, version)
     select c.kind::text, c.name, nullif(c.version, ''), c.pending, c.running,
            c.oldest_pending_at, l.live_workers,
            greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
                                 where r.kind = c.kind and r.name = c.name
                                   and dtpg.covers(r.versions, c.version))),
-           greatest(0, case when c.kind = 'orchestration' then c.in_lane_2 else c.pending end
-                       - dtpg.room_for(c.kind, c.name)),
-           case when c.kind <> 'orchestration' or l.live_workers = 0 then 0
-                when l.live_sdk_workers = 0 then c.in_lane_1
-                when l.live_sdk_workers = l.live_workers then c.in_lane_0 else 0 end,
+           greatest(0, c.gated - dtpg.room_for(c.kind, c.name)),
+           case when l.live_workers = 0 then 0
+                when l.live_sdk_workers = 0 then c.sdk
+                when l.live_sdk_workers = l.live_workers then c.native else 0 end,
            c.stuck, c.stuck_since
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,

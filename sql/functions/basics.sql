@@ -21,3 +21,20 @@ language sql immutable as 'select 8 * 1024 * 1024';
 
 create function dtpg.size(p_payload text) returns integer
 language sql immutable as 'select coalesce(octet_length(p_payload), 0)';
+
+-- A turn of dtpg.history as JSON. See `ABBREVIATED` in dtpg/model/history.py.
+create function dtpg.expand_events(p_events text) returns json language plpgsql immutable strict as $$
+declare
+    v_phrases constant text[] := array[
+        '[{"type":"OrchestratorStarted","timestamp":"20', 'Z","worker":"', '","worker":"', '","worker_id":',
+        '},{"type":"ExecutionStarted"', '},{"type":"TaskScheduled","id":', '},{"type":"TaskCompleted","id":',
+        '},{"type":"ExecutionCompleted","status":"completed"}]', ',"name":"', '","input":"', ',"result":"',
+        ',"started_at":"20', e'\\":\\"', e'\\":', e',\\"', e'{\\"', e'\\"}'];
+begin
+    if starts_with(p_events, chr(1)) then
+        for v_code in 1 .. cardinality(v_phrases) loop
+            p_events := replace(p_events, chr(v_code), v_phrases[v_code]);
+        end loop;
+    end if;
+    return p_events::json;
+end $$;

@@ -35,7 +35,7 @@ end $$;
 -- Whether the instance has a pending or running activity of that name.
 create function dtpg.awaits_activity(p_key bigint, p_name text) returns boolean language plpgsql stable as $$
 begin
-    return exists (select from (select kind, name, position, due_at from dtpg.work_items
+    return exists (select from (select kind, name, position, due_at from dtpg.items
                                 where key = p_key offset 0) w
                    where kind = 'activity' and name = p_name and (position is not null or due_at <= dtpg.now()));
 end $$;
@@ -57,11 +57,10 @@ begin
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
-            (select key from dtpg.work_items
-             where worker_id is null and position is not null and kind = 'activity'
-               and name = p_filter ->> 'activity' order by version, position limit p_most)
+            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id)) w
+             where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
-            (select key from dtpg.work_items where worker_id is not null and name = p_filter ->> 'activity')
+            (select key from dtpg.items where worker_id is not null and name = p_filter ->> 'activity')
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then
@@ -141,7 +140,7 @@ begin
                    position is null as is_delayed,
                    (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
                    dtpg.is_hosted(kind, name, version) as is_hosted
-            from dtpg.work_items w
+            from dtpg.items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
         where o.instance_id = p_instance_id);
 end $$;

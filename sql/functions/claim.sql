@@ -1,8 +1,8 @@
--- Claims up to p_slots items of one queue, from p_head on. Starting there, and not at the queue's
+-- Claims up to p_slots items of one queue, from the cursor on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
 -- With p_largest, it passes over items that would bring the worker more bytes than that.
 create function dtpg.claim_from(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
+    p_worker_id integer, p_token bigint, p_cursor dtpg.queue_cursor, p_slots integer, p_bytes bigint,
     p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
@@ -13,16 +13,14 @@ declare
 begin
     select array_agg(w.ctid), array_agg(w.bytes), sum(w.bytes) into v_items, v_sizes, v_claim.bytes
     from (select ctid, bytes from dtpg.work_items
-          where kind = p_head.kind and name = p_head.name and version = p_head.version
-            and worker_id is null
-            and position >= p_head.position and position < dtpg.queue_end(p_head.position)
+          where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
             and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
             and (p_largest is null
                  or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
-        return ('[]', '{}', 0, false, null, null, 0)::dtpg.claimed;
+        return dtpg.nothing_claimed();
     end if;
     -- Items are taken until the bytes are used up, so the last may go past them.
     v_count := cardinality(v_items);
@@ -37,15 +35,14 @@ begin
             due_at = dtpg.after(w.options -> 'timeout')
         where w.ctid = any (v_items[:v_count])
         returning w.key, w.position, w.due_at, w.deaths, (
-            select case
+            select case  -- `ClaimedActivity` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
-                    w.position, w.key, w.execution, w.task, coalesce(o.former_id, o.instance_id),
-                    o.request_id, o.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
+                    w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
+                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
                 else json_build_array(
-                    w.position, w.key, o.execution, o.turns, o.rewinds, o.instance_id, o.request_id,
-                    o.trace, o.parent_id,
-                    case when o.kind = 'entity' then o.output when o.turns = 0 then o.input end)
-            end from dtpg._instances o where o.key = w.key) as item)
+                    w.key, i.execution, i.turns, i.rewinds, i.instance_id, i.request_id, i.trace, i.parent_id,
+                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
+            end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
@@ -53,6 +50,9 @@ begin
     from taken;
     return v_claim;
 end $$;
+
+create function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -69,34 +69,31 @@ begin
         where total > p_bytes);
 end $$;
 
--- Puts queues in the order in which they are served: by kind, then by name as asked, then the lowest
--- position first. `names_left` counts, for each, its own name and the later ones of its kind.
-create function dtpg.serving_order(inout heads dtpg.head[], out names_left integer[])
-language plpgsql as $$
+-- Of these queues, those that the worker may take from, in the order in which they are served: by
+-- kind, by name as asked, by priority, and running instances before new ones. Suspects come last.
+-- `names_left` counts, for each, its own name and the later ones of its kind.
+create function dtpg.serving_order(
+    p_worker dtpg._workers, inout cursors dtpg.queue_cursor[], out names_left integer[]
+) language plpgsql as $$
 begin
-    select array_agg(head), array_agg(names) into heads, names_left from (
-        select q.head, dense_rank() over (partition by (q.head).kind order by q.turn desc) as names
-        from (select (w.kind, w.name, w.version, min(w.position))::dtpg.head as head,
-                     min(min(w.ordinality)) over (partition by w.kind, w.name) as turn
-              from unnest(heads) with ordinality w
-              group by w.kind, w.name, w.version, dtpg.queue_end(w.position)) q
-        order by (q.head).kind, q.turn, (q.head).position) ordered;
+    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
+    from (select id, position, dense_rank() over (partition by kind order by turn desc) as names
+          from (select distinct on (id) *, min(place) over (partition by kind, name) as turn
+                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
+                order by id, position) q
+          order by kind, turn, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
--- Shares a worker's free slots among the names of these queues, which it may claim from.
--- p_slots is `Slots` of dtpg/model/exchange.py.
+-- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
+-- dtpg/model/exchange.py.
 create function dtpg.claim(
-    p_lease dtpg._workers, p_token bigint, p_heads dtpg.head[], p_slots jsonb, p_has_limits boolean,
-    out claims json[],           -- a queue each: [kind, name, version, position, resume_at, items, deaths]
-    out turn_keys bigint[],
-    out has_deadlines boolean,
-    out unfinished dtpg.head[],  -- the queues that may have more
-    out limited_for float8       -- seconds until a limit that held something back may allow more
-) language plpgsql as $$
+    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb, p_has_limits boolean
+) returns dtpg.claims_outcome language plpgsql as $$
 declare
-    v_order record;
+    v_outcome dtpg.claims_outcome;
     v_names_left integer[];
-    v_head dtpg.head;
+    v_queue dtpg.queues;
+    v_cursor dtpg.queue_cursor;
     v_claim dtpg.claimed;
     v_kind dtpg.kind;
     v_name text;
@@ -104,101 +101,77 @@ declare
     v_share integer;
     v_slots integer;
     v_taken integer;
+    v_is_new boolean;
+    v_is_transactional boolean;
     v_starts integer := p_slots -> 'starts';
     v_transactions integer := p_slots -> 'transactions';
-    v_is_transactional boolean;
     v_bytes bigint;
     v_largest integer;
 begin
-    has_deadlines := false;
-    if cardinality(p_heads) > 1 then
-        v_order := dtpg.serving_order(p_heads);
-        p_heads := v_order.heads;
-        v_names_left := v_order.names_left;
+    if cardinality(p_cursors) > 1 then
+        select * into p_cursors, v_names_left from dtpg.serving_order(p_worker, p_cursors);
     end if;
-    for v_place in 1 .. cardinality(p_heads) loop
-        v_head := p_heads[v_place];
-        if v_head.kind is distinct from v_kind then
-            v_kind := v_head.kind;
+    for v_place in 1 .. cardinality(p_cursors) loop
+        v_cursor := p_cursors[v_place];
+        select * into v_queue from dtpg.queues
+        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history);
+        continue when not found;
+        if v_queue.kind is distinct from v_kind then
+            v_kind := v_queue.kind;
             v_free := coalesce((p_slots -> v_kind::text)::integer, 0);
             v_name := null;
             -- For each kind anew, or large inputs of new instances would keep activities waiting.
             v_bytes := least(dtpg.batch_bytes(), (p_slots -> 'bytes')::bigint);
             v_largest := p_slots -> 'largest' -> v_kind::text;
         end if;
-        if v_head.name is distinct from v_name then
-            v_name := v_head.name;
+        if v_queue.name is distinct from v_name then
+            v_name := v_queue.name;
             v_share := least(ceil(v_free::float8 / coalesce(v_names_left[v_place], 1)),
                              case when v_kind = 'activity' then (p_slots -> 'by_name' -> v_name)::integer end);
             v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
         end if;
-        v_slots := least(v_share, case when dtpg.is_new(v_head.position) then v_starts
-                                       when v_is_transactional then v_transactions end);
+        v_is_new := dtpg.is_new(v_kind, v_queue.history);
+        v_slots := least(v_share, case when v_is_new then v_starts when v_is_transactional then v_transactions end);
+
         if v_slots <= 0 or v_bytes <= 0 then
-            unfinished := unfinished || v_head;
-            claims := claims || json_build_array(
-                v_kind, v_name, v_head.version, v_head.position, v_head.position, '[]'::json);
-            continue;
-        end if;
-
-        if p_has_limits and dtpg.is_gated(v_kind, v_head.position) then
-            v_claim := dtpg.claim_within_limit(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.nothing_claimed(v_cursor.position);
+        elsif p_has_limits then
+            v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
-            v_claim := dtpg.claim_from(p_lease.worker_id, p_token, v_head, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
         end if;
-
-        if p_has_limits and v_kind = 'orchestration' then
-            perform dtpg.admit(v_name, v_claim.keys);
+        v_outcome.claims := v_outcome.claims || json_build_array(
+            dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),
+            v_queue.version, v_claim.resume_at, v_claim.items, v_claim.deaths);
+        v_outcome.limited_for := least(v_outcome.limited_for, v_claim.limited_for);
+        if v_claim.resume_at is null and v_largest is null then
+            v_outcome.drained := v_outcome.drained || v_queue.id;
         end if;
 
         v_taken := cardinality(v_claim.keys);
+        continue when v_taken = 0;
+        v_outcome.has_deadlines := v_outcome.has_deadlines or v_claim.has_deadlines;
+        if v_kind = 'activity' then
+            v_outcome.has_activities := true;
+        else
+            v_outcome.turn_keys := v_outcome.turn_keys || v_claim.keys;
+        end if;
+        exit when v_place = cardinality(p_cursors);
         v_free := v_free - v_taken;
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
-        limited_for := least(limited_for, v_claim.limited_for);
-        has_deadlines := has_deadlines or v_claim.has_deadlines;
-        if dtpg.is_new(v_head.position) then
-            v_starts := v_starts - v_taken;
-        elsif v_is_transactional then
-            v_transactions := v_transactions - v_taken;
-        end if;
-        if v_kind <> 'activity' then
-            turn_keys := turn_keys || v_claim.keys;
-        end if;
-        if v_claim.resume_at is not null or v_largest is not null then
-            unfinished := unfinished || v_head;
-        end if;
-        claims := claims || json_build_array(
-            v_kind, v_name, v_head.version, v_head.position, v_claim.resume_at, v_claim.items, v_claim.deaths);
+        v_starts := v_starts - v_taken * v_is_new::integer;
+        v_transactions := v_transactions - v_taken * (v_is_transactional is true)::integer;
     end loop;
+    return v_outcome;
 end $$;
 
--- A queue that its limit holds back is reported as having no more: see dtpg.limited_heads.
-create function dtpg.claim_within_limit(
-    p_worker_id integer, p_token bigint, p_head dtpg.head, p_slots integer, p_bytes bigint,
-    p_largest integer
-) returns dtpg.claimed language plpgsql as $$
-declare
-    v_room integer;
-    v_claim dtpg.claimed := ('[]', '{}', 0, false, p_head.position, null, 0);
-begin
-    if not exists (select from dtpg._limits where kind = p_head.kind and name = p_head.name) then
-        return dtpg.claim_from(p_worker_id, p_token, p_head, p_slots, p_bytes, p_largest);
-    end if;
-    v_room := dtpg.enter_limit(p_head.kind, p_head.name);
-    if v_room is null then
-        return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
-    elsif v_room > 0 then
-        v_claim := dtpg.claim_from(p_worker_id, p_token, p_head, least(p_slots, v_room), p_bytes, p_largest);
-    end if;
-    v_claim.limited_for := dtpg.charge_limit(p_head.kind, p_head.name, v_claim.keys);
-    if cardinality(v_claim.keys) = v_room then
-        v_claim.resume_at := null;
-        -- One more look, soon: a call that is freeing a slot just now may not have seen this work.
-        v_claim.limited_for := coalesce(v_claim.limited_for, 0.05);
-    end if;
-    return v_claim;
-end $$;
+-- `Cursor` of dtpg/model/exchange.py.
+create function dtpg.describe_cursor(
+    p_queue_id integer, p_position bigint, p_kind dtpg.kind, p_name text, p_is_new boolean, p_is_suspect boolean
+) returns json language sql stable as $$
+    select json_build_array(p_queue_id, p_position, p_kind, p_name, p_is_new, p_is_suspect)
+$$;
 
 -- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
 -- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.

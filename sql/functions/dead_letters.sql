@@ -7,7 +7,7 @@ begin
 end $$;
 
 -- Keeps the signals that failed in these entities' turns, and forgets the waiting ones that ran.
-create function dtpg.record_signals(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create function dtpg.record_signals(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
@@ -36,19 +36,19 @@ end $$;
 
 -- Gives a turn to the entities that have signals waiting for one of this worker's operations.
 -- Whichever worker has the operation finds them at the head of the entity's mail.
-create function dtpg.wake_for_waiting_signals(p_lease dtpg._workers) returns void language plpgsql as $$
+create function dtpg.wake_for_waiting_signals(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
     v_keys bigint[];
 begin
     v_keys := array(
         select distinct o.key
-        from jsonb_each(p_lease.operations) e, jsonb_array_elements_text(e.value) p (operation),
+        from jsonb_each(p_worker.operations) e, jsonb_array_elements_text(e.value) p (operation),
         lateral (select distinct target_id from dtpg._dead_letters
                  where awaits_operation and split_part(target_id, '@', 2) = e.key and name = p.operation
                  order by target_id limit 1000) u,
         lateral (select key from dtpg._instances where instance_id = u.target_id and locked_by is null
                  for no key update skip locked) o
-        where dtpg.declares(p_lease.filters, 'entity', e.key, ''));
+        where dtpg.declares(p_worker.filters, 'entity', e.key, ''));
     if v_keys <> '{}' then
         perform dtpg.announce(dtpg.wake(v_keys));
     end if;

@@ -32,7 +32,7 @@ begin
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
-              and (w.worker_id is null and (w.kind <> 'orchestration' or w.lane = 2)) = part.is_gated
+              and (w.worker_id is null and dtpg.is_gated(w.history)) = part.is_gated
               -- Spares a pass over a backlog that is all held back.
               and (part.is_gated or not w.is_queued or p_kind = 'orchestration')
             limit part.cap) w) w));

@@ -3,26 +3,25 @@
 
 create function dtpg.diagnosis_cap() returns integer language sql immutable as 'select 10000';
 
-create function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text) returns boolean
-language plpgsql stable as $$
+create function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none')
+returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._workers l
-                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version));
+                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history));
 end $$;
 
--- Why nobody will take work from this queue, or null if somebody may.
-create function dtpg.obstacle(p_head dtpg.head) returns text language plpgsql stable as $$
+-- Why nobody will take work from such a queue, or null if somebody may.
+create function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text) returns text
+language plpgsql stable as $$
 begin
     return case
-        when not dtpg.is_hosted(p_head.kind, p_head.name, p_head.version) then 'unhosted'
-        when not exists (select from dtpg._workers l where dtpg.is_live(l.seen_at) and dtpg.may_claim(l, p_head))
-            then 'other_engine'
-        when dtpg.is_gated(p_head.kind, p_head.position) and (
-            select concurrency = 0 from dtpg._limits where kind = p_head.kind and name = p_head.name)
+        when not dtpg.is_hosted(p_kind, p_name, p_version) then 'unhosted'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history) then 'other_engine'
+        when dtpg.is_gated(p_history) and (select concurrency = 0 from dtpg._limits where kind = p_kind and name = p_name)
             then 'paused' end;
 end $$;
 
--- The first hundred routes whose work nobody will take. The heads find them behind any backlog.
+-- The first hundred routes whose work nobody will take. The cursors find them behind any backlog.
 -- The rest is due but not queued yet, which piles up only while no worker at all is alive.
 create function dtpg.blocked_routes() returns json language plpgsql stable as $$
 begin
@@ -44,13 +43,11 @@ begin
                       group by kind, name, version having not dtpg.is_hosted(kind, name, version)
                       union all
                       select h.kind, h.name, h.version, h.obstacle, w.pending, w.since
-                      from (select * from (select h.*, dtpg.obstacle(h) from dtpg.queue_heads() h offset 0) h
+                      from (select * from (select *, dtpg.obstacle(kind, name, version, history)
+                                           from dtpg.queues_at(dtpg.all_cursors()) offset 0) h
                             where obstacle is not null limit 100) h,
                       lateral (select count(*) as pending, min(ready_at) as since from (
-                          select ready_at from dtpg.work_items
-                          where kind = h.kind and name = h.name and version = h.version and worker_id is null
-                            and position >= h.position and position < dtpg.queue_end(h.position)
-                          order by position limit dtpg.diagnosis_cap()) w) w) c
+                          select ready_at from dtpg.ready_items(h.id, h.position) limit dtpg.diagnosis_cap()) w) w) c
                   group by kind, name, version, obstacle) c
             order by c.since limit 100) u);
 end $$;
@@ -143,7 +140,7 @@ begin
             select kind, name, version, count(*) from (
                 select kind, name, version from dtpg._instances where not dtpg.has_ended(status)
                 union all
-                select kind, name, version from dtpg.work_items where kind = 'activity') w
+                select kind, name, version from dtpg.items where task <> 0) w
             where exists (select from narrowed) group by kind, name, version)
         select coalesce(json_agg(w order by w.kind, w.name, w.version), '[]') from live w
         where exists (select from narrowed n

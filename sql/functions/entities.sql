@@ -41,7 +41,7 @@ begin
 end $$;
 
 -- Looks at what each of these locked entities should do next, unless a turn of it is under way.
-create function dtpg.wake_entities(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.wake_entities(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_entity record;
     v_has_operations boolean;
@@ -118,7 +118,7 @@ begin
     return found;
 end $$;
 
-create function dtpg.record_sections(p_turns dtpg.turn_actions[]) returns void language plpgsql as $$
+create function dtpg.record_sections(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     delete from dtpg.critical_sections
     where key = any (array(select t.key from unnest(p_turns) t where t.actions ? 'section'));

@@ -213,7 +213,7 @@ begin
                    partition by lower(e.name collate "C")
                    order by e.sequence desc nulls last, h.turn desc, e.place desc) as from_last
         from dtpg.history h,
-        rows from (json_to_recordset(h.events::json) as (type text, sequence bigint, name text, input text))
+        rows from (json_to_recordset(dtpg.expand_events(h.events)) as (type text, sequence bigint, name text, input text))
             with ordinality e (type, sequence, name, input, place)
         where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
     insert into dtpg.saved_events (key, id, casefolded_name, name, payload)

@@ -25,142 +25,116 @@ begin
     end if;
 end $$;
 
+-- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
 create function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_ready dtpg.head[] := '{}';  -- the work that this call has made ready
-    v_committed record;
-    v_rejected json;
-    v_refused json;
-    v_held bigint[] := '{}';
-    v_has_chores boolean := p_batch ? 'sweep';
-    v_swept record;
-    v_progressed boolean;
-    v_allowed dtpg.head[];
-    v_claimed record;
-    v_claims json[];
-    v_mail json;
     v_has_limits boolean := exists (select from dtpg._limits);
-    v_limited_for float8;
+    v_has_reports boolean := p_batch ?| '{results, failures, heartbeats, stalls, refusals, releases}';
+    v_with_eager bigint[];
+    v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
+    v_committed dtpg.turns_outcome;
+    v_maintained record;
+    v_progressed boolean;
+    v_claimed dtpg.claims_outcome;
+    v_mail json;
 begin
-    if p_batch ?| array['turns', 'results', 'failures', 'heartbeats', 'stalls', 'releases'] then
+    if v_has_reports or p_batch ? 'turns' then
         if p_batch ? 'impatient' then
             -- The worker is finding out which item of a failed batch is blocked.
             perform set_config('lock_timeout', '20ms', true);
         end if;
         -- The only place where a call waits for instances: once, in key order, so that calls cannot
         -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        perform from dtpg._instances
-        where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
-        order by key for no key update;
+        select array_agg(key) filter (where has_eager) into v_with_eager from (
+            select key, eager is not null as has_eager from dtpg._instances
+            where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
+            order by key for no key update) locked;
+    end if;
+    if v_has_reports and v_with_eager is not null then
+        perform dtpg.spill_eager(array(select jsonb_path_query(p_batch - 'turns', '$.*[*].key')::bigint));
     end if;
 
     if p_batch ? 'turns' then
-        v_committed := dtpg.commit_turns(
-            v_lease, v_token, p_batch -> 'turns', p_batch -> 'folded', v_has_limits);
-        v_ready := v_committed.heads;
-        v_rejected := v_committed.rejected;
-        v_refused := v_committed.refused;
-        v_held := v_committed.held;
-        v_has_chores := v_has_chores or v_committed.has_chores;
+        v_committed := dtpg.commit_turns(v_worker, v_token, p_batch -> 'turns', v_has_limits);
+        v_ready := v_committed.ready;
     end if;
-    if p_batch ? 'heartbeats' then
-        perform dtpg.record_heartbeats(p_worker_id, p_batch -> 'heartbeats');
+    if v_has_reports then
+        v_ready := v_ready || dtpg.record_reports(v_worker, p_batch);
     end if;
-    if p_batch ? 'results' then
-        v_ready := v_ready || dtpg.record_results(v_lease, p_batch -> 'results');
+    if p_batch ? 'maintain' then
+        v_maintained := dtpg.maintain(p_batch #>> '{job,name}', coalesce((p_batch #> '{job,refusals}')::integer, 0));
+        v_ready := v_ready || v_maintained.ready;
+        v_progressed := v_maintained.progressed;
     end if;
-    if p_batch ? 'failures' then
-        v_ready := v_ready || dtpg.record_failures(v_lease, p_batch -> 'failures');
-    end if;
-    if p_batch ? 'stalls' then
-        perform dtpg.record_stalls(p_worker_id, p_batch -> 'stalls');
-    end if;
-    if p_batch ? 'refusals' then
-        perform dtpg.record_refusals(v_lease, p_batch -> 'refusals');
-    end if;
-    if p_batch ? 'releases' then
-        v_ready := v_ready || dtpg.unclaim(array(
-            select c.item from dtpg.valid_claims(p_worker_id, p_batch -> 'releases') c));
-    end if;
-    if p_batch ? 'sweep' then
-        v_swept := dtpg.sweep(p_batch #>> '{chore,name}', coalesce((p_batch #> '{chore,refusals}')::integer, 0));
-        v_ready := v_ready || v_swept.heads;
-        v_progressed := v_swept.progressed;
-    end if;
-
-    if v_has_limits and p_batch ?| array['turns', 'results', 'failures', 'stalls', 'sweep'] then
-        -- A report frees slots of this worker's own names. Its chores may free any.
-        v_ready := v_ready || dtpg.limited_heads(
-            case when v_lease.filtered and not v_has_chores then v_lease.filters end, p_unless_full => true);
+    if v_has_limits and p_batch ?| '{turns, results, failures, stalls, maintain}' then
+        -- A report frees slots of this worker's own names. Maintenance may free any.
+        v_ready := v_ready || dtpg.limited_cursors(p_unless_full => true, p_filters => case
+            when v_worker.filtered and v_progressed is null and v_committed.needs_maintenance is not true
+            then v_worker.filters end);
     end if;
 
     -- Last, because from here on nothing waits for a lock.
-    if p_batch ? 'slots' and (p_batch ? 'wanted' or cardinality(v_ready) > 0) then
-        v_allowed := dtpg.claimable(v_lease, p_batch -> 'wanted', v_ready);
-    end if;
-    if v_allowed is not null then
-        v_claimed := dtpg.claim(v_lease, v_token, v_allowed, p_batch -> 'slots', v_has_limits);
-        v_limited_for := v_claimed.limited_for;
-        v_claims := v_claimed.claims;
-        v_held := v_held || v_claimed.turn_keys;
-        v_has_chores := v_has_chores or v_claimed.has_deadlines;
-        if cardinality(v_ready) > 0 then
-            v_ready := dtpg.left_for_others(v_lease, v_ready, v_claimed.unfinished);
+    if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
+        v_claimed := dtpg.claim(
+            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots', v_has_limits);
+        if not (v_has_limits or v_claimed.has_activities is true or p_batch - '{wanted, slots, mail}'::text[] <> '{}') then
+            -- A worker forgets its instances when it loses the server, so their claims need not
+            -- outlast a crash, and it need not wait for the flush.
+            perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
-    if cardinality(v_ready) > 0 then
-        perform dtpg.announce(v_ready);
+    if v_ready <> '{}' then
+        perform dtpg.announce(v_ready, p_except => v_claimed.drained);
     end if;
-    if p_batch ? 'mail' then
-        v_held := v_held || array(
-            select k.key::bigint from jsonb_array_elements(p_batch -> 'mail') k (key)
-            where p_worker_id = (select worker_id from dtpg.work_items
-                                 where key = k.key::bigint and execution = 0 and task = 0));
-    end if;
-    if cardinality(v_held) > 0 then
-        v_mail := dtpg.read_mail(v_lease, v_held);
+    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.turn_keys is not null then
+        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.turn_keys, p_batch -> 'mail');
     end if;
 
-    return json_build_object(
-        'token', v_token, 'now', dtpg.now(), 'rejected', v_rejected, 'refused', v_refused,
-        'claims', v_claims, 'mail', v_mail, 'progressed', v_progressed,
-        'limited_for', v_limited_for,
-        'due_in', case when v_has_chores or p_batch ?| array['failures', 'stalls', 'refusals']
-                       then dtpg.next_maintenance_in() end);
+    return json_build_array(  -- `Reply`
+        v_token, dtpg.now(), v_committed.rejected, v_committed.refused, v_claimed.claims, v_mail, v_progressed,
+        case when v_committed.needs_maintenance or v_claimed.has_deadlines
+                  or p_batch ?| '{maintain, failures, stalls, refusals}' then dtpg.next_maintenance_in() end,
+        v_claimed.limited_for);
 end $$;
 
--- Of the queues that the worker asks for and those that it has just filled, the ones that its
--- filters allow, and null if there are none. No other is ever probed.
-create function dtpg.claimable(p_lease dtpg._workers, p_wanted jsonb, p_ready dtpg.head[])
-returns dtpg.head[] language plpgsql as $$
+create function dtpg.record_reports(p_worker dtpg._workers, p_batch jsonb) returns dtpg.queue_cursor[]
+language plpgsql as $$
 declare
-    v_heads dtpg.head[];
-    v_head dtpg.head;
-    v_allowed dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
-    for v_place in 0 .. coalesce(jsonb_array_length(p_wanted), 0) - 1 loop
-        v_heads := v_heads || jsonb_populate_record(null::dtpg.head, p_wanted -> v_place);
-    end loop;
-    foreach v_head in array v_heads || p_ready loop
-        if dtpg.may_claim(p_lease, v_head) then
-            v_allowed := v_allowed || v_head;
-        end if;
-    end loop;
-    return v_allowed;
+    if p_batch ? 'heartbeats' then
+        perform dtpg.record_heartbeats(p_worker.worker_id, p_batch -> 'heartbeats');
+    end if;
+    if p_batch ? 'results' then
+        v_ready := dtpg.record_results(p_worker, p_batch -> 'results');
+    end if;
+    if p_batch ? 'failures' then
+        v_ready := v_ready || dtpg.record_failures(p_worker, p_batch -> 'failures');
+    end if;
+    if p_batch ? 'stalls' then
+        perform dtpg.record_stalls(p_worker.worker_id, p_batch -> 'stalls');
+    end if;
+    if p_batch ? 'refusals' then
+        perform dtpg.record_refusals(p_worker, p_batch -> 'refusals');
+    end if;
+    if p_batch ? 'releases' then
+        v_ready := v_ready || dtpg.unclaim(array(
+            select item from dtpg.valid_claims(p_worker.worker_id, p_batch -> 'releases')));
+    end if;
+    return v_ready;
 end $$;
 
--- What the worker has just taken for itself is not announced.
-create function dtpg.left_for_others(p_lease dtpg._workers, p_ready dtpg.head[], p_unfinished dtpg.head[])
-returns dtpg.head[] language plpgsql as $$
+create function dtpg.read_cursors(p_cursors jsonb) returns dtpg.queue_cursor[] language plpgsql immutable as $$
+declare
+    v_cursors dtpg.queue_cursor[];
 begin
-    return array(
-        select r from unnest(p_ready) r
-        where not dtpg.may_claim(p_lease, r)
-           or exists (select from unnest(p_unfinished) u
-                      where (u.kind, u.name, u.version) = (r.kind, r.name, r.version)));
+    for v_place in 0 .. coalesce(jsonb_array_length(p_cursors), 0) - 1 loop
+        v_cursors := v_cursors || (p_cursors -> v_place -> 0, p_cursors -> v_place -> 1)::dtpg.queue_cursor;
+    end loop;
+    return v_cursors;
 end $$;
 
 -- Fencing: of the reported [{key, execution, task, token, ...}], those that are still this worker's.

@@ -4,7 +4,7 @@
 create function dtpg.register_worker(p_worker jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     perform dtpg.check_name('worker name', p_worker ->> 'name');
     perform dtpg.check_name(f.kind || ' name', f.name) from dtpg.filters_of(p_worker -> 'filters') f;
@@ -21,28 +21,26 @@ begin
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
-    returning * into v_lease;
+    returning * into v_worker;
 
-    perform dtpg.hold_alive_lock(v_lease.worker_id, (p_worker ->> 'backend_pid')::bigint);
-    perform dtpg.record_routes(v_lease);
+    perform dtpg.hold_alive_lock(v_worker.worker_id, (p_worker ->> 'backend_pid')::bigint);
+    perform dtpg.record_routes(v_worker);
     perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
     perform dtpg.announce(dtpg.unpark(array(
         select w.ctid from (
             select key from dtpg._instances
-            where stalled_reason is not null and dtpg.hosts(v_lease.filters, v_lease.refused, kind, name, version)
+            where stalled_reason is not null and dtpg.hosts(v_worker.filters, v_worker.refused, kind, name, version)
             for no key update skip locked) o,
         lateral (select ctid from dtpg.work_items
                  where key = o.key and execution = 0 and task = 0 offset 0) w)));
 
     return json_build_object(
-        'worker_id', v_lease.worker_id, 'epoch', v_lease.epoch, 'request_id', v_lease.request_id,
-        'versions', (select coalesce(json_object_agg(dtpg.version_tag(v), v), '{}')
-                     from dtpg.filters_of(v_lease.filters) f, jsonb_array_elements_text(f.versions) v),
+        'worker_id', v_worker.worker_id, 'epoch', v_worker.epoch, 'request_id', v_worker.request_id,
         'channels', (select coalesce(json_object_agg(dtpg.channel(f.kind, f.name),
                                                      json_build_array(f.kind, f.name)), '{}')
-                     from dtpg.filters_of(v_lease.filters) f));
+                     from dtpg.filters_of(v_worker.filters) f));
 end $$;
 
 -- A worker's connections share a lock, so that the reaper can tell when all of them have closed.
@@ -63,15 +61,15 @@ end $$;
 create function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
-    select * into v_lease from dtpg._workers where worker_id = p_worker_id;
-    if not found or v_lease.epoch <> p_epoch then
+    select * into v_worker from dtpg._workers where worker_id = p_worker_id;
+    if not found or v_worker.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
-    v_lease.filters := v_lease.filters || '{}';  -- unpacks a long list once, not at every use
-    return v_lease;
+    v_worker.filters := v_worker.filters || '{}';  -- unpacks a long list once, not at every use
+    return v_worker;
 end $$;
 
 create function dtpg.extend_lease(
@@ -79,7 +77,7 @@ create function dtpg.extend_lease(
     p_is_first boolean, p_is_busy boolean, p_is_listening boolean
 ) returns dtpg._workers language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
 begin
     update dtpg._workers
     set seen_at = greatest(seen_at, dtpg.now()),
@@ -92,11 +90,11 @@ begin
                             then dtpg.now() else steady_since end
     -- The request_id keeps a listen URL for the wrong database from renewing a stranger's lease.
     where worker_id = p_worker_id and request_id = p_request_id
-    returning * into v_lease;
+    returning * into v_worker;
     if not found then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
     end if;
-    return v_lease;
+    return v_worker;
 end $$;
 
 -- A worker's renewer calls this while the worker is running but too busy to beat. Returns for how
@@ -104,11 +102,11 @@ end $$;
 create function dtpg.renew_lease(p_worker_id integer, p_request_id uuid, p_backend_pid bigint)
 returns float8 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.extend_lease(
+    v_worker dtpg._workers := dtpg.extend_lease(
         p_worker_id, p_request_id, p_backend_pid,
         p_is_first => false, p_is_busy => true, p_is_listening => null);
 begin
-    return extract(epoch from dtpg.now() - v_lease.busy_since);
+    return extract(epoch from dtpg.now() - v_worker.busy_since);
 end $$;
 
 -- Renews the lease, and does the worker's share of reaping. See `Beat` and `BeatReply` in
@@ -116,42 +114,42 @@ end $$;
 create function dtpg.heartbeat(p_worker_id integer, p_beat jsonb) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
     v_busy_since timestamptz := (select busy_since from dtpg._workers where worker_id = p_worker_id);
 begin
-    v_lease := dtpg.extend_lease(
+    v_worker := dtpg.extend_lease(
         p_worker_id, (p_beat ->> 'request_id')::uuid, (p_beat -> 'backend_pid')::bigint,
         p_is_first => p_beat ? 'first', p_is_busy => false, p_is_listening => not p_beat ? 'polling');
 
     -- After an outage every heartbeat is stale. The others get time to come back.
-    if v_lease.steady_since < dtpg.now() - interval '5 seconds' then
+    if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
-    if v_lease.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
-        perform dtpg.wake_for_waiting_signals(v_lease);
+    if v_worker.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
+        perform dtpg.wake_for_waiting_signals(v_worker);
     end if;
 
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
-        'heads', case when p_beat ? 'look' then dtpg.sightings(v_lease) end,
-        'unhosted', case when p_beat ? 'survey' then (
+        'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
+        'unhosted', case when p_beat ? 'find_unhosted' then (
             select json_agg(json_build_array(h.kind, h.name, h.version))
-            from (select distinct kind, name, version from dtpg.queue_heads()) h
+            from (select distinct kind, name, version from dtpg.queues_at(dtpg.all_cursors())) h
             where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.work_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version from dtpg.items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_lease, w.kind, w.name, w.version)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)
             where not exists (
-                select from dtpg.work_items w
+                select from dtpg.items w
                 where w.key = r.key and w.execution = r.execution and w.task = r.task
                   and w.token = r.token and not w.cancelled offset 0)));
 end $$;
@@ -161,42 +159,48 @@ create function dtpg.poll(p_worker_id integer) returns text language plpgsql sec
 begin
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),
-        'heads', (select dtpg.sightings(l) from dtpg._workers l where l.worker_id = p_worker_id));
+        'ready', (select dtpg.ready_for(l) from dtpg._workers l where l.worker_id = p_worker_id));
 end $$;
 
-create function dtpg.sightings(p_lease dtpg._workers) returns json language plpgsql as $$
+-- A cursor, and its channel, for each queue that has work which this worker may take.
+create function dtpg.ready_for(p_worker dtpg._workers) returns json language plpgsql as $$
 declare
     -- Then it is cheaper to look at each name than at every queue of the hub.
-    v_is_few boolean := p_lease.filtered and pg_column_size(p_lease.filters || '{}') < 2000;
+    v_has_few_names boolean := p_worker.filtered and pg_column_size(p_worker.filters || '{}') < 2000;
 begin
     return (select coalesce(json_agg(json_build_array(
-                h.kind, h.name, h.version, h.position, dtpg.version_tag(h.version),
-                dtpg.channel(h.kind, h.name))), '[]')
-            from unnest(case when v_is_few then array(
-                            select h from dtpg.filters_of(p_lease.filters) f, dtpg.queue_heads(f.kind, f.name) h)
-                        else array(select h from dtpg.queue_heads() h) end) h
-            where dtpg.may_claim(p_lease, h));
+                dtpg.describe_cursor(id, position, kind, name, dtpg.is_new(kind, history), is_suspect),
+                dtpg.channel(kind, name))), '[]')
+            from dtpg.queues_at(case when v_has_few_names then array(
+                     select unnest(dtpg.cursors_of(f.kind, f.name)) from dtpg.filters_of(p_worker.filters) f)
+                 else dtpg.all_cursors() end)
+            where dtpg.may_take(p_worker, kind, name, version, history));
 end $$;
 
 -- The items that a worker holds, other than p_kept, once their instances are locked.
 -- `skipped` names those that someone else has locked, and is null if there are none.
 create function dtpg.lock_held_items(p_worker_id integer, p_kept jsonb, out items tid[], out skipped json)
 language plpgsql as $$
-declare
-    v_kept tid[] := array(select c.item from dtpg.valid_claims(p_worker_id, p_kept) c);
 begin
+    perform dtpg.spill_eager(array(
+        select i.key from dtpg.work_items w, lateral (
+            select key from dtpg._instances where key = w.key and eager is not null for no key update skip locked) i
+        where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
     into items, skipped
-    from (select key, execution, task, token from dtpg.work_items
-          where worker_id = p_worker_id and ctid <> all (v_kept) offset 0) h
+    from (select key, execution, task, token from dtpg.items where worker_id = p_worker_id
+          except
+          select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key from dtpg._instances where key = h.key for no key update skip locked) o,
+        from (select key, eager is not null as has_eager from dtpg._instances where key = h.key
+              for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
-                 for update skip locked) w
-        where w.worker_id + 0 = p_worker_id offset 0) w on true;
+                 offset 0 for update skip locked) w
+        -- An instance that was locked a moment ago has kept its eager activity.
+        where w.worker_id = p_worker_id and (h.task <> 0 or not o.has_eager) offset 0) w on true;
 end $$;
 
 -- After a lost reply a worker cannot know what it holds. It names the activities that it is
@@ -205,7 +209,7 @@ end $$;
 create function dtpg.reconcile(p_worker_id integer, p_request_id uuid, p_kept jsonb, p_backend_pid bigint)
 returns text language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, p_kept);
 begin
     -- A restored backup can give the same id to another worker.
@@ -215,25 +219,25 @@ begin
     end if;
     perform dtpg.hold_alive_lock(p_worker_id, p_backend_pid);
     perform dtpg.announce(dtpg.unclaim(v_held.items));
-    return json_build_array(v_lease.epoch + 1, coalesce(v_held.skipped, '[]'));
+    return json_build_array(v_worker.epoch + 1, coalesce(v_held.skipped, '[]'));
 end $$;
 
 -- Gives back all that the worker holds. Returns false if it should be called again.
 create function dtpg.unregister_worker(p_worker_id integer) returns text
 language plpgsql security definer as $$
 declare
-    v_lease dtpg._workers := dtpg.enter_lease(p_worker_id, null);
+    v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, null);
     v_held record := dtpg.lock_held_items(p_worker_id, null);
 begin
     perform dtpg.announce(dtpg.unclaim(v_held.items));
     if v_held.skipped is null then
-        perform dtpg.end_lease(v_lease);
+        perform dtpg.end_lease(v_worker);
     end if;
     return to_json(v_held.skipped is null);
 end $$;
 
-create function dtpg.end_lease(p_lease dtpg._workers) returns void language plpgsql as $$
+create function dtpg.end_lease(p_worker dtpg._workers) returns void language plpgsql as $$
 begin
-    delete from dtpg._workers where worker_id = p_lease.worker_id;
-    perform dtpg.touch_routes(p_lease);
+    delete from dtpg._workers where worker_id = p_worker.worker_id;
+    perform dtpg.touch_routes(p_worker);
 end $$;

@@ -28,7 +28,7 @@ end $$;
 
 -- Starts the instance over, under the same id. p_events are those that it carries over.
 create function dtpg.begin_execution(p_key bigint, p_input text, p_version text, p_events text)
-returns dtpg.head[] language plpgsql as $$
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     perform dtpg.leave_sections(array[p_key]);
     delete from dtpg.history where key = p_key;
@@ -135,7 +135,7 @@ end $$;
 create function dtpg.force_end(p_key bigint, p_status dtpg.status, p_output text, p_failure text)
 returns void language plpgsql as $$
 begin
-    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+    perform dtpg.drop_own_item(p_key);
     perform dtpg.announce_instances('dtpg_started', array[key])  -- a wait for its start is over too
     from dtpg._instances where key = p_key and status = 'pending';
     update dtpg._instances
@@ -149,6 +149,7 @@ end $$;
 create function dtpg.terminate_instance(p_key bigint, p_output text, p_recursive boolean)
 returns void language plpgsql as $$
 begin
+    perform dtpg.spill_eager(array[p_key]);
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
         update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
@@ -184,8 +185,7 @@ begin
     else
         -- A child that is waiting for its next attempt must not sit the wait out.
         delete from dtpg.work_items where key = p_key and execution = 0 and task = 0 and position is null;
-        perform dtpg.announce(dtpg.deliver(
-            array[(p_key, 'cancel', null, null, null, p_reason, null, null, null, null, null)::dtpg.message]));
+        perform dtpg.announce(dtpg.deliver(array[dtpg.new_message(p_key, 'cancel', payload => p_reason)]));
     end if;
 end $$;
 

@@ -2,8 +2,8 @@
 -- begun and not ended, so nothing that ends one can leak it.
 
 -- An orchestration's limit holds back only the first turn.
-create function dtpg.is_gated(p_kind dtpg.kind, p_position bigint) returns boolean
-language sql immutable as $$ select p_kind <> 'orchestration' or dtpg.is_new(p_position) $$;
+create function dtpg.is_gated(p_history text) returns boolean
+language sql immutable as $$ select p_history = 'none' $$;
 
 create function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
@@ -13,8 +13,9 @@ end $$;
 create function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
     if p_limit.kind <> 'orchestration' then
-        return (select count(*) from (select kind, name from dtpg.work_items where worker_id is not null offset 0) w
-                where w.kind = p_limit.kind and w.name = p_limit.name);
+        return (select count(*) from (select queue_id from dtpg.work_items where worker_id is not null offset 0) w
+                where w.queue_id = any (array(select id from dtpg.queues
+                                              where name = p_limit.name and kind = p_limit.kind)));
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg._instances where key = a.key offset 0) o
@@ -62,6 +63,36 @@ begin
             and dtpg.is_unfinished(a.reserved_by) is not true;
     end if;
     return dtpg.room_in(v_limit);
+end $$;
+
+-- A queue that its limit holds back is reported as having no more: see dtpg.limited_cursors.
+create function dtpg.claim_within_limit(
+    p_worker_id integer, p_token bigint, p_queue dtpg.queues, p_cursor dtpg.queue_cursor,
+    p_slots integer, p_bytes bigint, p_largest integer
+) returns dtpg.claimed language plpgsql as $$
+declare
+    v_is_gated boolean := dtpg.is_gated(p_queue.history)
+        and exists (select from dtpg._limits where kind = p_queue.kind and name = p_queue.name);
+    v_room integer := case when v_is_gated then dtpg.enter_limit(p_queue.kind, p_queue.name) else p_slots end;
+    v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
+begin
+    if v_room is null then
+        return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
+    elsif v_room > 0 then
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
+    end if;
+    if p_queue.kind = 'orchestration' then
+        perform dtpg.admit(p_queue.name, v_claim.keys);
+    end if;
+    if v_is_gated then
+        v_claim.limited_for := dtpg.charge_limit(p_queue.kind, p_queue.name, v_claim.keys);
+        if cardinality(v_claim.keys) = v_room then
+            v_claim.resume_at := null;
+            -- One more look, soon: a call that is freeing a slot just now may not have seen this work.
+            v_claim.limited_for := coalesce(v_claim.limited_for, 0.05);
+        end if;
+    end if;
+    return v_claim;
 end $$;
 
 -- Notes that these instances run. Any turn does, so that a rewound instance counts again.
@@ -133,16 +164,16 @@ end $$;
 -- The queues that limits may be holding back. A worker forgets such a queue, so whatever may have
 -- freed a slot must offer them again. With p_filters, only the names in those. A caller that has
 -- already done its freeing leaves out the limits that are still full.
-create function dtpg.limited_heads(p_filters jsonb default null, p_unless_full boolean default false)
-returns dtpg.head[] language plpgsql as $$
+create function dtpg.limited_cursors(p_filters jsonb default null, p_unless_full boolean default false)
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     return array(
-        select unnest(q.heads) from dtpg._limits l, lateral (
-            select array(select h from dtpg.queue_heads(l.kind, l.name) h
-                         where dtpg.is_gated(h.kind, h.position)) as heads offset 0) q
+        select unnest(q.cursors) from dtpg._limits l, lateral (
+            select array(select (id, position)::dtpg.queue_cursor from dtpg.queues_at(dtpg.cursors_of(l.kind, l.name))
+                         where dtpg.is_gated(history)) as cursors offset 0) q
         where coalesce(p_filters -> l.kind::text ? l.name, p_filters is null)
           and l.concurrency is distinct from 0
-          and case when q.heads = '{}' then false
+          and case when q.cursors = '{}' then false
                    when p_unless_full and l.concurrency > 0 then dtpg.slots_in_use(l) < l.concurrency
                    else true end);
 end $$;
@@ -173,6 +204,11 @@ begin
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
+    perform dtpg.spill_eager(array(
+        select key from dtpg._instances
+        where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
+          and eager is not null
+        order by key for no key update));
     insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
@@ -188,7 +224,7 @@ begin
                                   where key = o.key and execution = 0 and task = 0) is not null)
         on conflict do nothing;
     end if;
-    perform dtpg.announce(array(select h from dtpg.queue_heads(p_limit.kind, p_limit.name) h));
+    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
 end $$;
 
 create function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
@@ -196,7 +232,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
-    perform dtpg.announce(array(select h from dtpg.queue_heads(p_kind, p_name) h));
+    perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
 end $$;
 
 create function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint

@@ -1,7 +1,7 @@
 -- Work that belongs to no route: timers, retries, deadlines, sends, schedules and retention.
 -- Any worker does it.
 
--- Seconds until the next chore is due, at most a minute.
+-- Seconds until maintenance is next due, at most a minute.
 create function dtpg.next_maintenance_in() returns float8 language plpgsql stable as $$
 begin
     return extract(epoch from greatest(dtpg.now(), least(
@@ -13,10 +13,10 @@ begin
         dtpg.now() + interval '1 minute')) - dtpg.now());
 end $$;
 
--- Does a bounded share of what is due. One worker of a fleet sweeps at a time.
--- After a refusal a worker asks for one chore, so that the one at fault does not stop the others.
-create function dtpg.sweep(
-    p_only text default null, p_refusals integer default 0, out heads dtpg.head[], out progressed boolean
+-- Does a bounded share of what is due. One worker of a fleet does so at a time.
+-- After a refusal a worker asks for one job, so that the one at fault does not stop the others.
+create function dtpg.maintain(
+    p_only text default null, p_refusals integer default 0, out ready dtpg.queue_cursor[], out progressed boolean
 ) language plpgsql as $$
 declare
     -- The most deadlines, and the most timers. Each refusal leaves a tenth, down to one.
@@ -25,9 +25,9 @@ declare
     v_due tid[] := '{}';
     v_step record;
 begin
-    heads := '{}';
+    ready := '{}';
     progressed := false;
-    if not pg_try_advisory_xact_lock(hashtext('dtpg sweep'), 0) then
+    if not pg_try_advisory_xact_lock(hashtext('dtpg maintenance'), 0) then
         return;
     end if;
 
@@ -48,9 +48,9 @@ begin
     end if;
     if v_due <> '{}' then
         v_messages := v_messages || dtpg.time_out(v_due);
-        heads := dtpg.unpark(v_due);
+        ready := dtpg.unpark(v_due);
     end if;
-    heads := heads || dtpg.deliver(v_messages);
+    ready := ready || dtpg.deliver(v_messages);
     progressed := v_due <> '{}' or v_messages <> '{}';
 
     if coalesce(p_only = 'retention', true) then
@@ -58,12 +58,12 @@ begin
     end if;
     if coalesce(p_only = 'schedules', true) then
         v_step := dtpg.fire_schedules();
-        heads := heads || v_step.heads;
+        ready := ready || v_step.ready;
         progressed := progressed or v_step.progressed;
     end if;
     if coalesce(p_only = 'sends', true) then
         v_step := dtpg.relay();
-        heads := heads || v_step.heads;
+        ready := ready || v_step.ready;
         progressed := progressed or v_step.progressed;
     end if;
 end $$;
@@ -81,8 +81,7 @@ begin
             where not exists (select from dtpg.sends where target_id = o.instance_id offset 0)
             limit p_share))
         returning key, execution, task, due_at)
-    select array(select dtpg.timer_fired(key, execution, task)
-                 from fired order by due_at, task)
+    select array(select dtpg.new_message(key, 'timer', execution, task) from fired order by due_at, task)
     into v_messages;
     return v_messages;
 end $$;
@@ -94,8 +93,9 @@ declare
     v_messages dtpg.message[] := '{}';
 begin
     for v_item in
-        select ctid, name, worker_id, options from dtpg.work_items
-        where ctid = any (p_items) and position + 0 is not null
+        select * from (select ctid, position, worker_id, options, (select name from dtpg.queues where id = queue_id)
+                       from dtpg.work_items where ctid = any (p_items) offset 0) w
+        where position is not null
     loop
         v_messages := v_messages || dtpg.fail_attempt(v_item.ctid, 'timed_out',
             dtpg.failure('TaskTimeoutError', case
@@ -109,17 +109,17 @@ begin
 end $$;
 
 -- Of these items, makes the parked ones ready.
-create function dtpg.unpark(p_items tid[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.unpark(p_items tid[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with readied as (
         update dtpg.work_items w
-        set position = dtpg.next_position(w.priority, dtpg.lane_of(w.kind, w.key)),
+        set position = nextval('dtpg.positions'), queue_id = dtpg.requeue(w.queue_id, w.key, p_is_suspect => false),
             ready_at = least(w.due_at, dtpg.now()),
             due_at = dtpg.after(w.options -> 'start_timeout')
         from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
-        returning w.kind, w.name, w.version, w.position)
-    select array(select (kind, name, version, position)::dtpg.head from readied) into v_heads;
-    return dtpg.earliest(v_heads);
+        returning w.queue_id, w.position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from readied) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;

@@ -44,7 +44,7 @@ end $$;
 -- Carries a termination on through the descendants, and says whether there is more to do.
 create function dtpg.continue_termination() returns boolean language plpgsql as $$
 begin
-    perform dtpg.announce((dtpg.relay()).heads);
+    perform dtpg.announce((dtpg.relay()).ready);
     if dtpg.next_send_at() <= dtpg.now() then
         perform dtpg.announce_maintenance();
     end if;
@@ -55,7 +55,7 @@ end $$;
 create function dtpg.suspend(p_instance dtpg._instances, p_reason text) returns void language plpgsql as $$
 begin
     if p_instance.status in ('pending', 'running') then
-        delete from dtpg.work_items where key = p_instance.key and execution = 0 and task = 0;
+        perform dtpg.drop_own_item(p_instance.key);
         update dtpg._instances set status = 'suspended', suspended_reason = p_reason, updated_at = dtpg.now()
         where key = p_instance.key;
         perform dtpg.announce_instances('dtpg_started', array[p_instance.key]);

@@ -1,6 +1,15 @@
+create function dtpg.new_message(
+    key bigint, type dtpg.message_type, execution integer default null, task integer default null,
+    name text default null, payload text default null, sender_key bigint default null,
+    worker_id integer default null, worker text default null, attempt integer default null,
+    started_at timestamptz default null
+) returns dtpg.message language sql immutable as $$
+    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)::dtpg.message
+$$;
+
 -- Puts messages in the inboxes of locked instances, in order, and wakes those.
 -- A failed instance keeps its mail for a rewind. An answer to an earlier execution is dropped.
-create function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.deliver(p_messages dtpg.message[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_orchestrations bigint[];
     v_entities bigint[];
@@ -33,13 +42,13 @@ end $$;
 
 -- Delivers the oldest sends whose targets are not locked by someone else. Delivering one may
 -- cause another, as when a lock passes from entity to entity, so it goes a few rounds.
-create function dtpg.relay(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+create function dtpg.relay(out ready dtpg.queue_cursor[], out progressed boolean) language plpgsql as $$
 declare
     v_targets text[];
     v_round record;
     v_total integer := 0;
 begin
-    heads := '{}';
+    ready := '{}';
     for v_rounds in 1 .. 4 loop
         v_targets := array(
             select distinct target_id from (
@@ -53,7 +62,7 @@ begin
                 limit 1000) s);
         exit when v_targets = '{}';
         v_round := dtpg.relay_to(v_targets);
-        heads := heads || v_round.heads;
+        ready := ready || v_round.ready;
         v_total := v_total + v_round.moved;
         exit when v_round.moved = 0 or v_total >= 1000;
     end loop;
@@ -62,7 +71,7 @@ end $$;
 
 -- Delivers a prefix of each target's due sends. Ids commit out of order, so the rows that were
 -- seen are deleted, never a range. Order holds for each sender.
-create function dtpg.relay_to(p_targets text[], out heads dtpg.head[], out moved integer)
+create function dtpg.relay_to(p_targets text[], out ready dtpg.queue_cursor[], out moved integer)
 language plpgsql as $$
 declare
     v_ids text[];
@@ -91,8 +100,8 @@ begin
         returning s as send, s.due_at, s.id, s.created_at,
                   coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
-                  (d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
-                   s.worker_id, s.worker, s.attempt, s.started_at)::dtpg.message as message)
+                  dtpg.new_message(d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
+                                   s.worker_id, s.worker, s.attempt, s.started_at) as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),
@@ -103,7 +112,7 @@ begin
         v_messages := dtpg.with_earlier_timers(v_messages, v_sent_at);
     end if;
 
-    heads := dtpg.deliver(v_messages);
+    ready := dtpg.deliver(v_messages);
     foreach v_command in array coalesce(v_commands, '{}') loop
         case v_command.type
             when 'cancel' then perform dtpg.cancel_instance(v_command.key, v_command.payload);
@@ -128,7 +137,7 @@ begin
     end if;
 end $$;
 
--- Whether an event has beaten its deadline must not depend on when a worker was there to sweep.
+-- Whether an event has beaten its deadline must not depend on when a worker ran maintenance.
 -- So timers that fell due before a message was sent are fired ahead of it, and dtpg.fire_timers
 -- leaves an instance alone while it has sends.
 create function dtpg.with_earlier_timers(p_messages dtpg.message[], p_sent_at timestamptz[])
@@ -150,19 +159,14 @@ begin
     select array_agg(message order by at, is_sent, place) into v_merged from (
         select message, at, true as is_sent, place from sent
         union all
-        select dtpg.timer_fired(key, execution, task), due_at, false, task from fired) m;
+        select dtpg.new_message(key, 'timer', execution, task), due_at, false, task from fired) m;
     return v_merged;
 end $$;
-
-create function dtpg.timer_fired(p_key bigint, p_execution integer, p_task integer) returns dtpg.message
-language sql immutable as $$
-    select (p_key, 'timer', p_execution, p_task, null, null, null, null, null, null, null)::dtpg.message
-$$;
 
 -- For a caller that commits at once: it delivers what it can itself, and leaves the rest to workers.
 create function dtpg.relay_now(p_target_id text) returns void language plpgsql as $$
 begin
-    perform dtpg.announce((dtpg.relay_to(array[p_target_id])).heads);
+    perform dtpg.announce((dtpg.relay_to(array[p_target_id])).ready);
     if dtpg.next_send_at() <= dtpg.now() + interval '2 seconds' then
         perform dtpg.announce_maintenance();
     end if;

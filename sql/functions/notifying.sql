@@ -28,20 +28,19 @@ create function dtpg.channel(p_kind dtpg.kind, p_name text) returns text languag
     select 'dtpg_' || to_hex(hashtextextended(p_kind::text || ':' || p_name, 0))
 $$;
 
-create function dtpg.version_tag(p_version text) returns text language sql immutable as $$
-    select case when p_version = '' then '' else to_hex(hashtextextended(p_version, 0)) end
-$$;
-
--- Tells the hosts of these queues where their new work begins.
-create function dtpg.announce(p_heads dtpg.head[]) returns void language plpgsql as $$
+-- Tells the hosts of these queues where their new work begins: the queue, the position, and whether
+-- it is of new instances and of suspects.
+create function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
+language plpgsql as $$
 begin
-    if cardinality(p_heads) > 0 then
-        perform dtpg.notify(dtpg.channel(h.kind, h.name), h.position || ' ' || dtpg.version_tag(h.version))
-        from unnest(p_heads) h;
+    if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
+        perform dtpg.notify(dtpg.channel(kind, name),
+                            concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
+        from dtpg.queues_at(p_cursors) where coalesce(id <> all (p_except), true);
     end if;
 end $$;
 
--- Tells every worker that a sweep has something to do, or will soon.
+-- Tells every worker that maintenance has something to do, or will soon.
 create function dtpg.announce_maintenance() returns void language plpgsql as $$
 begin
     perform dtpg.notify('dtpg_maintenance', '');

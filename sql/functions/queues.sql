@@ -1,77 +1,108 @@
--- A queue is the ready items of one route (kind, name, version) and one rank. The rank is the top
--- byte of an item's position, so a queue is a single range of the index and lower goes first.
--- Each priority has three ranks, its lanes:
---   0  activities, entities, and instances that dtpg's own workers have begun
---   1  instances that Microsoft's SDKs have begun
---   2  new instances, which any may begin
--- After the lowest priority come the suspects: items that may be what kills their workers.
+-- Finding queues, and putting instances in theirs.
 
-create function dtpg.next_position(p_priority integer, p_lane integer) returns bigint
-language sql as $$ select (((9 - p_priority) * 3 + p_lane)::bigint << 56) | nextval('dtpg.positions') $$;
-
-create function dtpg.suspects_priority() returns integer language sql immutable as 'select -10';
-
-create function dtpg.lane(p_position bigint) returns integer
-language sql immutable as 'select ((p_position >> 56) % 3)::integer';
-
-create function dtpg.is_new(p_position bigint) returns boolean
-language sql immutable as 'select dtpg.lane(p_position) = 2';
-
-create function dtpg.lane_for(p_kind dtpg.kind, p_sdk boolean) returns integer language sql immutable as $$
-    select case when p_kind = 'orchestration' then coalesce(p_sdk::integer, 2) else 0 end
+create function dtpg.history_of(p_kind dtpg.kind, p_sdk boolean) returns text language sql immutable as $$
+    select case when p_kind <> 'orchestration' or p_sdk is null then 'none' when p_sdk then 'sdk' else 'native' end
 $$;
 
-create function dtpg.lane_of(p_kind dtpg.kind, p_key bigint) returns integer language plpgsql stable as $$
-begin
-    return dtpg.lane_for(p_kind, case when p_kind = 'orchestration'
-                                      then (select sdk from dtpg._instances where key = p_key) end);
-end $$;
+-- Whether this is a queue of instances that have had no turn.
+create function dtpg.is_new(p_kind dtpg.kind, p_history text) returns boolean
+language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'none' $$;
 
-create function dtpg.queue_end(p_position bigint) returns bigint
-language sql immutable as 'select ((p_position >> 56) + 1) << 56';
+-- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
+create function dtpg.find_queue(
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_history text default 'none', p_is_suspect boolean default false
+) returns setof integer language sql stable as $$
+    select id from dtpg.queues
+    where name = p_name and kind = p_kind and version = p_version and priority = p_priority
+      and history = p_history and is_suspect = p_is_suspect
+    limit 1
+$$;
 
--- Of these places, the first in each queue.
-create function dtpg.earliest(p_places dtpg.head[]) returns dtpg.head[] language plpgsql immutable as $$
-begin
-    if cardinality(p_places) <= 1 then
-        return p_places;
-    end if;
-    return array(select (kind, name, version, min(position))::dtpg.head from unnest(p_places)
-                 group by kind, name, version, dtpg.queue_end(position));
-end $$;
-
--- The head of every queue that has work, or only of one name's. It hops from queue to queue, so
--- its cost follows their number, not the backlog or the names declared.
-create function dtpg.queue_heads(p_kind dtpg.kind default null, p_name text default null)
-returns setof dtpg.head language plpgsql stable as $$
+-- The id of that queue, which is added if there is none.
+create function dtpg.queue_for(
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_history text default 'none', p_is_suspect boolean default false
+) returns integer language plpgsql as $$
 declare
-    v_head dtpg.head := (coalesce(p_kind, 'orchestration'), coalesce(p_name, ''), '', 0);
+    v_id integer := (select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_history, p_is_suspect));
+begin
+    if v_id is null then
+        insert into dtpg.queues (kind, name, version, priority, history, is_suspect)
+        values (p_kind, p_name, p_version, p_priority, p_history, p_is_suspect) returning id into v_id;
+    end if;
+    return v_id;
+end $$;
+
+-- The queue that an item goes back to, since its instance may have begun meanwhile.
+-- With a null p_is_suspect, it stays what it was.
+create function dtpg.requeue(p_queue_id integer, p_key bigint, p_is_suspect boolean default null)
+returns integer language plpgsql as $$
+begin
+    return (select dtpg.queue_for(kind, name, version, priority,
+                                  dtpg.history_of(kind, (select sdk from dtpg._instances where key = p_key)),
+                                  coalesce(p_is_suspect, is_suspect))
+            from dtpg.queues where id = p_queue_id);
+end $$;
+
+-- The ready items of a queue, from a position on.
+create function dtpg.ready_items(p_queue_id integer, p_position bigint default 0)
+returns setof dtpg.work_items language sql stable as $$
+    select * from dtpg.work_items
+    where queue_id = p_queue_id and worker_id is null and position >= p_position order by position
+$$;
+
+-- Of these cursors, the first in each queue.
+create function dtpg.earliest(p_cursors dtpg.queue_cursor[]) returns dtpg.queue_cursor[]
+language plpgsql immutable as $$
+begin
+    if cardinality(p_cursors) > 1 then
+        return array(select (queue_id, min(position))::dtpg.queue_cursor from unnest(p_cursors) group by queue_id);
+    end if;
+    return p_cursors;
+end $$;
+
+-- Where each queue of one name begins, if it has work.
+create function dtpg.cursors_of(p_kind dtpg.kind, p_name text) returns dtpg.queue_cursor[]
+language plpgsql stable as $$
+begin
+    return array(select (q.id, w.position)::dtpg.queue_cursor
+                 from dtpg.queues q, lateral (select position from dtpg.ready_items(q.id) limit 1) w
+                 where q.name = p_name and q.kind = p_kind);
+end $$;
+
+-- The same for every name. It hops from one queue that has work to the next, so its cost follows
+-- neither the backlog nor the names declared.
+create function dtpg.all_cursors() returns dtpg.queue_cursor[] language plpgsql stable as $$
+declare
+    v_cursor dtpg.queue_cursor := (0, 0);
+    v_cursors dtpg.queue_cursor[] := '{}';
 begin
     loop
-        if p_name is null then
-            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
-            where w.worker_id is null and w.position is not null
-              and (w.kind, w.name, w.version, w.position)
-                  >= (v_head.kind, v_head.name, v_head.version, v_head.position)
-            order by w.kind, w.name, w.version, w.position limit 1;
-        else  -- by equality, or it would run on through the dead rows of other names
-            select w.kind, w.name, w.version, w.position into v_head from dtpg.work_items w
-            where w.worker_id is null and w.position is not null and w.kind = p_kind and w.name = p_name
-              and (w.version, w.position) >= (v_head.version, v_head.position)
-            order by w.version, w.position limit 1;
-        end if;
+        select queue_id, position into v_cursor from dtpg.work_items
+        where worker_id is null and position is not null and queue_id > v_cursor.queue_id
+        order by queue_id, position limit 1;
         exit when not found;
-        return next v_head;
-        v_head.position := dtpg.queue_end(v_head.position);
+        v_cursors := v_cursors || v_cursor;
     end loop;
+    return v_cursors;
 end $$;
+
+-- Each cursor with its queue.
+create function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
+    id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
+    "position" bigint, place bigint
+) language sql stable as $$
+    select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
+    lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
+$$;
 
 -- Gives each of these locked instances its own work item, unless it cannot run. If it has one that
 -- a worker holds, that worker is told to come for the mail.
-create function dtpg.wake(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.wake(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
     v_holder record;
-    v_heads dtpg.head[] := '{}';
+    v_ready dtpg.queue_cursor[] := '{}';
 begin
     for v_holder in  -- null: they have no item; 0: it is waiting for a worker
         select (select coalesce(worker_id, 0) from dtpg.work_items
@@ -80,33 +111,31 @@ begin
         from unnest(p_keys) with ordinality k (key, place) group by 1
     loop
         if v_holder.worker_id is null then
-            v_heads := dtpg.enqueue(v_holder.keys);
+            v_ready := dtpg.enqueue(v_holder.keys);
         elsif v_holder.worker_id <> 0 then
             perform dtpg.announce_instances('dtpg_worker_' || v_holder.worker_id, v_holder.keys);
         end if;
     end loop;
-    return v_heads;
+    return v_ready;
 end $$;
 
 -- The same for instances that are known to have no work item.
-create function dtpg.enqueue(p_keys bigint[]) returns dtpg.head[] language plpgsql as $$
+create function dtpg.enqueue(p_keys bigint[]) returns dtpg.queue_cursor[] language plpgsql as $$
 declare
-    v_heads dtpg.head[];
+    v_ready dtpg.queue_cursor[];
 begin
     with made as (
-        insert into dtpg.work_items
-            (key, execution, task, kind, name, version, priority, bytes, created_at, ready_at,
-             position, due_at)
-        select k.key, 0, 0, o.kind, o.name, o.version, o.priority, o.bytes, dtpg.now(), dtpg.now(),
-               case when o.later is null then dtpg.next_position(o.priority, dtpg.lane_for(o.kind, o.sdk)) end,
-               o.later
+        insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
+        select k.key, 0, 0,
+               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.history)),
+                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.history)),
+               i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, sdk,
+            select kind, name, version, priority, dtpg.history_of(kind, sdk) as history,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) o
-        returning kind, name, version, position)
-    select array(select (kind, name, version, position)::dtpg.head from made where position is not null)
-    into v_heads;
-    return dtpg.earliest(v_heads);
+            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i
+        returning queue_id, position)
+    select array(select (queue_id, position)::dtpg.queue_cursor from made where position is not null) into v_ready;
+    return dtpg.earliest(v_ready);
 end $$;

@@ -8,13 +8,12 @@ returns table (waits json) language sql stable as $$
         (select kind::text, name, nullif(version, '') as version, created_at as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
-                     when exists (select from dtpg._limits) and dtpg.is_gated(kind, position)
+                     when exists (select from dtpg._limits) and dtpg.is_gated(history)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
                 (select count(*) from dtpg.live_hosts(kind, name, version)) as live_workers
-         from dtpg.work_items where key = p_key and execution in (0, p_execution)
-         order by execution, task limit 100)
+         from dtpg.items where key = p_key and execution in (0, p_execution) limit 100)
         union all
         (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null
          from dtpg.timers where key = p_key order by task limit 100)

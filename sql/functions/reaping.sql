@@ -2,23 +2,23 @@
 -- have closed, as after kill -9, and a minute otherwise: it may be frozen, or behind a pooler.
 create function dtpg.reap() returns void language plpgsql as $$
 declare
-    v_lease dtpg._workers;
+    v_worker dtpg._workers;
     v_held record;
 begin
-    for v_lease in
+    for v_worker in
         select * from dtpg._workers where seen_at < dtpg.now() - interval '4 seconds'
         for update skip locked
     loop
-        continue when v_lease.seen_at >= dtpg.now() - interval '1 minute' and not (
-            v_lease.direct and pg_try_advisory_xact_lock(hashtext('dtpg alive'), v_lease.worker_id));
-        continue when not pg_try_advisory_xact_lock(hashtext('dtpg lease'), v_lease.worker_id);
+        continue when v_worker.seen_at >= dtpg.now() - interval '1 minute' and not (
+            v_worker.direct and pg_try_advisory_xact_lock(hashtext('dtpg alive'), v_worker.worker_id));
+        continue when not pg_try_advisory_xact_lock(hashtext('dtpg lease'), v_worker.worker_id);
 
-        v_held := dtpg.take_back(v_lease.worker_id);
+        v_held := dtpg.take_back(v_worker.worker_id);
         if v_held.is_all then
-            perform dtpg.end_lease(v_lease);
+            perform dtpg.end_lease(v_worker);
         end if;
         raise warning 'Worker "%" (% on %) stopped answering. Work items taken back: %.',
-            v_lease.name, coalesce(v_lease.pid::text, 'a process'), v_lease.host, v_held.taken;
+            v_worker.name, coalesce(v_worker.pid::text, 'a process'), v_worker.host, v_held.taken;
     end loop;
 end $$;
 
@@ -32,7 +32,7 @@ begin
     is_all := v_held.skipped is null;
     perform dtpg.note_deaths(p_worker_id, v_held.items, is_all and taken = 1) where taken > 0;
     perform dtpg.announce(dtpg.unclaim(dtpg.count_deaths(v_held.items, is_all and taken = 1)));
-    perform dtpg.announce(dtpg.limited_heads());
+    perform dtpg.announce(dtpg.limited_cursors());
 end $$;
 
 -- A worker that is frozen or cut off looks dead. For a day it can come back and show that it was not.
@@ -80,13 +80,14 @@ declare
     v_survivors tid[] := '{}';
 begin
     for v_item in
-        update dtpg.work_items
+        update dtpg.work_items w
         set deaths = least(deaths + 1, 1000),
             lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
-            position = case when deaths >= 1 then dtpg.next_position(dtpg.suspects_priority(), 0)
-                            else position end
+            queue_id = case when deaths >= 1 then dtpg.requeue(queue_id, key, p_is_suspect => true) else queue_id end,
+            position = case when deaths >= 1 then nextval('dtpg.positions') else position end
         where ctid = any (p_items)
-        returning ctid, key, kind, name, deaths, lone_deaths
+        returning ctid, key, deaths, lone_deaths, (select kind from dtpg.queues where id = w.queue_id),
+                  (select name from dtpg.queues where id = w.queue_id)
     loop
         if v_item.lone_deaths >= 3 then
             perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_item.kind, dtpg.failure('PoisonError',

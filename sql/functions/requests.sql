@@ -49,7 +49,7 @@ begin
     if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching')
        or p_request ->> 'reuse_id_policy' in ('if_finished', 'terminate') or p_request ? 'replaceable'
     then
-        perform dtpg.announce(dtpg.limited_heads());  -- heard after the commit, which may free a slot
+        perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     end if;
 
     case p_operation
@@ -63,7 +63,7 @@ begin
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
         when 'cancel' then
             -- Events that were raised earlier come first.
-            perform dtpg.announce((dtpg.relay_to(array[v_id])).heads);
+            perform dtpg.announce((dtpg.relay_to(array[v_id])).ready);
             perform dtpg.cancel_instance(v_instance.key, p_request ->> 'reason');
         when 'terminate' then
             return to_json(nullif(dtpg.terminate(v_id, p_request ->> 'payload', p_request ? 'recursive'), false));

@@ -1,4 +1,4 @@
--- Purges ended instances once they are old enough, a step with each sweep.
+-- Purges ended instances once they are old enough, a step with each run of maintenance.
 --
 -- An index on when instances ended would make every turn's update dearer. Keys follow the order of
 -- creation, so a scan from the lowest can stop at the first instance that is too young to matter.

@@ -7,41 +7,41 @@
 create function dtpg.declaration_of(p_filters jsonb) returns uuid
 language sql immutable as $$ select encode(substr(sha256(jsonb_send(p_filters)), 1, 16), 'hex')::uuid $$;
 
-create function dtpg.record_routes(p_lease dtpg._workers) returns void language plpgsql as $$
+create function dtpg.record_routes(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
-    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_declaration uuid := dtpg.declaration_of(p_worker.filters);
     v_live uuid[];
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_lease.name));
-    if not exists (select from dtpg.routes where worker_name = p_lease.name and declaration = v_declaration) then
+    perform pg_advisory_xact_lock(hashtext('dtpg routes'), hashtext(p_worker.name));
+    if not exists (select from dtpg.routes where worker_name = p_worker.name and declaration = v_declaration) then
         v_live := array(select dtpg.declaration_of(filters) from dtpg._workers
-                        where name = p_lease.name and dtpg.is_live(seen_at));
+                        where name = p_worker.name and dtpg.is_live(seen_at));
         -- What is declared again in the same way needs no second row.
         delete from dtpg.routes
-        where worker_name = p_lease.name and declaration <> all (v_live)
-          and versions = p_lease.filters #> array[kind::text, name];
+        where worker_name = p_worker.name and declaration <> all (v_live)
+          and versions = p_worker.filters #> array[kind::text, name];
         update dtpg.routes set superseded = true
-        where worker_name = p_lease.name and declaration <> all (v_live) and not superseded;
+        where worker_name = p_worker.name and declaration <> all (v_live) and not superseded;
     end if;
 
     insert into dtpg.routes (kind, name, worker_name, declaration, versions, last_seen_at, declared_at)
-    select f.kind, f.name, p_lease.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
-    from dtpg.filters_of(p_lease.filters) f
+    select f.kind, f.name, p_worker.name, v_declaration, f.versions, dtpg.now(), dtpg.now()
+    from dtpg.filters_of(p_worker.filters) f
     on conflict (kind, name, worker_name, declaration) do update
     set last_seen_at = excluded.last_seen_at, superseded = false,
         declared_at = greatest(routes.declared_at, excluded.declared_at);
 end $$;
 
 -- Notes when a worker that is leaving was last seen.
-create function dtpg.touch_routes(p_lease dtpg._workers) returns void language plpgsql as $$
+create function dtpg.touch_routes(p_worker dtpg._workers) returns void language plpgsql as $$
 declare
-    v_declaration uuid := dtpg.declaration_of(p_lease.filters);
+    v_declaration uuid := dtpg.declaration_of(p_worker.filters);
 begin
-    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_lease.seen_at)
+    update dtpg.routes set last_seen_at = greatest(last_seen_at, p_worker.seen_at)
     where ctid = any (array(
-        select r.ctid from dtpg.filters_of(p_lease.filters) f, lateral (
+        select r.ctid from dtpg.filters_of(p_worker.filters) f, lateral (
             select ctid from dtpg.routes
-            where kind = f.kind and name = f.name and worker_name = p_lease.name
+            where kind = f.kind and name = f.name and worker_name = p_worker.name
               and declaration = v_declaration
             for update skip locked) r));
 end $$;

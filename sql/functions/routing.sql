@@ -15,28 +15,24 @@ returns boolean language sql stable as $$
         or coalesce(p_refused ? p_kind::text, false) and not dtpg.declares(p_refused, p_kind, p_name, p_version)
 $$;
 
-create function dtpg.was_ever_declared(p_kind dtpg.kind, p_name text) returns boolean
-language plpgsql stable as $$
+-- The routing rule: every claim, and every eager activity, passes here. An instance that has begun
+-- goes only to the kind of worker that can replay its history.
+create function dtpg.may_take(
+    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none'
+) returns boolean language sql stable as $$
+    select (p_history = 'none' or (p_history = 'sdk') = (p_worker).sdk)
+       and (dtpg.declares((p_worker).filters, p_kind, p_name, p_version)
+            or not (p_worker).filtered and dtpg.takes_undeclared(p_worker, p_kind, p_name, p_version))
+$$;
+
+-- With filtering off, an SDK's worker is offered what it has not refused, and one of dtpg's own
+-- what nobody has ever declared.
+create function dtpg.takes_undeclared(p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
+returns boolean language plpgsql stable as $$
 begin
-    return exists (select from dtpg.routes r where r.kind = p_kind and r.name = p_name);
+    return case when p_worker.sdk then dtpg.hosts(p_worker.filters, p_worker.refused, p_kind, p_name, p_version)
+                else not exists (select from dtpg.routes where kind = p_kind and name = p_name) end;
 end $$;
-
--- The routing rule. With filtering off, a worker also takes what nobody has ever declared.
-create function dtpg.may_take(p_lease dtpg._workers, p_kind dtpg.kind, p_name text, p_version text)
-returns boolean language sql stable as $$
-    select dtpg.hosts((p_lease).filters, (p_lease).refused, p_kind, p_name, p_version)
-        or not ((p_lease).filtered or (p_lease).sdk) and not dtpg.was_ever_declared(p_kind, p_name)
-$$;
-
--- An instance that has begun goes only to the kind of worker that can replay its history.
-create function dtpg.can_replay(p_sdk boolean, p_kind dtpg.kind, p_lane integer) returns boolean
-language sql immutable as $$ select p_kind <> 'orchestration' or p_lane = 2 or p_lane = p_sdk::integer $$;
-
-create function dtpg.may_claim(p_lease dtpg._workers, p_head dtpg.head) returns boolean
-language sql stable as $$
-    select dtpg.can_replay((p_lease).sdk, (p_head).kind, dtpg.lane((p_head).position))
-       and dtpg.may_take(p_lease, (p_head).kind, (p_head).name, (p_head).version)
-$$;
 
 -- An unfiltered SDK worker has answered that it has no code for this. It is not offered it again.
 create function dtpg.refuse_route(p_worker_id integer, p_kind text, p_name text, p_version text)

@@ -1,13 +1,13 @@
 -- Schedules. A tick's start and the move to the next tick commit together, under the schedule's
--- row lock, so each starts once however many workers sweep.
+-- row lock, so each starts once however many workers run maintenance.
 
-create function dtpg.fire_schedules(out heads dtpg.head[], out progressed boolean) language plpgsql as $$
+create function dtpg.fire_schedules(out ready dtpg.queue_cursor[], out progressed boolean) language plpgsql as $$
 declare
     v_schedule dtpg._schedules;
     v_ticks timestamptz[];
     v_next timestamptz;
 begin
-    heads := '{}';
+    ready := '{}';
     progressed := false;
     for v_schedule in
         select * from dtpg._schedules where next_at <= dtpg.now() order by next_at limit 100
@@ -27,7 +27,7 @@ begin
         end loop;
         update dtpg._schedules set next_at = v_next where schedule_id = v_schedule.schedule_id;
         if v_ticks <> '{}' and dtpg.settle_overlap(v_schedule, v_ticks[1]) then
-            heads := heads || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
+            ready := ready || dtpg.start_scheduled(v_schedule, v_ticks[cardinality(v_ticks)], array(
                 select v_schedule.schedule_id || ':' || replace(
                     to_char(t at time zone 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), '.000000', '')
                 from unnest(v_ticks) t));
@@ -58,7 +58,7 @@ begin
 end $$;
 
 create function dtpg.start_scheduled(p_schedule dtpg._schedules, p_at timestamptz, p_ids text[])
-returns dtpg.head[] language plpgsql as $$
+returns dtpg.queue_cursor[] language plpgsql as $$
 begin
     update dtpg._schedules
     set last_at = p_at, last_id = p_ids[cardinality(p_ids)], last_started_at = dtpg.now(),

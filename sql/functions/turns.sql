@@ -3,148 +3,187 @@
 -- A turn counts only if the worker still holds its item and every result that it folded in, which
 -- is an activity's result that went straight into the turn and never through the inbox. Nor
 -- does it count if it has missed an event: see events.sql.
-create function dtpg.commit_turns(
-    p_lease dtpg._workers, p_token bigint, p_turns jsonb, p_folded jsonb, p_has_limits boolean,
-    out heads dtpg.head[],
-    out rejected json,       -- [key, token] of the turns that did not count
-    out refused json,        -- [key, task] of activities that the worker asked to keep and may not
-    out held bigint[],       -- instances that stay with the worker, and have mail
-    out has_chores boolean
-) language plpgsql as $$
+create function dtpg.commit_turns(p_worker dtpg._workers, p_token bigint, p_turns jsonb, p_has_limits boolean)
+returns dtpg.turns_outcome language plpgsql as $$
 declare
-    v_limited text[] := '{}';
-    v_folded_items tid[];
-    v_own_items tid[];
-    v_stale bigint[] := '{}';
+    v_limited text[];
+    v_stale bigint[];
+    v_row record;
+    v_turn dtpg.committed_turn;
+    v_committed bigint[];
+    v_spent_items tid[];
     v_started bigint[];
     v_ended bigint[];
-    v_with_mail bigint[];
+    v_to_wake bigint[];
     v_entities bigint[];
-    v_actions dtpg.turn_actions[];
-    v_has_sends boolean := false;
+    v_readers dtpg.committed_turn[];
+    v_callers dtpg.committed_turn[];
+    v_actors dtpg.committed_turn[];
+    v_has_sends boolean;
+    v_outcome dtpg.turns_outcome;
 begin
     if p_has_limits then
         v_limited := array(select name from dtpg._limits where kind = 'activity');
     end if;
-    if p_folded is not null then
-        v_folded_items := array(select c.item from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
-        if cardinality(v_folded_items) < jsonb_array_length(p_folded) then
-            v_stale := array(
-                select (f -> 'key')::bigint from jsonb_array_elements(p_folded) f
-                except all
-                select c.key from dtpg.valid_claims(p_lease.worker_id, p_folded) c);
-        end if;
-    end if;
-
     if p_turns @? '$[*].looked' then
-        v_stale := v_stale || dtpg.turns_that_missed_events(p_lease.worker_id, p_turns);
+        v_stale := dtpg.turns_that_missed_events(p_worker.worker_id, p_turns);
     end if;
 
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
     -- planner free to scan a table that was empty when the plan was made.
-    with reported as materialized (
-        select t.*, o.*, w.ctid as item,
-               coalesce(w.token = t.token and w.worker_id = p_lease.worker_id, false)
-                   and coalesce(t.number = o.turns, true) and t.key <> all (v_stale) as valid,
-               -- It came while the turn ran, and whoever delivered it found the item taken.
-               t.status is null and exists (
-                   select from dtpg.inbox where key = t.key and id > greatest(t.read_to, o.old_read_to)
-                   offset 0) as has_mail
-        from jsonb_to_recordset(p_turns) t (
-            key bigint, token bigint, number integer, read_to bigint, events text, keep boolean,
-            status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
-            awaited_events jsonb, unread_events jsonb, calls jsonb, actions jsonb)
-        left join lateral (select ctid, worker_id, token from dtpg.work_items
-                           where key = t.key and execution = 0 and task = 0 offset 0) w on true
-        left join lateral (select ctid as instance, kind, instance_id, execution, turns, priority,
-                                  locked_by, status as old_status, read_to as old_read_to
-                           from dtpg._instances where key = t.key offset 0) o on true),
-    turn as not materialized (select * from reported where valid),
-    recorded as (
-        insert into dtpg.history (key, turn, events)
-        select key, turns, events from turn where events is not null),
-    consumed as (
-        delete from dtpg.inbox where ctid = any (array(
-            select i.ctid from turn t, lateral (
-                select ctid from dtpg.inbox
-                where key = t.key and id > t.old_read_to and id <= t.read_to
-                  and dtpg.is_admitted(sender_key, t.locked_by) offset 0) i
-            where t.read_to > t.old_read_to))),
-    moved as (
-        update dtpg._instances o
-        set status = coalesce(t.status, 'running'), sdk = p_lease.sdk,
-            turns = o.turns + (t.events is not null)::integer,
-            -- A locked entity skips other senders' messages, and must come back to them.
-            read_to = greatest(o.read_to, case when o.locked_by is null then t.read_to end),
-            output = t.output, failure = t.failure, rewind = t.rewind,
-            custom_status = case when t.custom_status is null then o.custom_status
-                                 else nullif(t.custom_status, 'null') end,
-            awaited_events = t.awaited_events, unread_events = t.unread_events,
-            rejected_endings = null, senders_wait_until = null,
-            stalled_reason = null, updated_at = dtpg.now()
-        from turn t where o.ctid = t.instance),
-    asked as materialized (
-        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
-               coalesce(c.priority, t.priority) as priority, c.mine,
-               c.mine and dtpg.declares(p_lease.filters, 'activity', c.name, c.version)
-                   and c.name <> all (v_limited) as kept
-        from turn t, jsonb_to_recordset(t.calls) c (
-            task integer, name text, version text, input text, priority smallint, options jsonb,
-            mine boolean)),
-    scheduled as (
-        insert into dtpg.work_items
-            (key, execution, task, kind, name, version, priority, position, input, bytes, options,
-             created_at, ready_at, worker_id, token, due_at)
-        select key, execution, task, 'activity', name, version, priority,
-               dtpg.next_position(priority, 0), input, dtpg.size(input), options,
-               dtpg.now(), dtpg.now(),
-               case when kept then p_lease.worker_id end, case when kept then p_token end,
-               dtpg.after(options -> case when kept then 'timeout' else 'start_timeout' end)
-        from asked
-        returning kind, name, version, position, worker_id)
-    select dtpg.earliest(array(select (kind, name, version, position)::dtpg.head from scheduled
-                               where worker_id is null)),
-           (select json_agg(json_build_array(key, task)) from asked where mine and not kept),
-           exists (select from asked where options ?| array['timeout', 'start_timeout']),
-           json_agg(json_build_array(key, token)) filter (where not valid),
-           coalesce(array_agg(key) filter (where not valid), '{}'),
-           coalesce(array_agg(key) filter (where valid and keep and (has_mail or actions is not null)), '{}'),
-           array_agg(item) filter (where valid and keep is not true),
-           array_agg(key) filter (where valid and old_status = 'pending'),
-           array_agg(key) filter (where valid and status is not null),
-           array_agg(key) filter (
-               where valid and keep is not true and has_mail and kind = 'orchestration'),
-           array_agg(key) filter (where valid and kind = 'entity'),
-           array_agg((key, execution, kind, instance_id, priority, actions)::dtpg.turn_actions)
-               filter (where valid and actions is not null)
-    into heads, refused, has_chores, rejected, v_stale, held, v_own_items, v_started, v_ended,
-         v_with_mail, v_entities, v_actions
-    from reported;
+    for v_row in
+        with moved as (
+            update dtpg._instances i
+            set status = coalesce(t.status, 'running'), sdk = p_worker.sdk,
+                turns = i.turns + (t.events is not null)::integer,
+                -- A locked entity skips other senders' messages, and must come back to them.
+                read_to = greatest(i.read_to, case when i.locked_by is null then t.read_to end),
+                output = t.output, failure = t.failure, rewind = t.rewind,
+                custom_status = case when t.custom_status is null then i.custom_status
+                                     else nullif(t.custom_status, 'null') end,
+                awaited_events = t.awaited_events, unread_events = t.unread_events,
+                eager = case when t.sticky and t.actions is null and t.calls @? '$[0].eager'
+                             then dtpg.eager_note(p_worker, p_token, v_limited, t.calls) end,
+                rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
+            from jsonb_to_recordset(p_turns) t (
+                key bigint, token bigint, number integer, read_to bigint, events text, sticky boolean,
+                status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
+                awaited_events jsonb, unread_events jsonb, folded jsonb, calls jsonb, actions jsonb),
+            lateral (select ctid, worker_id, token from dtpg.work_items
+                     where key = t.key and execution = 0 and task = 0 offset 0) own,
+            lateral (select ctid, turns, status, read_to, eager, updated_at,
+                            case when t.folded is null or t.folded <@ eager then '{}'
+                                 else dtpg.folded_items(p_worker.worker_id, key, execution, t.folded, eager)
+                            end as folded_items
+                     from dtpg._instances where key = t.key offset 0) was
+            where i.ctid = was.ctid and own.token = t.token and own.worker_id = p_worker.worker_id
+              and coalesce(t.number = was.turns, true) and was.folded_items is not null
+              and coalesce(t.key <> all (v_stale), true)
+            returning i.key, was.turns as number, t.events, t.sticky, t.status, t.folded, own.ctid as own_item,
+                      was.status as old_status, was.eager as old_eager, was.updated_at as since, was.folded_items,
+                      (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
+                       case when i.eager is null then t.calls end, t.actions)::dtpg.committed_turn as turn,
+                      -- It came while the turn ran, and whoever delivered it found the item taken.
+                      t.status is null and exists (
+                          select from dtpg.inbox where key = t.key and id > greatest(t.read_to, was.read_to)
+                          offset 0) as has_mail),
+        recorded as (
+            insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
+        select key, turn, sticky, status, old_status, own_item, folded, folded_items, old_eager, since, has_mail from moved
+    loop
+        v_committed := v_committed || v_row.key;
+        v_turn := v_row.turn;
+        if v_row.old_eager is not null and (v_row.folded <@ v_row.old_eager) is not true then
+            perform dtpg.add_eager_item(v_turn.key, v_turn.execution, v_turn.priority, v_row.old_eager, v_row.since)
+            where not exists (select from jsonb_array_elements(v_row.folded) f where v_row.old_eager -> 0 @> f);
+        end if;
+        if v_row.folded_items <> '{}' then
+            v_spent_items := v_spent_items || v_row.folded_items;
+        end if;
+        if v_turn.read_to > v_turn.read_from then
+            v_readers := v_readers || v_turn;
+        end if;
+        if v_turn.calls is not null then
+            v_callers := v_callers || v_turn;
+        end if;
+        if v_turn.actions is not null then
+            v_actors := v_actors || v_turn;
+        end if;
+        if v_row.old_status = 'pending' then
+            v_started := v_started || v_row.key;
+        end if;
+        if v_row.sticky then
+            if v_row.has_mail or v_turn.actions is not null then
+                v_outcome.with_mail := v_outcome.with_mail || v_row.key;
+            end if;
+            continue;
+        end if;
+        v_spent_items := v_spent_items || v_row.own_item;
+        if v_row.status is not null then
+            v_ended := v_ended || v_row.key;
+        elsif v_turn.kind = 'entity' then
+            v_entities := v_entities || v_row.key;
+        elsif v_row.has_mail then
+            v_to_wake := v_to_wake || v_row.key;
+        end if;
+    end loop;
 
-    if v_own_items is not null or v_folded_items is not null then
-        -- A result that was folded into a rejected turn stays, to be reported by itself.
-        delete from dtpg.work_items
-        where ctid = any (v_own_items || v_folded_items) and (task = 0 or key <> all (v_stale));
+    if cardinality(v_committed) is distinct from jsonb_array_length(p_turns) then
+        v_outcome.rejected := (select json_agg(json_build_array(key, token))
+                               from jsonb_to_recordset(p_turns) t (key bigint, token bigint)
+                               where coalesce(key <> all (v_committed), true));
+    end if;
+    if v_spent_items is not null then
+        delete from dtpg.work_items where ctid = any (v_spent_items);
+    end if;
+    if v_readers is not null then
+        perform dtpg.delete_read_mail(v_readers);
+    end if;
+    if v_callers is not null then
+        v_outcome := dtpg.schedule_activities(p_worker, p_token, v_limited, v_callers, v_outcome);
     end if;
     if v_started is not null then
         perform dtpg.announce_instances('dtpg_started', v_started);
     end if;
-    if v_actions is not null then
-        heads := heads || dtpg.apply_actions(v_actions);
+    if v_actors is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.apply_actions(v_actors);
     end if;
     if v_ended is not null then
         v_has_sends := dtpg.end_instances(v_ended);
     end if;
-    if v_with_mail is not null then
-        heads := heads || dtpg.wake(v_with_mail);
+    if v_to_wake is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake(v_to_wake);
     end if;
     if v_entities is not null then
-        heads := heads || dtpg.wake_entities(v_entities);
+        v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_entities);
     end if;
-    if v_has_sends or v_actions is not null or v_entities is not null then
-        heads := heads || (dtpg.relay()).heads;
-        has_chores := true;
+    if v_has_sends or v_actors is not null or v_entities is not null then
+        v_outcome.ready := v_outcome.ready || (dtpg.relay()).ready;
+        v_outcome.needs_maintenance := true;
     end if;
+    return v_outcome;
+end $$;
+
+-- The work items of a turn's folded results, or null if the worker has lost any of them.
+create function dtpg.folded_items(p_worker_id integer, p_key bigint, p_execution integer, p_folded jsonb, p_eager jsonb)
+returns tid[] language plpgsql stable as $$
+begin
+    return (select case when count(w.ctid) = count(*) then coalesce(array_agg(w.ctid), '{}') end
+            from jsonb_to_recordset(p_folded) f (task integer, token bigint)
+            left join lateral (select ctid, worker_id, token from dtpg.work_items
+                               where key = p_key and execution = p_execution and task = f.task offset 0) w
+                on w.token = f.token and w.worker_id = p_worker_id
+            where (f.task, f.token) is distinct from ((p_eager #> '{0,task}')::integer, (p_eager #> '{0,token}')::bigint));
+end $$;
+
+-- Makes the work items of the activities that these turns call, and adds that to the outcome.
+create function dtpg.schedule_activities(
+    p_worker dtpg._workers, p_token bigint, p_limited text[], p_turns dtpg.committed_turn[],
+    inout outcome dtpg.turns_outcome
+) language plpgsql as $$
+begin
+    with asked as materialized (
+        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
+               coalesce(c.priority, t.priority) as priority, c.eager as wants_eager,
+               c.eager and dtpg.may_run_eagerly(p_worker, p_limited, c.name, c.version) as is_eager
+        from unnest(p_turns) t, jsonb_to_recordset(t.calls) c (
+            task integer, name text, version text, input text, priority smallint, options jsonb, eager boolean)),
+    made as (
+        insert into dtpg.work_items
+            (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
+             worker_id, token, due_at)
+        select key, execution, task,
+               coalesce((select * from dtpg.find_queue('activity', name, version, priority)),
+                        dtpg.queue_for('activity', name, version, priority)),
+               nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
+               case when is_eager then p_worker.worker_id end, case when is_eager then p_token end,
+               dtpg.after(options -> case when is_eager then 'timeout' else 'start_timeout' end)
+        from asked
+        returning queue_id, position, worker_id, due_at)
+    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
+           count(due_at) > 0,
+           (select json_agg(json_build_array(key, task)) from asked where wants_eager and not is_eager)
+    into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
 end $$;
 
 -- Parks instances whose code no longer matches their history. They stay Running, and are tried

@@ -18,9 +18,7 @@ create type dtpg.message as (
 );
 
 -- Where ready work begins in one queue.
-create type dtpg.head as (
-    kind dtpg.kind, name text collate "C", version text collate "C", position bigint
-);
+create type dtpg.queue_cursor as (queue_id integer, position bigint);
 
 -- What a claim on one queue got. `resume_at` is null when the queue has no more.
 create type dtpg.claimed as (
@@ -35,7 +33,25 @@ create type dtpg.start as (
     parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text
 );
 
--- What a committed turn asks for besides activities.
-create type dtpg.turn_actions as (
-    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint, actions jsonb
+-- A turn that is in the history, with the mail that it has read and what it asks for.
+create type dtpg.committed_turn as (
+    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
+    locked_by bigint, read_from bigint, read_to bigint, calls jsonb, actions jsonb
+);
+
+create type dtpg.turns_outcome as (
+    ready dtpg.queue_cursor[],
+    rejected json,                         -- [key, token] of the turns that did not count
+    refused json,                          -- [key, task] of the activities that may not be eager
+    with_mail bigint[],                    -- instances that stay with the worker, and have mail
+    needs_maintenance boolean
+);
+
+create type dtpg.claims_outcome as (
+    claims json[],                         -- `Claims` of dtpg/model/exchange.py, a queue each
+    turn_keys bigint[],
+    has_activities boolean,
+    has_deadlines boolean,
+    drained integer[],                     -- the queues that have no more
+    limited_for float8                     -- seconds until a limit that held something back may allow more
 );

@@ -47,7 +47,8 @@ create table dtpg._instances (
     cancelled_at timestamptz,              -- the last request to cancel it, until it ends
     first_execution integer,               -- the one in which a retry or a rewind last started it over
     rejected_endings integer,              -- turns in a row that would have ended past an event
-    senders_wait_until timestamptz         -- so that the next try can end it: see functions/events.sql
+    senders_wait_until timestamptz,        -- so that the next try can end it: see functions/events.sql
+    eager jsonb                            -- an activity that has no work item: see functions/eager.sql
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index _instances_children on dtpg._instances (parent_key, parent_task)
@@ -57,6 +58,7 @@ create index _instances_retired on dtpg._instances (former_id) where former_id i
 create index _instances_cancelled on dtpg._instances (cancelled_at) where cancelled_at is not null;
 
 -- One row per turn of the current execution, holding that turn's events. Append-only.
+-- dtpg.expand_events reads them as JSON.
 create table dtpg.history (
     key bigint,
     turn integer,

@@ -2,6 +2,24 @@ create sequence dtpg.positions;
 create sequence dtpg.tokens;
 create sequence dtpg.flood;  -- a counter that no transaction waits for: see dtpg.join_flood
 
+-- Work that the same workers may take, and that is served in the same order. Whatever decides who may
+-- take an item, or which goes first, is a column here.
+create table dtpg.queues (
+    id integer generated always as identity primary key,
+    kind dtpg.kind not null,
+    priority smallint not null,
+    is_suspect boolean not null,           -- its items may be what kills their workers
+    name text collate "C" not null,
+    version text collate "C" not null,
+    -- Who has written the history of its instances, and so can replay it: dtpg's own workers or
+    -- Microsoft's SDKs. New instances, activities and entities have none.
+    history text collate "C" not null check (history in ('none', 'native', 'sdk'))
+);
+
+-- Not unique, or a caller's open transaction that adds a queue would hold up every other start.
+-- If two transactions add the same queue, workers serve both.
+create index queues_by_route on dtpg.queues (name, kind, version, priority);
+
 -- An unfinished activity, or an instance that needs a turn. A finished item is deleted.
 --
 --   state     worker_id  position  due_at is when
@@ -21,23 +39,21 @@ create table dtpg.work_items (
     ready_at timestamptz not null,         -- since when it has been ready, or claimed
     due_at timestamptz,
     worker_id integer,
-    kind dtpg.kind not null,
     bytes integer not null,                -- of the payload that a claim carries
     attempt integer not null default 1,
-    priority smallint not null,
     deaths smallint not null default 0,    -- workers that died holding it
     lone_deaths smallint not null default 0,
     cancelled boolean not null default false,
-    name text collate "C" not null,
-    version text collate "C" not null,
     input text,
     options jsonb,                         -- {retry, timeout, start_timeout}
     last_failure text,
     heartbeat text,
+    queue_id integer not null,
     primary key (key, execution, task)
-) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
+        fillfactor = 50);                  -- a claim that stays on its page writes less WAL
 
-create index work_items_ready on dtpg.work_items (kind, name, version, position)
+create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 create index work_items_claimed on dtpg.work_items (worker_id) where worker_id is not null;
 create index work_items_due on dtpg.work_items (due_at) where due_at is not null;

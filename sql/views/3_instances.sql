@@ -19,8 +19,9 @@ select o.instance_id, h.turn, e.ordinality::integer as position,
        (e.event ->> 'failure')::json as failure, e.event ->> 'worker' as worker, e.event
 from dtpg._instances o
 join dtpg.history h using (key),
-lateral (select (h.events::json -> 0 ->> 'timestamp')::timestamptz as at offset 0) t,
-json_array_elements(h.events::json) with ordinality e (event, ordinality);
+lateral (select events, (events -> 0 ->> 'timestamp')::timestamptz as at
+         from dtpg.expand_events(h.events) events offset 0) t,
+json_array_elements(t.events) with ordinality e (event, ordinality);
 comment on view dtpg.history_events is 'The history of each instance''s current execution.';
 
 create view dtpg.entities as

@@ -20,8 +20,9 @@ select now() - interval '1 day' + n * interval '10 ms', now(), gen_random_uuid()
        '{status}', 'order-' || n, 'ProcessOrder', to_json(n), '{{"region": "eu"}}'
 from generate_series(1, {count}) n;
 insert into dtpg.work_items
-    (key, execution, task, kind, name, version, priority, bytes, created_at, ready_at, position)
-select key, 0, 0, kind, name, version, 0, 20, created_at, created_at, dtpg.next_position(0, 2)
+    (key, execution, task, queue_id, bytes, created_at, ready_at, position)
+select key, 0, 0, dtpg.queue_for(kind, name, version, priority), 20, created_at, created_at,
+       nextval('dtpg.positions')
 from dtpg._instances where status = 'pending' order by key;
 update dtpg._instances set turns = 100000 where instance_id = 'order-1';
 insert into dtpg.history

@@ -56,7 +56,7 @@ class Routed:
         fresh = {
             "key": "copy",
             "instance_id": "md5(copy::text)",
-            "position": "(position >> 56 << 56) | nextval('dtpg.positions')",
+            "position": "nextval('dtpg.positions')",
             "due_at": "due_at + copy * interval '1 ms'",
         }
         for table in ("_instances", "history", "work_items", "timers"):

@@ -116,7 +116,7 @@ def test_instances_that_only_the_other_engine_can_replay_are_found(hub, direct):
     [claim] = native.ask("orchestration", "order")
     native.turn(claim)
     hub.client.raise_orchestration_event("order", "go")
-    native.exchange(sweep=True)
+    native.exchange(maintain=True)
     assert hub.client.diagnose() == []
     hub.rows("update dtpg._workers set sdk = true")
     assert hub.route("orchestration", "order").other_engine == 1

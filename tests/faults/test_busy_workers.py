@@ -86,7 +86,7 @@ def test_a_busy_worker_that_is_stopped_loses_its_lease_and_counts_no_death_once_
     worker.send_signal(signal.SIGSTOP)
     eventually(lambda: not grown.net_connections("all"))
     expire(hub, worker)
-    deaths = "select deaths from dtpg.work_items where name = 'native'"
+    deaths = "select deaths from dtpg.items where name = 'native'"
     assert hub.value(deaths) == 1
 
     fleet.touch("sleep instead")

@@ -1,4 +1,3 @@
-import json
 import signal
 import threading
 from datetime import timedelta
@@ -6,6 +5,8 @@ from datetime import timedelta
 import pytest
 
 import dtpg
+from dtpg.model.exchange import Batch, Slots
+from dtpg.store.scheduler import as_json
 from tests.support.fleet import expire
 from tests.support.programs import eventually
 
@@ -68,9 +69,7 @@ def test_a_frozen_worker_loses_its_lease_and_its_late_result_is_discarded(hub, f
 def test_a_worker_frozen_while_its_reply_is_sent_holds_no_lock(hub, direct):
     direct.schedule("Ship", input=f'"{"x" * 8_000_000}"')
     frozen = direct.worker(activity=["Ship"])
-    [head] = frozen.look()
-    wanted = {"kind": "activity", "name": "Ship", "version": "", "position": head.position}
-    batch = json.dumps({"wanted": [wanted], "slots": {"activity": 1}})
+    batch = as_json(Batch(wanted=frozen.look(), slots=Slots(activity=1)))
     # Sent, and its reply never read: far more than a socket holds.
     frozen.session._connection.pgconn.send_query(
         f"call dtpg.exchange({frozen.lease.worker_id}, 1, '{batch}', null)".encode()

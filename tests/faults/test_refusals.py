@@ -38,7 +38,7 @@ async def relay(ctx, value):
 
 
 def test_a_turn_past_the_statement_timeout_stalls_and_goes_on_once_it_can(hub):
-    refuse(hub, "insert on dtpg.work_items", "new.input = '13'")
+    refuse(hub, "update on dtpg._instances", "new.input = '13' and new.turns > 0")
     hub.serve(relay, activities=[echo])
     slow = hub.start(relay, 13)
     assert "Raise statement_timeout" in stall_of(hub, slow)
@@ -82,7 +82,7 @@ def test_an_item_that_cannot_be_claimed_is_shown_and_those_behind_it_run(hub):
     assert hub.output(refused) == 13
 
 
-def test_a_refused_chore_is_logged_and_timers_still_fire(hub, caplog):
+def test_a_refused_job_is_logged_and_timers_still_fire(hub, caplog):
     async def nap(ctx, _):
         await ctx.create_timer(timedelta(milliseconds=100))
         return "awake"
@@ -92,7 +92,7 @@ def test_a_refused_chore_is_logged_and_timers_still_fire(hub, caplog):
     hub.output(old := hub.start(nap))
     hub.rows("update dtpg._instances set updated_at = updated_at - interval '2 days'")
     hub.client.set_retention(timedelta(days=1))
-    eventually(lambda: "refused to sweep retention" in caplog.text)
+    eventually(lambda: "refused to maintain retention" in caplog.text)
     assert hub.output(hub.start(nap)) == "awake"
     hub.rows("drop function refuse cascade")
     eventually(lambda: hub.state(old) is None)

@@ -132,7 +132,7 @@ def test_another_gateway_takes_over_from_a_killed_one_and_drains_on_sigterm(url,
         assert second.process.wait(20) == 0
         assert "Traceback" not in second.log()
     assert hub.client.workers() == []
-    assert hub.value("select count(*) from dtpg.work_items where kind = 'activity'") == 0
+    assert hub.value("select count(*) from dtpg.items where kind = 'activity'") == 0
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
-from dtpg.model.exchange import Call, Head, Slots, Turn
+from dtpg.model.exchange import Call, Slots, Turn
 from dtpg.store import scheduler
 from dtpg.store.connect import connect
 from tests.support.fleet import expire
@@ -79,11 +79,10 @@ def test_racing_workers_never_pass_a_concurrency(hub, kind):
 def test_racing_claims_never_pass_a_rate_in_any_window(hub, direct):
     direct.schedule("measure", 50)
     hub.client.set_limit("activity", "measure", rate=10, per=timedelta(milliseconds=150))
-    head = Head("activity", "measure", "", 27 << 56)
 
     def race(worker):
         while hub.count("work_items where worker_id is null"):
-            worker.claim([head], Slots(activity=3))
+            worker.ask("activity", "measure", 3)
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(race, [direct.worker(activity=["measure"]) for _ in range(4)]))
@@ -264,7 +263,7 @@ def test_work_that_arrives_while_a_slot_is_being_freed_is_not_forgotten(hub, dir
         )
         reply = other.exchange(turns=turns, slots=Slots(activity=1))
     assert reply.limited_for < 1
-    other.exchange(sweep=True, slots=Slots(activity=1))
+    other.exchange(maintain=True, slots=Slots(activity=1))
     assert in_use(hub) == 1
 
 

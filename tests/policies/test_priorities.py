@@ -13,7 +13,7 @@ def test_activities_and_children_inherit_a_priority_unless_given_one(hub):
     hub.serve(parent, child)
     hub.start(parent, priority=7)
     hub.settle()
-    priorities = dict(hub.rows("select name, priority from dtpg.work_items"))
+    priorities = dict(hub.rows("select name, priority from dtpg.items"))
     assert priorities == {"inherited": 7, "given": 0, "of the child": 7}
 
 

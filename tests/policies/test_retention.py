@@ -76,14 +76,16 @@ def test_the_age_counts_from_the_end(hub):
 def test_it_goes_in_small_steps_past_live_work_and_then_rests(hub, direct, turns, most):
     hub.client.schedule_many("live", [None] * 1100)
     hub.client.schedule_many("old", [None] * 2500)
-    hub.rows("delete from dtpg.work_items where name = 'old'")
+    hub.rows(
+        "delete from dtpg.work_items using dtpg.queues q where q.id = queue_id and name = 'old'"
+    )
     hub.rows(
         "update dtpg._instances set status = 'completed', turns = %s where name = 'old'", turns
     )
     hub.advance(2 * DAY)
     hub.client.set_retention(DAY)
     worker, counts = direct.worker(), [3600]
-    while (reply := worker.exchange(sweep=True)).progressed:
+    while (reply := worker.exchange(maintain=True)).progressed:
         counts.append(hub.count("instances"))
         assert counts[-2] - counts[-1] <= most
         assert len(counts) < 20

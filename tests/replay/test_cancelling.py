@@ -166,7 +166,7 @@ def test_a_shielded_block_runs_to_its_end_and_keeps_its_tasks(hub):
     state = cancel_while_refunding(hub, compensating, refund)
     assert state.failure_details.is_caused_by(dtpg.OrchestrationCancelledError)
     assert state.get_custom_status() == "refunded"
-    assert hub.rows("select name from dtpg.work_items") == [("notify",)]
+    assert hub.rows("select name from dtpg.items") == [("notify",)]
 
 
 @pytest.mark.parametrize("continues", [False, True])

@@ -1,14 +1,14 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from dtpg.model.exchange import Head, Report, Slots
+from msgspec.structs import replace
+
+from dtpg.model.exchange import Report, Slots
 from dtpg.store.connect import connect
 
 
 def names_held(hub):
-    return Counter(
-        name for (name,) in hub.rows("select name from dtpg.work_items where worker_id > 0")
-    )
+    return Counter(name for (name,) in hub.rows("select name from dtpg.items where worker_id > 0"))
 
 
 def test_racing_workers_never_get_the_same_item(direct):
@@ -17,7 +17,7 @@ def test_racing_workers_never_get_the_same_item(direct):
 
     def drain(worker):
         tasks = []
-        while claims := worker.claim([Head("activity", "Ship", "", 27 << 56)], Slots(activity=7)):
+        while claims := worker.claim(worker.cursors("activity", "Ship"), Slots(activity=7)):
             tasks += [claim.task for claim in claims]
         return tasks
 
@@ -75,7 +75,7 @@ def test_a_claim_is_bounded_in_bytes_and_resumes_where_it_stopped(direct):
     worker = direct.worker(activity=["Ship"])
     [claims] = worker.exchange(wanted=worker.look(), slots=Slots(activity=100)).claims
     assert len(claims.items) < 10_000_000
-    rest = worker.claim([Head("activity", "Ship", "", claims.resume_at)], Slots(activity=100))
+    rest = worker.claim([replace(claims.cursor, position=claims.resume_at)], Slots(activity=100))
     assert [claim.task for claim in rest] == [4, 5]
 
 

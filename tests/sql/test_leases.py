@@ -59,8 +59,8 @@ def test_a_turn_that_folded_a_stale_result_is_rejected_and_spares_the_valid_one(
     hub.start("Order")
     worker = direct.worker(orchestration=["Order"], activity=["Ship"])
     [claim] = worker.ask("orchestration", "Order")
-    calls = [Call(task, "Ship", "", mine=True) for task in (1, 2)]
-    token = worker.turn(claim, calls=calls, keep=True).token
+    calls = [Call(task, "Ship", "", eager=True) for task in (1, 2)]
+    token = worker.turn(claim, calls=calls, sticky=True).token
     stale, valid = (Report(claim.key, 1, task, token) for task in (1, 2))
     worker.exchange(releases=[stale])
 
@@ -191,7 +191,7 @@ def test_a_turn_that_keeps_its_instance_counts_once_too(direct, hub):
     hub.start("Order")
     worker = direct.worker(orchestration=["Order"])
     [claim] = worker.ask("orchestration", "Order")
-    assert [bool(worker.turn(claim, keep=True, number=n).rejected) for n in (0, 0, 1)] == [
+    assert [bool(worker.turn(claim, sticky=True, number=n).rejected) for n in (0, 0, 1)] == [
         False,
         True,
         False,
@@ -203,7 +203,7 @@ def test_mail_for_a_kept_instance_is_announced_and_only_its_holder_can_read_it(d
     holder, other = (direct.worker(orchestration=["Order"]) for _ in range(2))
     holder.session.listen([scheduler.mail_channel(holder.lease)])
     [claim] = holder.ask("orchestration", "Order")
-    holder.turn(claim, keep=True)
+    holder.turn(claim, sticky=True)
     hub.client.raise_orchestration_event(instance_id, "paid")
 
     with closing(holder.session.notifications(10)) as arriving:

@@ -209,7 +209,7 @@ def test_whatever_is_due_counts_once_as_pending_with_no_worker_alive(hub):
     route = hub.route("orchestration", "nap")
     assert (route.live_workers, route.last_worker_seen_at is None) == (0, False)
 
-    hub.rows("select dtpg.sweep()")  # the counts were of what this makes
+    hub.rows("select dtpg.maintain()")  # the counts were of what this makes
     assert pending(hub) == expected
 
 

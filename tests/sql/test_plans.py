@@ -4,11 +4,12 @@ import re
 
 import psycopg
 import pytest
+from msgspec.structs import replace
 
-from dtpg.model.exchange import Call, Head, Report, Slots, Turn
+from dtpg.model.exchange import Call, Folded, Report, Slots, Turn
 from dtpg.store.connect import connect
 
-TABLES = ["_instances", "history", "work_items", "timers", "inbox", "sends"]
+TABLES = ["_instances", "history", "work_items", "timers", "inbox", "sends", "queues"]
 
 
 def one_step(direct, worker, name="Ship"):
@@ -23,15 +24,19 @@ def one_step(direct, worker, name="Ship"):
 
     def turns(**fields):
         read_to = hub.value("select coalesce(max(id), 0) from dtpg.inbox")
-        return [Turn(c.key, c.token, read_to, "[]", **fields) for c in held(0)]
+        folded = {c.key: [Folded(c.task, c.token)] for c in held(2)}
+        return [
+            Turn(c.key, c.token, read_to, "[]", folded=folded.get(c.key, []), **fields)
+            for c in held(0)
+        ]
 
-    wanted = [head for head in worker.look() if head.name == "Order"]
-    calls = [Call(1, name, ""), Call(2, name, "", mine=True)]
+    wanted = [cursor for cursor in worker.look() if cursor.name == "Order"]
+    calls = [Call(1, name, ""), Call(2, name, "", eager=True)]
     pages = [
         worker.buffers(wanted=wanted, slots=Slots(orchestration=3)),
         worker.buffers(turns=turns(calls=calls), slots=Slots(activity=3)),
         worker.buffers(results=held(1), slots=Slots(orchestration=3)),
-        worker.buffers(turns=turns(status="completed"), folded=held(2), sweep=True),
+        worker.buffers(turns=turns(status="completed"), maintain=True),
     ]
     assert not held(0) + held(1) + held(2)
     return pages
@@ -52,10 +57,9 @@ def load(hub, count):
            sends as (insert into dtpg.sends (target_id, type, due_at)
                      select instance_id, 'event', now() + '1 day' from made)
            insert into dtpg.work_items
-               (key, execution, task, kind, name, version, position, priority, bytes,
-                created_at, ready_at)
-           select key, 1, 1, 'activity', 'Nobody', '', dtpg.next_position(0, 0), 0, 0,
-                  now(), now()
+               (key, execution, task, queue_id, position, bytes, created_at, ready_at)
+           select key, 1, 1, (select dtpg.queue_for('activity', 'Nobody', '', '0')),
+                  nextval('dtpg.positions'), 0, now(), now()
            from made""",
         count,
     )
@@ -144,7 +148,7 @@ def test_a_claim_steps_over_the_dead_rows_that_an_old_snapshot_keeps(direct, hub
             [claims] = worker.exchange(wanted=worker.look(), slots=Slots(activity=20_000)).claims
 
             def pages_from(position):
-                head = Head("activity", "Ship", "", position)
-                return worker.buffers(wanted=[head], slots=Slots(activity=1))
+                cursor = replace(claims.cursor, position=position)
+                return worker.buffers(wanted=[cursor], slots=Slots(activity=1))
 
-            assert 5 * pages_from(claims.resume_at) < pages_from(claims.position)
+            assert 5 * pages_from(claims.resume_at) < pages_from(claims.cursor.position)

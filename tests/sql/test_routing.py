@@ -36,7 +36,8 @@ def test_a_versioned_filter_takes_only_its_versions(direct):
     for version in ("", "1", "2"):
         direct.schedule("Ship", version=version)
     worker = direct.worker(activity={"Ship": ["1"]})
-    assert [head.version for head in worker.look()] == ["1"]
+    [own] = worker.cursors("activity", "Ship", "1")
+    assert [cursor.queue for cursor in worker.look()] == [own.queue]
     assert [len(worker.ask("activity", "Ship", version=v)) for v in ("", "1", "2")] == [0, 1, 0]
 
 
@@ -62,7 +63,7 @@ def test_a_worker_cannot_keep_an_activity_that_it_did_not_declare(direct, hub):
     hub.start("Order")
     worker = direct.worker(orchestration=["Order"], activity=["Validate"])
     [claim] = worker.ask("orchestration", "Order")
-    calls = [Call(1, "Validate", "", mine=True), Call(2, "Ship", "", mine=True)]
+    calls = [Call(1, "Validate", "", eager=True), Call(2, "Ship", "", eager=True)]
     assert worker.turn(claim, calls=calls).refused == [(claim.key, 2)]
     assert (hub.route("activity", "Validate").running, hub.route("activity", "Ship").pending) == (
         1,
@@ -82,7 +83,7 @@ def test_a_worker_cannot_take_a_turn_that_it_does_not_hold(direct, hub):
     hub.client.raise_orchestration_event(instance_id, "secret")
     key = hub.value("select key from dtpg._instances")
     reply = direct.worker(activity=["Ship"]).turn(
-        Report(key, 0, 0, 1), keep=True, status="completed"
+        Report(key, 0, 0, 1), sticky=True, status="completed"
     )
     assert (reply.rejected, reply.mail) == ([(key, 1)], None)
     assert hub.state(instance_id).runtime_status is dtpg.OrchestrationStatus.PENDING

@@ -9,7 +9,8 @@ import pytest
 from dtpg.model.exchange import (
     Batch,
     Call,
-    Head,
+    Cursor,
+    Folded,
     Report,
     Slots,
     Turn,
@@ -42,18 +43,26 @@ class DirectWorker:
         return scheduler.heartbeat(self.session, self.lease, beat)
 
     def look(self):
-        return [Head(h.kind, h.name, h.version, h.position) for h in self.beat(look=True).heads]
+        return [cursor for cursor, _ in self.beat(look=True).ready]
 
     def ask(self, kind, name, slots=1, version=""):
-        """Ask for a name in every rank, whatever the filters say. Returns each item's Report."""
-        wanted = [Head(kind, name, version, rank << 56) for rank in range(60)]
-        return self.claim(wanted, Slots(**{kind: slots}))
+        """Ask every queue of a name, whatever the filters say. Returns each item's Report."""
+        return self.claim(self.cursors(kind, name, version), Slots(**{kind: slots}))
+
+    def cursors(self, kind, name, version="", history=None):
+        """Made up, from the beginning of each queue. The scheduler trusts none of their fields."""
+        rows = self.session.rows("select id, kind, name, version, history from dtpg.queues")
+        return [
+            Cursor(row[0], 0, kind, name, False, False)
+            for row in rows
+            if row[1:4] == (kind, name, version) and history in (None, row[4])
+        ]
 
     def claim(self, wanted, slots):
         reply = self.exchange(wanted=wanted, slots=slots)
         reports = []
         for claims in reply.claims or ():
-            if claims.kind == "activity":
+            if claims.cursor.kind == "activity":
                 found = [(i.key, i.execution, i.task) for i in decode_activities(claims.items)]
             else:
                 found = [(i.key, 0, 0) for i in decode_claimed_turns(claims.items)]
@@ -65,8 +74,10 @@ class DirectWorker:
         return self.exchange(results=[report])
 
     def turn(self, claim, *, folded=(), **fields):
-        turn = Turn(claim.key, claim.token, events="[]", **fields)
-        return self.exchange(turns=[turn], folded=list(folded))
+        folded = [Folded(report.task, report.token) for report in folded]
+        return self.exchange(
+            turns=[Turn(claim.key, claim.token, events="[]", folded=folded, **fields)]
+        )
 
     def buffers(self, **parts):
         """Make an exchange, and return how many pages it touched."""
@@ -92,7 +103,8 @@ class Direct:
         self._orchestrator = self._orchestrator or self.worker("parent", orchestration=["parent"])
         instance_id = self.hub.start("parent")
         [claim] = self._orchestrator.claim(
-            [Head("orchestration", "parent", "", 29 << 56)], Slots(orchestration=1)
+            self._orchestrator.cursors("orchestration", "parent", history="none"),
+            Slots(orchestration=1),
         )
         calls = [Call(task + 1, name, version, **fields) for task in range(count)]
         self._orchestrator.turn(claim, calls=calls)

@@ -174,14 +174,14 @@ def test_unrecorded_results_do_not_pile_up_beyond_the_budget(hub, is_one_worker)
             when (length(new.events) > 100000) execute function public.refuse()""")
     orchestrating = hub.serve(fetch, spread)
     ids = hub.client.schedule_many(fetch, range(3))
-    eventually(lambda: hub.count("work_items where name = 'make'") == 3)
+    eventually(lambda: hub.count("items where name = 'make'") == 3)
     if is_one_worker:
         orchestrating.stop()
     hub.serve(*[fetch, spread] * is_one_worker, activities=[make, measure])
     eventually(lambda: hub.count("_instances where stalled_reason is not null") == 3)
 
     ids += hub.client.schedule_many(fetch, range(7))
-    eventually(lambda: hub.count("work_items where name = 'make'") == 10)
+    eventually(lambda: hub.count("items where name = 'make'") == 10)
     assert hub.output(hub.start(spread, [5])) == [5]
     assert len(made) == 3  # none of them is recorded yet
     hub.rows(

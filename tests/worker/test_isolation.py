@@ -30,7 +30,7 @@ def test_a_result_that_the_database_refuses_fails_alone(hub):
 
 
 def test_a_turn_that_the_database_refuses_stalls_alone_and_resumes_when_it_can(hub):
-    refuse(hub, "work_items", "input <> '13'")
+    refuse(hub, "_instances", "input <> '13' or turns = 0")
     ids = hub.client.schedule_many(flow, range(40))
     worker = dtpg.Worker()
     worker.add_orchestrator(flow)
@@ -40,7 +40,7 @@ def test_a_turn_that_the_database_refuses_stalls_alone_and_resumes_when_it_can(h
     assert all(state.failure_details is None for state in hub.client.wait_for_many(ids))
     assert "refused" in eventually(lambda: hub.state(refused).stalled_reason)
 
-    hub.rows("alter table dtpg.work_items drop constraint refused")
+    hub.rows("alter table dtpg._instances drop constraint refused")
     hub.advance(timedelta(minutes=5))
     assert hub.output(refused) == 13
 

@@ -51,7 +51,8 @@ def test_every_step_is_woken_not_polled(hub, monkeypatch):
 def test_polling_alone_is_enough(hub, monkeypatch):
     monkeypatch.setenv("DTPG_POLL_INTERVAL", "0.05")
     hub.rows(
-        "create or replace function dtpg.announce(p_heads dtpg.head[]) returns void "
+        "create or replace function dtpg.announce(p_cursors dtpg.queue_cursor[], "
+        "p_except integer[] default null) returns void "
         "language plpgsql as 'begin end'"
     )
     hub.serve(order)

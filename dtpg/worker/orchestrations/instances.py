@@ -13,8 +13,6 @@ from dtpg.model.exchange import (
     Report,
     Turn,
     execution_id,
-    is_suspect,
-    rank_of,
 )
 from dtpg.model.history import OrchestratorStartedEvent
 from dtpg.replay.execution import Identity
@@ -275,7 +273,7 @@ class Instances(Generic[P]):
         instance.mail_size = sum(len(message.payload or "") for message in mail) if mail else 0
         if instance.size > SMALL_BYTES:
             self._slots.hold(instance, instance.size + instance.mail_size)
-        turn.keep = self._is_sticky(instance, turn)
+        turn.sticky = self._is_sticky(instance, turn)
         is_long = (
             instance.size > limits.HISTORY_BYTES // 4
             or execution.length > limits.HISTORY_EVENTS // 4
@@ -304,7 +302,7 @@ class Instances(Generic[P]):
         if awaits is None or instance.execution.ending is not None or not self._planner.is_open:
             return False
         is_own = self._planner.hosts_name(awaits)
-        if not (is_own or self._hears_of_mail) or is_suspect(rank_of(instance.claim.position)):
+        if not (is_own or self._hears_of_mail) or instance.claim.is_suspect:
             return False
         if instance.size > SMALL_BYTES and self._ledger.is_full_of_instances():
             return False
@@ -323,9 +321,9 @@ class Instances(Generic[P]):
             instance.span.send(turn)
             instance.span = None
         instance.awaits_since = now
-        if turn.keep and instance.mail:
+        if turn.sticky and instance.mail:
             self._queue(instance)
-        elif turn.keep:
+        elif turn.sticky:
             instance.state, self._sticky[instance] = State.STICKY, now + STICKY_SECONDS
         else:
             self._let_go(instance)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 
 from dtpg.model.errors import DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
-from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared, Lease, Registration
 from dtpg.settings import Settings
 from dtpg.store import scheduler
@@ -44,6 +43,8 @@ class Outage:
 
 
 class SchedulerConnection:
+    """Makes a worker's calls, on a connection that it opens when needed, under its lease."""
+
     def __init__(
         self,
         settings: Settings,
@@ -67,9 +68,6 @@ class SchedulerConnection:
         """Called when the worker has made its lease, renewed it, or been unable to."""
         self.pending_call: Callable[[Session], object] | None = None
         """A call that another thread wants made on this connection, between two exchanges."""
-
-    def takes_any_version(self, kind: Kind, name: str) -> bool:
-        return not self._registration.filters.get(kind, {}).get(name)
 
     @property
     def lease(self) -> Lease:

@@ -1,89 +1,99 @@
 """Where a worker believes that ready work begins. It probes nothing else."""
 
 from collections.abc import Iterable
+from itertools import islice
 
-from dtpg.model.exchange import Claims, Head, Slots, is_new, is_suspect, rank_of
+from msgspec.structs import replace
+
+from dtpg.model.exchange import Claims, Cursor, Slots
 from dtpg.model.filters import Kind
 
 _NAMES_A_CALL = 32
 
 
 class Cursors:
-    """A hint too many costs one empty probe. One too few waits for the next full look."""
+    """A cursor for each queue that may have work.
+
+    One too many costs an empty probe. One too few waits for the next full look.
+    """
 
     def __init__(self) -> None:
         # Each kind's names stand in the order in which they are served next.
-        self._queues: dict[Kind, dict[str, dict[tuple[str, int], int]]] = {
+        self._names: dict[Kind, dict[str, dict[int, Cursor]]] = {
             "orchestration": {},
             "activity": {},
             "entity": {},
         }
-        self.activities = self._queues["activity"]
-        self._suspects: dict[tuple[Kind, str, str, int], Head] = {}
+        self.activities = self._names["activity"]
+        self._suspects: dict[int, Cursor] = {}
+        self._denied: set[int] = set()
+        """Queues of this worker's names that it may not take from, such as of another version."""
 
     def __bool__(self) -> bool:
-        return any(self._queues.values()) or bool(self._suspects)
+        return any(self._names.values()) or bool(self._suspects)
 
-    def add(self, head: Head) -> None:
-        rank = rank_of(head.position)
-        if is_suspect(rank):
-            key = (head.kind, head.name, head.version, rank)
-            self._suspects[key] = min(self._suspects.get(key, head), head, key=lambda h: h.position)
-            return
-        queues = self._queues[head.kind].setdefault(head.name, {})
-        queue = (head.version, rank)
-        queues[queue] = min(queues.get(queue, head.position), head.position)
+    def add(self, cursor: Cursor) -> None:
+        if cursor.queue not in self._denied:
+            queues = self._queues_beside(cursor)
+            if (known := queues.get(cursor.queue)) is None or cursor.position < known.position:
+                queues[cursor.queue] = cursor
 
-    def saw(self, heads: Iterable[Head]) -> None:
+    def _queues_beside(self, cursor: Cursor) -> dict[int, Cursor]:
+        if cursor.is_suspect:
+            return self._suspects
+        return self._names[cursor.kind].setdefault(cursor.name, {})
+
+    def saw(self, cursors: Iterable[Cursor]) -> None:
         """Take in a full look. Suspects that it did not find have been run elsewhere."""
-        self._suspects = {}
-        for head in heads:
-            self.add(head)
+        self._suspects, self._denied = {}, set()
+        for cursor in cursors:
+            self.add(cursor)
 
-    def suspect(self) -> Head | None:
+    def suspect(self) -> Cursor | None:
         return next(iter(self._suspects.values()), None)
 
-    def wanted(self, slots: Slots) -> list[Head]:
-        heads: list[Head] = []
-        for kind, names in self._queues.items():
-            if names and getattr(slots, kind) > 0:
-                for _, (name, queues) in zip(range(_NAMES_A_CALL), names.items(), strict=False):
-                    if kind == "activity" and (
-                        (slots.transactions == 0 and name in slots.transactional)
-                        or slots.by_name.get(name) == 0
-                    ):
-                        continue
-                    heads += [
-                        Head(kind, name, version, position)
-                        for (version, rank), position in queues.items()
-                        if slots.starts != 0 or not is_new(rank)
-                    ]
-        return heads
+    def wanted(self, slots: Slots) -> list[Cursor]:
+        return [
+            cursor
+            for names in self._names.values()
+            if names
+            for queues in islice(names.values(), _NAMES_A_CALL)
+            for cursor in queues.values()
+            if has_room(slots, cursor)
+        ]
 
     def has_new_instances(self) -> bool:
-        return any(
-            is_new(rank) for queues in self._queues["orchestration"].values() for _, rank in queues
-        )
+        names = self._names["orchestration"]
+        return any(cursor.is_new for queues in names.values() for cursor in queues.values())
 
-    def asked(self, wanted: list[Head]) -> None:
+    def asked(self, wanted: list[Cursor]) -> None:
         """The reply says what is left of these, so that nothing heard meanwhile is lost."""
-        for head in wanted:
-            rank = rank_of(head.position)
-            if is_suspect(rank):
-                del self._suspects[head.kind, head.name, head.version, rank]
-            else:
-                del self._queues[head.kind][head.name][head.version, rank]
+        for cursor in wanted:
+            del self._queues_beside(cursor)[cursor.queue]
 
-    def answered(self, wanted: list[Head], claims: list[Claims] | None) -> None:
+    def answered(self, wanted: list[Cursor], claims: list[Claims] | None) -> None:
         """With no claims, the call failed, and everything is still wanted."""
-        for head in wanted if claims is None else ():
-            self.add(head)
+        for cursor in wanted if claims is None else ():
+            self.add(cursor)
         for found in claims or ():
+            cursor = found.cursor
             if found.resume_at is not None:
-                self.add(Head(found.kind, found.name, found.version, found.resume_at))
-            names = self._queues[found.kind]
-            if found.resume_at != found.position and found.name in names:
-                names[found.name] = names.pop(found.name)  # it has been served
-        for head in wanted:
-            if not self._queues[head.kind].get(head.name, True):
-                del self._queues[head.kind][head.name]
+                self.add(replace(cursor, position=found.resume_at))
+            names = self._names[cursor.kind]
+            if found.resume_at != cursor.position and cursor.name in names:
+                names[cursor.name] = names.pop(cursor.name)  # it has been served
+        if claims is not None and len(claims) < len(wanted):
+            self._denied |= {c.queue for c in wanted} - {found.cursor.queue for found in claims}
+        for cursor in wanted:
+            if self._names[cursor.kind].get(cursor.name) == {}:
+                del self._names[cursor.kind][cursor.name]
+
+
+def has_room(slots: Slots, cursor: Cursor) -> bool:
+    """Whether a claim with these slots could take anything from that queue."""
+    if cursor.kind == "orchestration":
+        return slots.orchestration > 0 and not (cursor.is_new and slots.starts == 0)
+    if cursor.kind == "entity":
+        return slots.entity > 0
+    lacks_connection = slots.transactions == 0 and cursor.name in slots.transactional
+    return slots.activity > 0 and slots.by_name.get(cursor.name) != 0 and not lacks_connection

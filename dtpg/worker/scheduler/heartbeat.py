@@ -7,6 +7,7 @@ worker's renewer keeps the lease.
 import logging
 import math
 import random
+import re
 import threading
 import time
 from collections import deque
@@ -14,8 +15,8 @@ from collections.abc import Callable
 from contextlib import closing
 
 from dtpg.model.errors import ConfigurationError, DtpgError
-from dtpg.model.exchange import Head, rank_of
-from dtpg.model.leases import Beat, BeatReply, Lease, Sighting
+from dtpg.model.exchange import Cursor
+from dtpg.model.leases import Beat, BeatReply, Lease
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.renewing import WARN_SECONDS
@@ -48,8 +49,6 @@ class Heartbeat:
         self._outage = Outage(f'The heartbeat of worker "{connection.name}"')
         self._session: Session | None = None
         self._borrowed: Session | None = None
-        self._versions = {"": ""}
-        """By the tags that notifications carry. A look teaches them."""
         self._look_at = 0.0
         """The first beat from then on has a look in it."""
         self._poll_at = math.inf
@@ -198,7 +197,10 @@ class Heartbeat:
         }
         look = began >= self._look_at or self.sees_orphans
         beat = Beat(lease.request_id, session.backend_pid, is_first, look)
-        beat.polling, beat.survey = not self._is_listening, look and self._unhosted.is_due(began)
+        beat.polling, beat.find_unhosted = (
+            not self._is_listening,
+            look and self._unhosted.is_due(began),
+        )
         beat.running = [attempt.report() for attempt in running.values()]
         reply = scheduler.heartbeat(session, lease, beat)
         self._connection.on_renewal_attempt(self._connection.lease)
@@ -214,28 +216,25 @@ class Heartbeat:
         self._after_beat(session, lease)
         # For one beat more, since an item that has just been taken back is yet to be claimed.
         self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
-        if beat.survey:
+        if beat.find_unhosted:
             self._unhosted.saw(reply.unhosted or [], began)
         self._take_in(session, lease, reply, began)
 
     def _take_in(self, session: Session, lease: Lease, reply: BeatReply, began: float) -> None:
-        heads = None
-        if reply.heads is not None:
-            self._follow(session, lease, reply.heads)
-            self._versions |= {found.version_tag: found.version for found in reply.heads}
-            heads = [
-                Head(seen.kind, seen.name, seen.version, seen.position) for seen in reply.heads
-            ]
+        cursors = None
+        if reply.ready is not None:
+            self._follow(session, lease, reply.ready)
+            cursors = [cursor for cursor, _ in reply.ready]
             # An old snapshot makes a look slow, since it starts behind every dead row.
             interval, took = self._settings.poll_interval, time.monotonic() - began
             longest = (30 if self._is_listening else 5) * interval
             self._look_at = began + max(0.8 * interval, min(50 * took, longest))
             self._poll_at = began + interval if interval < _BEAT_SECONDS else math.inf
-        self._loop.post(BeatAnswered(heads, reply.due_in))
+        self._loop.post(BeatAnswered(cursors, reply.due_in))
 
-    def _follow(self, session: Session, lease: Lease, seen: list[Sighting]) -> None:
+    def _follow(self, session: Session, lease: Lease, ready: list[tuple[Cursor, str]]) -> None:
         """An unfiltered worker learns its names from the work that it finds."""
-        new = {s.channel: (s.kind, s.name) for s in seen if s.channel not in lease.channels}
+        new = {channel: (c.kind, c.name) for c, channel in ready if channel not in lease.channels}
         if new and self._is_listening:
             session.listen(new)
             lease.channels |= new
@@ -249,21 +248,19 @@ class Heartbeat:
                     keys = [key for key in payload.split() if key.isdecimal() and len(key) < 20]
                     self._loop.post(MailAnnounced(list(map(int, keys))))
                     continue
-                position, _, tag = payload.partition(" ")
                 if payload == "flood":
                     self._floods.append(time.monotonic() + _FLOOD_SECONDS)
                     return
                 if channel == scheduler.MAINTENANCE_CHANNEL:
                     self._loop.post(Signal.MAINTENANCE_DUE)
-                elif channel in lease.channels and _is_position(position):
-                    kind, name = lease.channels[channel]
-                    if (version := self._versions.get(tag, lease.versions.get(tag))) is not None:
-                        self._loop.post(Head(kind, name, version, int(position)))
-                    elif self._connection.takes_any_version(kind, name):
+                elif channel in lease.channels and (found := _CURSOR.fullmatch(payload)):
+                    if found[4] == "t":
                         self._poll_at = 0.0
                         return
+                    kind, name = lease.channels[channel]
+                    self._loop.post(
+                        Cursor(int(found[1]), int(found[2]), kind, name, found[3] == "t", False)
+                    )
 
 
-def _is_position(text: str) -> bool:
-    """Any role may notify, so a payload is not trusted."""
-    return text.isdecimal() and len(text) < 20 and rank_of(int(text)) < 64
+_CURSOR = re.compile(r"([0-9]{1,9}) ([0-9]{1,18}) ([tf]) ([tf])")

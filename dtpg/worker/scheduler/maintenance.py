@@ -1,11 +1,11 @@
-"""When a worker next sweeps: fires timers, readies retries, enforces deadlines, relays sends."""
+"""When a worker next runs maintenance: timers, retries, deadlines, sends, schedules, retention."""
 
 import math
 import time
 
 
 class Maintenance:
-    """A worker whose sweeps find nothing to do backs off, which leaves them to one of a fleet."""
+    """Its next due time. A worker that finds nothing to do backs off, and leaves it to others."""
 
     def __init__(self) -> None:
         self.due_at = math.inf
@@ -20,6 +20,6 @@ class Maintenance:
         """For maintenance that every worker knows of."""
         self.due_at = min(self.due_at, time.monotonic() + due_in)
 
-    def swept(self, due_in: float, progressed: bool) -> None:
+    def maintained(self, due_in: float, progressed: bool) -> None:
         self._pause = 0.0 if progressed else min(2 * self._pause or 0.002, 1.0)
         self.due_at = time.monotonic() + max(due_in, self._pause)

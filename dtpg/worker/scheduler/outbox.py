@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Literal, assert_never
 
-from dtpg.model.exchange import Batch, Refusal, Report, Turn
+from dtpg.model.exchange import Batch, Folded, Refusal, Report, Turn
 from dtpg.model.payload_fields import estimate_size
 from dtpg.worker.activities.attempts import Ending, Finished
 from dtpg.worker.ledger import SMALL_BYTES
@@ -60,10 +60,10 @@ class OutcomeEntry(Entry):
                 batch.results.append(report)
                 return
             case Ending.COMMITTED:
-                batch.sweep = True  # relays the result
+                batch.maintain = True  # relays the result
                 return
             case Ending.HANDED_BACK:
-                batch.sweep = True  # a commit whose reply was lost may have got through
+                batch.maintain = True  # a commit whose reply was lost may have got through
                 batch.releases.append(report)
             case Ending.FAILED | Ending.FAILED_FOR_GOOD | Ending.CANCELLED:
                 report.retryable = outcome.ending is Ending.FAILED
@@ -86,8 +86,9 @@ class TurnEntry(Entry):
 
     def add_to(self, batch: Batch) -> None:
         batch.turns.append(self.turn)
-        for finished in self.finished:
-            batch.folded.append(finished.attempt.report())
+        if self.finished:
+            invocations = [finished.attempt.invocation for finished in self.finished]
+            self.turn.folded = [Folded(one.task, one.token) for one in invocations]
 
 
 class EntityTurn(TurnEntry):

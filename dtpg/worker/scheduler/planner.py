@@ -1,10 +1,9 @@
 """How much a worker asks for. What it may have is the scheduler's to decide."""
 
-from dtpg.model.exchange import Batch, Call, Claims, Head, Slots, Turn, is_new, is_suspect, rank_of
-from dtpg.model.filters import Kind
+from dtpg.model.exchange import Batch, Call, Claims, Cursor, Slots, Turn
 from dtpg.model.leases import Declared
 from dtpg.worker.ledger import SMALL_BYTES, Capacity, Room
-from dtpg.worker.scheduler.cursors import Cursors
+from dtpg.worker.scheduler.cursors import Cursors, has_room
 from dtpg.worker.scheduler.quarantine import Quarantine
 
 _TURNS_A_CALL = 500
@@ -13,6 +12,8 @@ _PACE_SECONDS = 0.05
 
 
 class SlotPlanner:
+    """Spends the free slots: on eager activities first, and then on claims."""
+
     def __init__(self, declared: Declared, cursors: Cursors, transactional: list[str]) -> None:
         self._transactional = transactional
         self._activities = declared["activity"]
@@ -21,7 +22,7 @@ class SlotPlanner:
         self._quarantine = Quarantine()
         self._starts_need_slots = bool(self._activities)
         self._started_at = 0.0
-        self.passed_over: dict[tuple[Kind, str, str, int], Head] = {}
+        self.passed_over: dict[int, Cursor] = {}
         """Where to look again for large items, once their kind has room."""
 
     def stop_claiming(self) -> None:
@@ -50,8 +51,8 @@ class SlotPlanner:
         if not self.is_open:
             return
         if self.passed_over:
-            for queue in [queue for queue in self.passed_over if queue[0] not in room.full]:
-                cursors.add(self.passed_over.pop(queue))
+            for cursor in [c for c in self.passed_over.values() if c.kind not in room.full]:
+                cursors.add(self.passed_over.pop(cursor.queue))
         suspect = cursors.suspect()
         if self._quarantine.is_on(suspect is not None, is_empty_handed, now):
             if suspect is not None and is_empty_handed:
@@ -59,7 +60,7 @@ class SlotPlanner:
                 setattr(batch.slots, suspect.kind, 1)
             return
 
-        activities = self._keep_own_calls(batch.turns, free.activities, room)
+        activities = self._mark_eager(batch.turns, free.activities, room)
         batch.slots = Slots(min(free.orchestrations, _TURNS_A_CALL), activities, free.entities)
         batch.slots.starts = self._starts(activities - unbegun, now)
         if self._transactional:
@@ -69,16 +70,10 @@ class SlotPlanner:
             batch.slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
             batch.slots.by_name = room.by_name
         batch.wanted = cursors.wanted(batch.slots)
-        if (
-            suspect is not None
-            and getattr(batch.slots, suspect.kind) > 0
-            and batch.slots.transactions != 0
-            and batch.slots.starts != 0
-            and batch.slots.by_name.get(suspect.name) != 0
-        ):
+        if suspect is not None and has_room(batch.slots, suspect):
             batch.wanted.append(suspect)
 
-    def _keep_own_calls(self, turns: list[Turn], free: int, room: Room) -> int:
+    def _mark_eager(self, turns: list[Turn], free: int, room: Room) -> int:
         """Ask for new activities already claimed, unless older ones wait. Returns slots left."""
         if not self._activities or self._cursors.activities:
             return free
@@ -96,7 +91,7 @@ class SlotPlanner:
                     bytes_left -= size
                 if call.name in by_name:
                     by_name[call.name] -= 1
-                call.mine = True
+                call.eager = True
                 free -= 1
         if bytes_left <= 0 and "activity" not in room.full:
             room.full.append("activity")
@@ -117,16 +112,15 @@ class SlotPlanner:
         self._starts_need_slots = bool(self._activities) and any(map(self.hosts, turn.calls))
 
     def claimed(self, claims: Claims, now: float) -> None:
-        if is_suspect(rank_of(claims.position)):
+        if claims.cursor.is_suspect:
             self._quarantine.claimed(claims.deaths, now)
-        elif is_new(rank_of(claims.position)):
+        elif claims.cursor.is_new:
             self._started_at = now
 
-    def pass_over(self, claims: Claims) -> None:
-        """Only small items were claimed from this queue."""
-        queue = (claims.kind, claims.name, claims.version, rank_of(claims.position))
-        if queue not in self.passed_over or claims.position < self.passed_over[queue].position:
-            self.passed_over[queue] = Head(*queue[:3], claims.position)
+    def pass_over(self, cursor: Cursor) -> None:
+        """Only small items were claimed from this cursor on."""
+        if cursor.position <= self.passed_over.get(cursor.queue, cursor).position:
+            self.passed_over[cursor.queue] = cursor
 
     def next_change(self, now: float) -> float | None:
         """When it would ask for something that it holds back now."""

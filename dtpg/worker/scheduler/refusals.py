@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 from dtpg.model.errors import DatabaseError, DtpgError
-from dtpg.model.exchange import Batch, Chore, ChoreName, Refusal
+from dtpg.model.exchange import Batch, Job, JobName, Refusal
 from dtpg.model.failures import encode_failure
 from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
 from dtpg.worker.activities.attempts import Ending, Finished, Outcome
@@ -44,42 +44,44 @@ class Loss(NamedTuple):
     took: float
 
 
-class _RefusedChore(NamedTuple):
-    """How often a chore was refused, and when it is tried again."""
+class _RefusedJob(NamedTuple):
+    """How often a job was refused, and when it is tried again."""
 
     times: int
     retry_at: float
 
 
-Isolated = Chore | Literal["claim"]
+Isolated = Job | Literal["claim"]
 """What goes in a call of its own, so that a refusal of that call can only be its own."""
 
 
 class Refusals:
-    """Narrows a refusal down to the entry, chore or claim at fault, and keeps that one apart."""
+    """Narrows a refusal down to the entry, job or claim at fault, and keeps that one apart."""
 
     def __init__(
         self, outbox: Outbox, maintenance: Maintenance, stall: Callable[[TurnEntry, str], object]
     ) -> None:
         self._outbox, self._maintenance, self._stall = outbox, maintenance, stall
         self.throttle = Throttle()
-        self.is_sweep_split = False
-        """After a refused sweep each chore is isolated, so that the others go on."""
-        self._chores_left: list[ChoreName] = []
-        self._has_sweep_progressed = False
-        self._refused_chores: dict[ChoreName, _RefusedChore] = {}
+        self.is_maintenance_split = False
+        """After refused maintenance each job is isolated, so that the others go on."""
+        self._jobs_left: list[JobName] = []
+        self._has_progressed = False
+        self._refused_jobs: dict[JobName, _RefusedJob] = {}
         self._wants_isolated_claim = self._was_last_call_isolated = False
         self._losses_in_a_row = 0
         self.losses: dict[Subject, Loss] = {}
         self._log_limit = LogLimit()
 
-    def next_isolated(self, is_sweep_due: bool, cursors: Cursors, now: float) -> Isolated | None:
+    def next_isolated(
+        self, is_maintenance_due: bool, cursors: Cursors, now: float
+    ) -> Isolated | None:
         """None calls for an ordinary batch. While other work waits, the two take turns."""
         was_isolated, self._was_last_call_isolated = self._was_last_call_isolated, False
         if was_isolated and (self._outbox or cursors):
             return None
-        if is_sweep_due and self.is_sweep_split and (chore := self._next_chore(now)):
-            return chore
+        if is_maintenance_due and self.is_maintenance_split and (job := self._next_job(now)):
+            return job
         return "claim" if self._wants_isolated_claim else None
 
     def sent_isolated(self, isolated: Isolated) -> None:
@@ -87,31 +89,31 @@ class Refusals:
         if isolated == "claim":
             self._wants_isolated_claim = False
 
-    def _next_chore(self, now: float) -> Chore | None:
-        refused, never = self._refused_chores, _RefusedChore(0, now)
-        self._chores_left = self._chores_left or [
-            name for name in get_args(ChoreName) if refused.get(name, never).retry_at <= now
+    def _next_job(self, now: float) -> Job | None:
+        refused, never = self._refused_jobs, _RefusedJob(0, now)
+        self._jobs_left = self._jobs_left or [
+            name for name in get_args(JobName) if refused.get(name, never).retry_at <= now
         ]
-        if not self._chores_left:
-            self.swept(0, progressed=False)
+        if not self._jobs_left:
+            self.maintained(0, progressed=False)
             return None
-        name = self._chores_left.pop(0)
-        return Chore(name, refused.get(name, never).times)
+        name = self._jobs_left.pop(0)
+        return Job(name, refused.get(name, never).times)
 
-    def swept(self, due_in: float, progressed: bool) -> None:
-        """Schedule the next sweep, unless chores of a split one are still to be done."""
-        if self.is_sweep_split:
-            self._has_sweep_progressed |= progressed
-            if self._chores_left:
+    def maintained(self, due_in: float, progressed: bool) -> None:
+        """Schedule the next maintenance, unless jobs of a split one are still to be done."""
+        if self.is_maintenance_split:
+            self._has_progressed |= progressed
+            if self._jobs_left:
                 return
-            progressed, self._has_sweep_progressed = self._has_sweep_progressed, False
-            self._refused_chores = {
+            progressed, self._has_progressed = self._has_progressed, False
+            self._refused_jobs = {
                 name: found
-                for name, found in self._refused_chores.items()
+                for name, found in self._refused_jobs.items()
                 if time.monotonic() < found.retry_at + _CALM_SECONDS
             }
-            self.is_sweep_split = bool(self._refused_chores)
-        self._maintenance.swept(due_in, progressed)
+            self.is_maintenance_split = bool(self._refused_jobs)
+        self._maintenance.maintained(due_in, progressed)
 
     def of_entry(self, entry: Entry, error: DatabaseError, took: float) -> None:
         """For one that was refused in a call of its own."""
@@ -151,30 +153,30 @@ class Refusals:
             self._outbox.put_off(entry, _REST_FACTOR * took)
             entry.is_refused = True
 
-    def of_sweep(self, chore: Chore | None, error: DatabaseError, took: float) -> None:
-        """None stands for a whole sweep."""
-        self.is_sweep_split = True
-        if chore is None:
-            self._chores_left = list(get_args(ChoreName))
+    def of_maintenance(self, job: Job | None, error: DatabaseError, took: float) -> None:
+        """None stands for all the jobs."""
+        self.is_maintenance_split = True
+        if job is None:
+            self._jobs_left = list(get_args(JobName))
         else:
             retry_at = time.monotonic() + max(_REST_FACTOR * took, 0.5)
-            self._refused_chores[chore.name] = _RefusedChore(chore.refusals + 1, retry_at)
-            self._log(explain_refusal(f"sweep {chore.name}", error))
+            self._refused_jobs[job.name] = _RefusedJob(job.refusals + 1, retry_at)
+            self._log(explain_refusal(f"maintain {job.name}", error))
 
     def of_claims(self, batch: Batch, is_alone: bool, error: DatabaseError, took: float) -> None:
         """For a batch in which no entry was at fault."""
         if batch.slots is None:
             return
-        rest, is_alone = max(_REST_FACTOR * took, 0.5), is_alone and not batch.sweep
-        head = self.throttle.refused(batch, is_alone, rest, time.monotonic())
-        if head is None:
+        rest, is_alone = max(_REST_FACTOR * took, 0.5), is_alone and not batch.maintain
+        cursor = self.throttle.refused(batch, is_alone, rest, time.monotonic())
+        if cursor is None:
             self._wants_isolated_claim = self.throttle.is_down_to_one
             self._log(explain_refusal("take a batch, so smaller ones follow", error))
             return
-        reason = explain_refusal(f'hand out {head.kind} "{head.name}"', error)
+        reason = explain_refusal(f'hand out {cursor.kind} "{cursor.name}"', error)
         self._log(reason)
         pause = self.throttle.next_pause(rest, time.monotonic())
-        self._outbox.add(RefusalNote(Refusal(reason, queue=head, pause=pause)))
+        self._outbox.add(RefusalNote(Refusal(reason, queue=cursor, pause=pause)))
 
     def of_lost_call(
         self, entries: list[Entry], batch: Batch, error: DtpgError, took: float
@@ -187,8 +189,8 @@ class Refusals:
         self._losses_in_a_row += 1
         if self._losses_in_a_row >= _MOST_LOSSES:
             refusal = DatabaseError(str(error), "08000")
-            if batch.sweep:
-                self.of_sweep(batch.chore, refusal, took)
+            if batch.maintain:
+                self.of_maintenance(batch.job, refusal, took)
             self.of_claims(batch, not entries, refusal, took)
 
     def answered(self, entries: list[Entry]) -> None:

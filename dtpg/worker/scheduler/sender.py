@@ -51,7 +51,7 @@ class BatchSender:
         batch = Batch(quiet=time.monotonic() < self._quiet_until)
         for entry in entries:
             entry.add_to(batch)
-        batch.sweep &= not self._refusals.is_sweep_split
+        batch.maintain &= not self._refusals.is_maintenance_split
         self._unanswered.update(entries)
         return batch
 
@@ -71,12 +71,12 @@ class BatchSender:
             self._receive(self.in_flight)
         except DatabaseError as error:
             took = time.monotonic() - self._sent_at
-            if batch.sweep and not is_contention(error):
-                self._refusals.of_sweep(batch.chore, error, took)
+            if batch.maintain and not is_contention(error):
+                self._refusals.of_maintenance(batch.job, error, took)
             self._settle(InFlight([], batch), None)
             for turn in batch.turns:
                 for call in turn.calls:
-                    call.mine = False
+                    call.eager = False
             is_explained = self.report_apart(entries)
             if not (is_explained or is_contention(error)):
                 self._refusals.of_claims(batch, not entries, error, took)

@@ -1,8 +1,7 @@
 """Makes claims smaller while the database refuses them, until the item at fault stands alone."""
 
 from dtpg.model import limits
-from dtpg.model.exchange import Batch, Head
-from dtpg.model.filters import Kind
+from dtpg.model.exchange import Batch, Cursor
 
 _USUAL_ITEMS = 512
 _SHRINKING = 8
@@ -15,20 +14,21 @@ class Throttle:
     def __init__(self) -> None:
         self._most = _USUAL_ITEMS
         self._grows_at = 0.0
-        self._paused: dict[tuple[Kind, str, str], float] = {}
+        self._paused: dict[int, float] = {}
+        """Until when each of these queues is left alone."""
         self._pause = self._pause_ends = 0.0
 
     @property
     def is_down_to_one(self) -> bool:
         return self._most == 1
 
-    def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Head | None:
+    def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Cursor | None:
         """Returns the queue whose first item is at fault. It is left alone for `rest` seconds."""
         if is_alone and self._most == 1 and len(batch.wanted) == 1:
-            [head] = batch.wanted
-            self._paused[head.kind, head.name, head.version] = now + rest
+            [cursor] = batch.wanted
+            self._paused[cursor.queue] = now + rest
             self._most = _USUAL_ITEMS
-            return head
+            return cursor
         self._most = max(self._most // _SHRINKING, 1)
         self._grows_at = now + _GROWING_SECONDS + rest
         return None
@@ -43,10 +43,8 @@ class Throttle:
 
     def apply(self, batch: Batch, now: float) -> None:
         if self._paused:
-            self._paused = {route: ends for route, ends in self._paused.items() if ends > now}
-            batch.wanted = [
-                h for h in batch.wanted if (h.kind, h.name, h.version) not in self._paused
-            ]
+            self._paused = {queue: ends for queue, ends in self._paused.items() if ends > now}
+            batch.wanted = [cursor for cursor in batch.wanted if cursor.queue not in self._paused]
         if self._most == _USUAL_ITEMS or (slots := batch.slots) is None:
             return
         if now > self._grows_at:

@@ -13,7 +13,7 @@ Route = tuple[Kind, str, str]
 
 
 class UnhostedWork:
-    """It takes two surveys in a row, so that a fleet that is starting up is not complained of."""
+    """It takes two searches in a row, so that a fleet that is starting up is not complained of."""
 
     def __init__(self) -> None:
         self._due_at = 0.0
@@ -30,6 +30,6 @@ class UnhostedWork:
                 "No live worker hosts the %s %r%s, so its work waits. `dtpg doctor` says more.",
                 *(kind, name, f" in version {version!r}" if version else ""),
             )
-        # An old snapshot makes a survey slow, and every worker makes its own.
+        # An old snapshot makes a search slow, and every worker makes its own.
         self._due_at = began + min(max(_SURVEY_SECONDS, 200 * (time.monotonic() - began)), 60)
         self._last = set(routes)

@@ -104,7 +104,14 @@ class Faults:
                 db.execute("select pg_terminate_backend(%s)", self._random.choice(pids))
 
     def lose_replies(self):
-        words = ['"turns"', '"results"', '"folded"', "dtpg.submit", '"sweep"', "close dtpg_guard"]
+        words = [
+            '"turns"',
+            '"results"',
+            '"folded"',
+            "dtpg.submit",
+            '"maintain"',
+            "close dtpg_guard",
+        ]
         for word in self._random.sample(words, 2):
             self._random.choice([self._proxy.lose_reply, self._proxy.lose_request])(word)
 

@@ -17,30 +17,29 @@ create table claims (name text, at timestamptz, in_use bigint);
 create table begun (key bigint primary key);
 
 create function note_claim() returns trigger language plpgsql as $$
+declare
+    v_queue dtpg.queues := (select q from dtpg.queues q where id = new.queue_id);
 begin
-    if new.name = 'pay' then
+    if v_queue.name = 'pay' and v_queue.history = 'none' then
         delete from public.begun b where ctid = any (array(
             select ctid from public.begun b
             where (select status from dtpg._instances where key = b.key)
                   is distinct from 'running'
             for update skip locked));
-        insert into public.claims select new.name, clock_timestamp(), count(*) from (
-            select key from dtpg.work_items where worker_id is not null and name = 'pay'
+        insert into public.claims select 'pay', clock_timestamp(), count(*) from (
+            select key from dtpg.items where worker_id is not null and name = 'pay'
             union
             select key from public.begun b
             where (select status from dtpg._instances where key = b.key) = 'running') live;
-    else
-        insert into public.claims select new.name, clock_timestamp(), count(*)
-        from dtpg.work_items where worker_id is not null and name = new.name;
+    elsif v_queue.name in ('book', 'book_async') then
+        insert into public.claims select v_queue.name, clock_timestamp(), count(*)
+        from dtpg.items where worker_id is not null and name = v_queue.name;
     end if;
     return null;
 end $$;
 
 create trigger claimed after update of worker_id on dtpg.work_items for each row
-when (new.worker_id is not null
-      and (new.name in ('book', 'book_async')
-           or new.name = 'pay' and dtpg.is_new(new.position)))
-execute function note_claim();
+when (new.worker_id is not null) execute function note_claim();
 
 create function note_beginning() returns trigger language plpgsql as $$
 begin
