@@ -15,7 +15,7 @@ from dtpg.gateway.stubs import pb
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.model.leases import Registration
 from dtpg.settings import Settings
-from dtpg.worker.activities.stale import StaleTransactions
+from dtpg.worker.activities.transactional import StaleTransactions
 from dtpg.worker.messages import Signal
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 from dtpg.worker.supervisor import Startup

@@ -112,7 +112,7 @@ def test_a_cancelled_attempt_that_returns_still_commits(hub):
 @pytest.mark.parametrize("ending", ["a rerun", "no rerun"])
 def test_another_worker_ends_a_frozen_workers_transaction(hub, fleet, monkeypatch, ending):
     monkeypatch.setattr(
-        "dtpg.worker.activities.stale._CHECK_SECONDS", 600 if ending == "a rerun" else 0
+        "dtpg.worker.activities.transactional._CHECK_SECONDS", 600 if ending == "a rerun" else 0
     )
     process = fleet.start(f"""
         @worker.activity(transactional=True)

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
-from dtpg.worker.orchestrations import cache, unloading
+from dtpg.worker.orchestrations import cache, turns
 from tests.support.programs import eventually
 
 
@@ -30,7 +30,7 @@ def evict(hub, orchestrator):
 
 def test_an_endless_finally_holds_up_nothing_and_is_named_in_the_log(hub, caplog, monkeypatch):
     monkeypatch.setenv("DTPG_TURN_WARNING", "0.1")
-    monkeypatch.setattr(unloading, "_STOP_SECONDS", 0.1)
+    monkeypatch.setattr(turns, "_STOP_SECONDS", 0.1)
     release, unwound = threading.Event(), threading.Event()
 
     async def endless(ctx, _):

@@ -7,13 +7,12 @@ from collections.abc import Callable
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError, LoginRefusedError
 from dtpg.model.leases import Lease
-from dtpg.store.attempts import lost_claims
+from dtpg.store.attempts import end_stale_transactions, lost_claims
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.session import Session
 from dtpg.store.transactions import Transactions
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Outcome
 from dtpg.worker.activities.executors import Caller
-from dtpg.worker.activities.stale import StaleTransactions
 from dtpg.worker.log_limit import LogLimit
 
 logger = logging.getLogger("dtpg.activity")
@@ -22,6 +21,7 @@ _PAUSE_SECONDS = 0.5
 """Before an attempt that got no connection is handed back, so that an outage is no busy loop."""
 _FREE_LOSSES = 5
 """A lost connection spends no attempt, unless it is so frequent that the activity is the cause."""
+_CHECK_SECONDS = 10.0
 _COMMITTED = Outcome(Ending.COMMITTED)
 
 
@@ -134,3 +134,36 @@ class Transactional:
             return HANDED_BACK
         error = error or DatabaseUnavailableError("The activity lost its connection.")
         return attempt.failure(error) if outcome.ending is Ending.RETURNED else outcome
+
+
+class StaleTransactions:
+    """Has the scheduler end the transactions of attempts that are over, whoever began them.
+
+    It does so now and then, and at each beat while one may be in the way.
+    """
+
+    def __init__(self) -> None:
+        self._due_at = 0.0
+        self._were_open: set[Attempt] = set()
+        self._refused: set[int] = set()
+
+    def expect(self) -> None:
+        """One of this worker's own has become stale."""
+        self._due_at = 0.0
+
+    def end_if_due(self, session: Session, now_open: set[Attempt]) -> None:
+        # A transaction that has lasted a whole beat may be waiting for a stale one's lock.
+        may_be_blocked = not now_open.isdisjoint(self._were_open)
+        self._were_open = now_open
+        if not may_be_blocked and time.monotonic() < self._due_at:
+            return
+        refused = end_stale_transactions(session)
+        self._due_at = time.monotonic() + _CHECK_SECONDS
+        for pid in refused - self._refused:
+            logging.getLogger("dtpg.worker").warning(
+                "Backend %d holds the transaction of an attempt that is over, and this worker's "
+                "role may not end it. Run `select pg_terminate_backend(%d)`, and grant "
+                "pg_signal_backend to the owner of the hub's schema.",
+                *(pid, pid),
+            )
+        self._refused = refused

@@ -1,9 +1,16 @@
-"""Takes orchestrations' turns on the loop's own thread, which saves two hand-overs a step.
+"""Runs orchestrators' code in this process, always under a watchdog, since it may be slow.
 
-When a turn runs long, another thread takes the loop over, and this one ends with the turn.
+Turns run on the loop's own thread, which saves two hand-overs a step. When one runs long, another
+thread takes the loop over, and this one ends with the turn. A suspended orchestrator is unloaded on
+another thread, since its `finally` blocks run then.
 """
 
+import logging
+import threading
 import time
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 from dtpg.model import history, tracing
 from dtpg.model.errors import NonDeterminismError
@@ -12,11 +19,24 @@ from dtpg.replay.execution import Execution, Identity
 from dtpg.replay.guard import WithoutAsyncio
 from dtpg.replay.turns import take_turn
 from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.messages import Post, TurnEnded
 from dtpg.worker.orchestrations.instances import Instance, Instances
 from dtpg.worker.orchestrations.spans import TurnSpan
-from dtpg.worker.orchestrations.unloading import Unloader
-from dtpg.worker.orchestrations.watchdog import Watchdog
+
+logger = logging.getLogger("dtpg.orchestration")
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_TAKEOVER_SECONDS = 0.2
+_MOST_STUCK = 200
+"""Code that never ends keeps its thread, and the process must not run out of them."""
+_STOP_SECONDS = 2.0
+_ADVICE = (
+    "Python runs an orchestrator's `finally` blocks whenever a worker drops it from memory. "
+    "Move their work into an activity."
+)
 
 
 class DeposedError(Exception):
@@ -88,3 +108,106 @@ def _take_turn(
     if instance.span is not None:
         instance.span.end(turn)
     return turn
+
+
+class Watchdog:
+    """Watches a thread that runs one instance's code after another's.
+
+    When some code runs long, the thread is deposed: it stays with that code, and a new one does
+    the rest of its work.
+    """
+
+    def __init__(self, warning: str, warn_after: float) -> None:
+        """`warning` is formatted with the orchestrator's name, the id, and the seconds."""
+        self._warning, self._warn_after = warning, warn_after
+        self._lock = threading.Lock()
+        self._current: tuple[Identity, float] | None = None
+        self.overrunning: set[tuple[Identity, float]] = set()
+        """The calls that have kept a thread."""
+        self._log_limit = LogLimit()
+
+    def run(
+        self, identity: Identity, now: float, code: Callable[[*Arguments], T], *given: *Arguments
+    ) -> tuple[T, bool]:
+        """Return the result of code that never raises, and whether this thread was deposed."""
+        self._current = call = (identity, now)
+        result = code(*given)
+        with self._lock:
+            if self._current is call:
+                self._current = None
+                return result, False
+            self.overrunning.discard(call)
+            return result, True
+
+    def depose_if_stuck(self) -> bool:
+        """From another thread. Returns True if the work now needs a new one."""
+        now, is_stuck = time.monotonic(), False
+        with self._lock:
+            if (call := self._current) is not None and now > call[1] + _TAKEOVER_SECONDS:
+                self.overrunning.add(call)
+                self._current, is_stuck = None, True
+            overdue = [
+                found
+                for found in self.overrunning
+                if now > found[1] + self._warn_after and self._log_limit.allows(found)
+            ]
+        for identity, began in overdue:
+            logger.warning(self._warning, identity.name, identity.instance_id, now - began)
+        return is_stuck
+
+
+class Unloader:
+    """Unloads executions. Its thread starts when `supervise` finds work, and ends with it."""
+
+    def __init__(self, warn_after: float) -> None:
+        self._watchdog = Watchdog(
+            f'The orchestrator "%s" of %r has been unloading for %.1f s. {_ADVICE}', warn_after
+        )
+        self._waiting: deque[Execution] = deque()
+        self._is_working = False
+
+    def unload(self, execution: Execution) -> None:
+        if execution.is_suspended:
+            self._waiting.append(execution)
+        else:
+            _close(execution)
+
+    def supervise(self) -> None:
+        """Called a few times a second, always by the same thread."""
+        if self._watchdog.depose_if_stuck():
+            self._is_working = False
+        if self._waiting and not self._is_working and len(self._watchdog.overrunning) < _MOST_STUCK:
+            self._is_working = True
+            threading.Thread(target=self._work, name="dtpg-unloader", daemon=True).start()
+
+    def finish(self) -> None:
+        """When the worker stops, give what is left a moment."""
+        ends = time.monotonic() + _STOP_SECONDS
+        while self._waiting or self._is_working or self._watchdog.overrunning:
+            if time.monotonic() > ends:
+                logger.warning("The worker stops with orchestrators still unloading. %s", _ADVICE)
+                return
+            self.supervise()
+            time.sleep(0.002)
+
+    def _work(self) -> None:
+        with WithoutAsyncio():
+            while self._waiting:
+                execution = self._waiting.popleft()
+                _, is_deposed = self._watchdog.run(
+                    execution.identity, time.monotonic(), _close, execution
+                )
+                if is_deposed:
+                    return
+        self._is_working = False
+
+
+def _close(execution: Execution) -> None:
+    if (error := execution.close()) is not None:
+        logger.warning(
+            'The orchestrator "%s" of %r raised an error while it was unloaded, which does not '
+            "change its outcome. %s",
+            *(execution.identity.name, execution.identity.instance_id, _ADVICE),
+            exc_info=error,
+        )
+    execution.release()

@@ -79,7 +79,13 @@ class TurnEntry(Entry):
     """A turn, with the results that were folded into it."""
 
     def __init__(self, turn: Turn, folded: Sequence[Finished] = ()) -> None:
-        self.size, self.finished, self.turn = estimate_size(turn), folded, turn
+        self.finished, self.turn = folded, turn
+        if turn.events is None or turn.failure is not None or turn.actions is not None:
+            self.size = estimate_size(turn)
+        else:  # the usual turn is spared that walk, since its events repeat its calls' inputs
+            self.size = (
+                2 * len(turn.events) + len(turn.output or "") + len(turn.custom_status or "")
+            )
 
     def subject(self) -> Subject:
         return self.turn.key, 0
