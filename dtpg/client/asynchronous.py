@@ -30,9 +30,11 @@ def _method(
 class AsyncClient(BaseClient):
     """`Client`, with coroutines for methods."""
 
+    _is_blocking = False
+
     def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
         super().__init__(database_url, schema=schema)
-        self._pool = AsyncPool(self._settings.conninfo, self.schema, self._settings.call_timeout)
+        self._pool = AsyncPool(self._settings.conninfo, self.schema)
 
     schedule_new_orchestration = _method(starting.schedule_new_orchestration)
     schedule_many = _method(starting.schedule_many)
@@ -84,7 +86,8 @@ class AsyncClient(BaseClient):
 
     async def _run(self, plan: Plan[T]) -> T:
         answer: object = None
-        with contextlib.ExitStack() as cleanup:
+        watch = None
+        try:
             while True:
                 try:
                     step = plan.send(answer)
@@ -101,12 +104,16 @@ class AsyncClient(BaseClient):
                         await asyncio.sleep(seconds)
                     case Subscribe(channel):
                         news = _News()
-                        answer = self._subscribe(channel, news.tell, cleanup)
-                    case AwaitNews(watch):
+                        watcher, watch = self._subscribe(channel, news.tell)
+                        answer = watch
+                    case AwaitNews():
                         news.clear()
-                        answer = watch.has_news() or await news.wait_for(
+                        answer = step.watch.has_news() or await news.wait_for(
                             self._seconds_until_poll(step)
                         )
+        finally:
+            if watch is not None:
+                watcher.remove(watch)
 
     async def _query(self, query: Query) -> list[Row]:
         retries = self._retries(query)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, TypeVar, get_args
 
 from dtpg.client.steps import AwaitNews, Query, Retries
@@ -28,13 +27,23 @@ def as_method(method: Method, operation: Callable[..., Any]) -> Method:
 
 
 class BaseClient:
+    """Holds a client's settings, and its listeners."""
+
+    _is_blocking: bool
+
     def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
         self._settings = load_settings(database_url, schema=schema)
         self.schema = self._settings.hub_schema
         """The schema of its hub."""
         conninfo = self._settings.listen_conninfo or self._settings.conninfo
         self._watchers = {
-            name: Watcher(conninfo, self.schema, name, self._settings.call_timeout)
+            name: Watcher(
+                conninfo,
+                self.schema,
+                name,
+                self._settings.call_timeout,
+                is_blocking=self._is_blocking,
+            )
             for name in ("dtpg_started", "dtpg_ended")
         }
         self._is_closed = False
@@ -47,12 +56,11 @@ class BaseClient:
         size = sum(len(found) for found in query.parameters if isinstance(found, str))
         return Retries(time_for(size, self._settings.call_timeout), query.patience)
 
-    def _subscribe(self, channel: str, wake: Callable[[], object], cleanup: ExitStack) -> Watch:
+    def _subscribe(self, channel: str, wake: Callable[[], object]) -> tuple[Watcher, Watch]:
         self._check_open()
-        watch, watcher = Watch(wake), self._watchers[channel]
+        watcher, watch = self._watchers[channel], Watch(wake)
         watcher.add(watch)
-        cleanup.callback(watcher.remove, watch)
-        return watch
+        return watcher, watch
 
     def _seconds_until_poll(self, step: AwaitNews) -> float:
         interval = step.watch.poll_interval(self._settings.poll_interval)

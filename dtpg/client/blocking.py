@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from dtpg.client import dead_letters as letters
@@ -14,6 +13,7 @@ from dtpg.model.errors import DtpgError
 from dtpg.store import foreign
 from dtpg.store.pools import Pool
 from dtpg.store.session import Row
+from dtpg.store.watcher import Watch, Watcher
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,9 +32,11 @@ class Client(BaseClient):
     A call reconnects and retries by itself, applying once, until `DTPG_CALL_TIMEOUT`.
     """
 
+    _is_blocking = True
+
     def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
         super().__init__(database_url, schema=schema)
-        self._pool = Pool(self._settings.conninfo, self.schema, self._settings.call_timeout)
+        self._pool = Pool(self._settings.conninfo, self.schema)
 
     schedule_new_orchestration = _method(starting.schedule_new_orchestration)
     schedule_many = _method(starting.schedule_many)
@@ -86,7 +88,8 @@ class Client(BaseClient):
 
     def _run(self, plan: Plan[T]) -> T:
         answer: object = None
-        with ExitStack() as cleanup:
+        watch = None
+        try:
             while True:
                 try:
                     step = plan.send(answer)
@@ -102,11 +105,15 @@ class Client(BaseClient):
                     case Pause(seconds):
                         time.sleep(seconds)
                     case Subscribe(channel):
-                        news = threading.Event()
-                        answer = self._subscribe(channel, news.set, cleanup)
-                    case AwaitNews(watch):
-                        news.clear()
-                        answer = watch.has_news() or news.wait(self._seconds_until_poll(step))
+                        woken = threading.Event()
+                        watcher, watch = self._subscribe(channel, woken.set)
+                        answer = watch
+                    case AwaitNews():
+                        seconds = self._seconds_until_poll(step)
+                        answer = _await_news(watcher, step.watch, woken, seconds)
+        finally:
+            if watch is not None:
+                watcher.remove(watch)
 
     def _query(self, query: Query) -> list[Row]:
         retries = self._retries(query)
@@ -118,3 +125,13 @@ class Client(BaseClient):
                 )
             except DtpgError as error:
                 time.sleep(retries.pause_after(error))
+
+
+def _await_news(watcher: Watcher, watch: Watch, woken: threading.Event, seconds: float) -> bool:
+    until = time.monotonic() + seconds
+    while True:
+        woken.clear()
+        if watch.has_news() or (left := until - time.monotonic()) <= 0:
+            return watch.has_news()
+        if not watcher.read_for(watch, until):
+            woken.wait(left)

@@ -1,8 +1,8 @@
 """What an operation asks of whoever runs it."""
 
 import math
+import os
 import random
-import uuid
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -41,7 +41,7 @@ class Pause(NamedTuple):
 
 
 class Subscribe(NamedTuple):
-    """Gives a Watch on the channel, which lasts as long as the operation."""
+    """Gives a Watch on the channel, which lasts as long as the operation. An operation has one."""
 
     channel: str
 
@@ -64,12 +64,18 @@ def request(operation: str, connection: object = None, /, **fields: object) -> P
     given = {
         name: value for name, value in fields.items() if value is not None and value is not False
     }
-    body = as_json({"request_id": uuid.uuid4(), "schema": SCHEMA_VERSION} | given)
+    body = as_json({"request_id": _new_request_id(), "schema": SCHEMA_VERSION} | given)
     if connection is not None:
         yield Join(connection, operation, body)
         return None
     [(answer,)] = yield Query("call dtpg.submit($1, $2, null)", (operation, body), is_frequent=True)
     return None if answer is None else msgspec.json.decode(answer)
+
+
+def _new_request_id() -> str:
+    """A random UUID, without the cost of `uuid.UUID`. Its version, 4, marks it as not derived."""
+    digits = os.urandom(15).hex()
+    return f"{digits[:12]}4{digits[12:15]}8{digits[15:]}"
 
 
 class Retries:

@@ -1,19 +1,19 @@
-"""A client's connections. A pool opens on first use, and is made anew after an outage.
-
-psycopg's pool hides why it cannot connect, and backs off for as long as the outage has lasted.
-So a direct connection goes first: it names the cause, and checks the schema.
-"""
+"""A client's connections. A pool opens on first use, and starts afresh after an outage."""
 
 import asyncio
-import threading
+import queue
+import time
+import weakref
+from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import psycopg
-from psycopg_pool import AsyncConnectionPool, ConnectionPool, PoolClosed, PoolTimeout
+from psycopg_pool import AsyncConnectionPool, PoolClosed, PoolTimeout
 
-from dtpg.model.errors import DatabaseUnavailableError
+from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.store import forks
 from dtpg.store.connect import connection_options
 from dtpg.store.deadlines import Deadline
@@ -22,123 +22,111 @@ from dtpg.store.renaming import renamed_query
 from dtpg.store.session import SET_ISOLATION, Row, Session
 
 _APPLICATION = "dtpg client"
+_MOST_CONNECTIONS = 10
 _CHECKOUT_SECONDS = 1.0
-
-
-class _Pools:
-    _cursor_factory: type
-
-    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
-        self._conninfo, self._schema, self._timeout = conninfo, schema, timeout
-        self._needs_isolation = self._is_direct = self._is_closed = False
-        self._inherited: list[object] = []
-        connection_options(conninfo)  # refuses a malformed URL at once
-        self._options: dict[str, Any] = {
-            "kwargs": partial(_connection_options, conninfo, self._cursor_factory),
-            "min_size": 1,
-            "max_size": 10,
-            "num_workers": 1,
-            "name": "dtpg",
-            "open": False,
-        }
-
-    def _probe(self, seconds: float) -> None:
-        """It gets only the time of one try, so that a half-open connection leaves time for more."""
-        with Session(
-            self._conninfo, self._schema, _APPLICATION, min(seconds, self._timeout)
-        ) as session:
-            self._needs_isolation, self._is_direct = session.needs_isolation, session.is_direct
-
-    def _adapt(self, connection: psycopg.BaseConnection[Any]) -> None:
-        """Through a pooler each call may get another session, with others' notifications."""
-        connection.add_notify_handler(lambda _: None)
-        forks.keep_from_children(connection.pgconn)
-        if not self._is_direct:
-            connection.prepare_threshold = None  # whatever a query asks for
-
-
-def _connection_options(conninfo: str, cursor_factory: type) -> dict[str, Any]:
-    return connection_options(conninfo, _APPLICATION) | {"cursor_factory": cursor_factory}
+_IDLE_SECONDS = 600.0
 
 
 def _busy() -> DatabaseUnavailableError:
     return DatabaseUnavailableError("No connection to PostgreSQL became free in time.")
 
 
-class Pool(_Pools):
-    _cursor_factory = psycopg.RawCursor
+class Pool:
+    """Lends a session to each call of a blocking client.
 
-    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
-        super().__init__(conninfo, schema, timeout)
-        self._pool: ConnectionPool | None = None
-        self._opening = threading.Lock()
-        forks.reset_in_children(self, Pool._start_afresh)
+    It is not psycopg's pool, whose checkout and cursors cost a lone call more than the rest of the
+    client does. The session that was used last goes out first, since its backend is the warmest.
+    """
 
-    def _start_afresh(self) -> None:
-        # Collecting the parent's pool would take locks that its threads may have held.
-        self._inherited.append(self._pool)
-        self._pool, self._opening = None, threading.Lock()
+    def __init__(self, conninfo: str, schema: str) -> None:
+        connection_options(conninfo)  # refuses a malformed URL at once
+        self._conninfo, self._schema = conninfo, schema
+        self._is_closed = False
+        self._reset()
+        forks.reset_in_children(self, Pool._reset)
+
+    def _reset(self) -> None:
+        self._idle: deque[tuple[Session, float]] = deque()
+        """Each with the time of its last call."""
+        # For a client that is never closed. In a child, a parent's sessions lead nowhere by then.
+        weakref.finalize(self, _close_all, self._idle)
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(_MOST_CONNECTIONS):
+            self._permits.put(None)
 
     def rows(
         self, query: str, parameters: Sequence[object], prepare: bool, seconds: float
     ) -> list[Row]:
         """Try once."""
-        query = renamed_query(query, self._schema)
-        pool = self._pool or self._open(seconds)
+        permits = self._permits
         try:
-            connection = pool.getconn(_CHECKOUT_SECONDS)
-        except (PoolTimeout, PoolClosed):
-            if pool.get_stats().get("connections_errors"):
-                self._discard(pool)
+            permits.get(timeout=_CHECKOUT_SECONDS)
+        except queue.Empty:
             raise _busy() from None
         try:
+            session = self._take(seconds)
             try:
-                with Deadline(connection, seconds):
-                    return connection.execute(query, parameters, prepare=prepare).fetchall()
-            finally:
-                pool.putconn(connection)
-        except psycopg.Error as error:
-            translated = translate(error, self._schema)
-        if isinstance(translated, DatabaseUnavailableError):
-            self._discard(pool)  # the others have most likely gone too
-        raise translated
-
-    def _open(self, seconds: float) -> ConnectionPool:
-        if not self._opening.acquire(timeout=_CHECKOUT_SECONDS):
-            raise _busy()
-        try:
-            if (pool := self._pool) is None:  # read once: any thread may discard it
-                self._probe(seconds)
-                pool = ConnectionPool(self._conninfo, configure=self._configure, **self._options)
-                pool.open()
-                self._pool = pool
-                if self._is_closed:
-                    self._discard(pool)
-            return pool
+                rows = (session.prepared_rows if prepare else session.rows)(query, parameters)
+            except BaseException as error:
+                self._put_back_after(error, session)
+                raise
+            self._put_back(session)
+            return rows
         finally:
-            self._opening.release()
+            permits.put(None)
 
-    def _configure(self, connection: psycopg.Connection[Any]) -> None:
-        self._adapt(connection)
-        if self._needs_isolation:
-            connection.execute(SET_ISOLATION)
+    def _take(self, seconds: float) -> Session:
+        try:
+            session, _ = self._idle.pop()
+        except IndexError:
+            session = Session(self._conninfo, self._schema, _APPLICATION, seconds)
+            session.ignore_notifications()
+        session.timeout = seconds
+        return session
 
-    def _discard(self, pool: ConnectionPool) -> None:
-        if self._pool is pool:
-            self._pool = None
-        pool.close(timeout=0.1)
+    def _put_back(self, session: Session) -> None:
+        now = time.monotonic()
+        self._idle.append((session, now))
+        if self._is_closed:
+            _close_all(self._idle)
+        try:
+            if self._idle[0][1] < now - _IDLE_SECONDS:
+                self._idle.popleft()[0].close()
+        except IndexError:
+            pass  # other threads have taken them all
+
+    def _put_back_after(self, error: BaseException, session: Session) -> None:
+        if isinstance(error, DatabaseUnavailableError):
+            session.close()
+            _close_all(self._idle)  # the others have most likely gone too
+        elif isinstance(error, DtpgError):
+            self._put_back(session)
+        else:  # such as Ctrl-C, which may have left the call unfinished
+            session.close()
 
     def close(self) -> None:
         self._is_closed = True
-        if (pool := self._pool) is not None:
-            self._discard(pool)
+        _close_all(self._idle)
 
 
-class AsyncPool(_Pools):
-    _cursor_factory = psycopg.AsyncRawCursor
+def _close_all(idle: deque[tuple[Session, float]]) -> None:
+    with suppress(IndexError):
+        while True:
+            idle.pop()[0].close()
 
-    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
-        super().__init__(conninfo, schema, timeout)
+
+class AsyncPool:
+    """Lends one of psycopg's pooled connections to each call of an asynchronous client.
+
+    That pool hides why it cannot connect, and backs off for as long as the outage has lasted. So a
+    session goes first: it names the cause, and checks the schema.
+    """
+
+    def __init__(self, conninfo: str, schema: str) -> None:
+        connection_options(conninfo)  # refuses a malformed URL at once
+        self._conninfo, self._schema = conninfo, schema
+        self._needs_isolation = self._is_direct = self._is_closed = False
+        self._inherited: list[object] = []
         self._pool: AsyncConnectionPool | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._opening: asyncio.Future[AsyncConnectionPool] | None = None
@@ -185,7 +173,15 @@ class AsyncPool(_Pools):
     async def _open(self, seconds: float) -> AsyncConnectionPool:
         await asyncio.to_thread(self._probe, seconds)
         pool: AsyncConnectionPool = AsyncConnectionPool(
-            self._conninfo, configure=self._configure, **self._options
+            self._conninfo,
+            configure=self._configure,
+            kwargs=partial(_async_options, self._conninfo),
+            min_size=1,
+            max_size=_MOST_CONNECTIONS,
+            max_idle=_IDLE_SECONDS,
+            num_workers=1,
+            name="dtpg",
+            open=False,
         )
         await pool.open()
         self._pool = pool
@@ -193,8 +189,17 @@ class AsyncPool(_Pools):
             await self._discard(pool)
         return pool
 
+    def _probe(self, seconds: float) -> None:
+        """It gets only the time of one try, so that a half-open connection leaves time for more."""
+        with Session(self._conninfo, self._schema, _APPLICATION, seconds) as session:
+            self._needs_isolation, self._is_direct = session.needs_isolation, session.is_direct
+
     async def _configure(self, connection: psycopg.AsyncConnection[Any]) -> None:
-        self._adapt(connection)
+        # Through a pooler each call may get another session, with others' notifications.
+        connection.add_notify_handler(lambda _: None)
+        forks.keep_from_children(connection.pgconn)
+        if not self._is_direct:
+            connection.prepare_threshold = None  # whatever a query asks for
         if self._needs_isolation:
             await connection.execute(SET_ISOLATION)
 
@@ -207,3 +212,7 @@ class AsyncPool(_Pools):
         self._is_closed = True
         if self._pool is not None and self._loop is asyncio.get_running_loop():
             await self._discard(self._pool)
+
+
+def _async_options(conninfo: str) -> dict[str, Any]:
+    return connection_options(conninfo, _APPLICATION) | {"cursor_factory": psycopg.AsyncRawCursor}

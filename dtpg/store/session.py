@@ -1,4 +1,4 @@
-"""A connection of one's own, as a worker and a listener have."""
+"""One connection to a hub, as a worker, a listener and a blocking client have."""
 
 import logging
 import secrets
@@ -12,6 +12,8 @@ from typing import Any, Self
 
 import psycopg
 from psycopg import sql
+from psycopg.abc import Buffer
+from psycopg.adapt import PyFormat, Transformer
 from psycopg.pq import ExecStatus, PGnotify
 from psycopg.pq.abc import PGresult
 
@@ -24,6 +26,7 @@ logger = logging.getLogger("dtpg.scheduler")
 
 Row = tuple[Any, ...]
 
+_TEXT = (PyFormat.TEXT,)
 _SUCCESS = (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK)
 
 
@@ -44,6 +47,7 @@ class Session:
         self._connection.pgconn.notify_handler = self._heard.append
         self._connection.add_notice_handler(_log_notice)
         self._cursor = psycopg.RawCursor(self._connection)
+        self._adapter = Transformer(self._connection)
         self.timeout = timeout
         self._closing = threading.Lock()
         self._patience = self._answer_by = 0.0
@@ -99,13 +103,26 @@ class Session:
             self.has_timed_out = deadline.has_expired
             raise translate(error, self.schema) from None
 
-    def send(self, query: bytes, parameters: Sequence[bytes]) -> None:
+    def prepared_rows(self, query: str, parameters: Sequence[object]) -> list[Row]:
+        """Like `rows`, for one frequent statement. It is prepared, and needs no cursor."""
+        adapter = self._adapter
+        self.send(query.encode(), adapter.dump_sequence(parameters, _TEXT * len(parameters)))
+        try:
+            result = self._result()
+        except psycopg.Error as error:
+            raise translate(error, self.schema) from None
+        adapter.set_pgresult(result)
+        rows: list[Row] = adapter.load_rows(0, result.ntuples, tuple)
+        adapter.set_pgresult(None)  # or an idle session would keep a large answer in memory
+        return rows
+
+    def send(self, query: bytes, parameters: Sequence[Buffer | None]) -> None:
         """Begin a call with one text for an answer, and return as soon as the server has it all.
 
         This and `receive` use libpq directly, so that the caller can work while the server does.
         """
         pgconn = self._connection.pgconn
-        self._patience = time_for(sum(map(len, parameters)), self.timeout)
+        self._patience = time_for(sum(map(len, filter(None, parameters))), self.timeout)
         self._answer_by = time.monotonic() + self._patience
         try:
             if self.is_direct:  # through a pooler, each call may get another session

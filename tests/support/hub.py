@@ -35,6 +35,7 @@ class Hub(Shortcuts, TaskHub):
     def __init__(self, url, schema=None):
         super().__init__(url, schema=schema)
         self.db = self._cleanup.enter_context(connect(url))
+        self.db.prepare_threshold = None  # the URL may lead through a pooler
 
     def rows(self, query, *parameters):
         cursor = self.db.execute(query, parameters or None)
