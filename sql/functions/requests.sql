@@ -1,3 +1,7 @@
+-- The planner puts its value in place of the call, which it does not do for a record's field.
+create function dtpg.oldest_supported() returns integer
+language sql immutable as 'select oldest_supported from dtpg.schema_version()';
+
 -- The one door for a client's writes. p_request is a JSON object, and the answer is JSON or null.
 create function dtpg.request(p_operation text, p_request jsonb) returns text
 language plpgsql security definer as $$
@@ -7,9 +11,7 @@ declare
 begin
     -- A client, which always sends an id, checks the schema only when it connects. This code makes it
     -- connect again.
-    if v_request_id is not null
-       and coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported
-    then
+    if v_request_id is not null and coalesce((p_request -> 'schema')::integer, 1) < dtpg.oldest_supported() then
         raise exception 'The database''s dtpg schema is too new for this client: upgrade the dtpg package.'
             using errcode = 'protocol_violation';
     end if;

@@ -1,3 +1,14 @@
+-- Makes a `dtpg.start` by name. It is inlined, and so costs nothing.
+create function dtpg.new_start(
+    instance_id text, name text, request_id uuid, version text default null, input text default null,
+    priority integer default null, tags jsonb default null, start_at timestamptz default null,
+    retry jsonb default null, parent_key bigint default null, parent_execution integer default null,
+    parent_task integer default null, parent_id text default null, trace text default null
+) returns dtpg.start language sql immutable as $$
+    select (instance_id, name, coalesce(version, ''), input, coalesce(priority, 0), tags, start_at, retry,
+            request_id, parent_key, parent_execution, parent_task, parent_id, trace)::dtpg.start
+$$;
+
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
 -- priority, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
@@ -23,9 +34,10 @@ begin
     end if;
 
     v_starts := array(
-        select (i ->> 0, v_request.name, coalesce(v_request.version, ''), i ->> 1,
-                coalesce(v_request.priority, 0), v_request.tags, v_request.start_at, null,
-                v_request.request_id, null, null, null, null, v_request.trace)::dtpg.start
+        select dtpg.new_start(
+            instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
+            request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
+            start_at => v_request.start_at, trace => v_request.trace)
         from jsonb_array_elements(p_request -> 'instances') i);
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
