@@ -129,9 +129,8 @@ class Client(BaseClient):
 
 def _await_news(watcher: Watcher, watch: Watch, woken: threading.Event, seconds: float) -> bool:
     until = time.monotonic() + seconds
-    while True:
-        woken.clear()
-        if watch.has_news() or (left := until - time.monotonic()) <= 0:
-            return watch.has_news()
+    while not watch.has_news() and (left := until - time.monotonic()) > 0:
         if not watcher.read_for(watch, until):
             woken.wait(left)
+            woken.clear()
+    return watch.has_news()

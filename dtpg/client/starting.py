@@ -100,6 +100,8 @@ def schedule_many(
 
 def listed(what: str, values: Iterable[object]) -> list[object]:
     """A string or a dict can be iterated, but whoever passes one meant a single value."""
+    if type(values) is list:  # the usual case is spared asking the abstract classes
+        return values
     if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
         raise InvalidArgumentError(f"{what} must be a list of values, not {type(values).__name__}.")
     return list(values)

@@ -107,11 +107,17 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
 decode_state = msgspec.json.Decoder(StateRow).decode
 
 
-def read_states(ids: Sequence[str], fetch_payloads: bool, until: str | None = None) -> Query:
+def read_states(
+    ids: Sequence[str],
+    fetch_payloads: bool,
+    until: str | None = None,
+    patience: float | None = None,
+) -> Query:
     """Its rows are an id, its key, and its state if that has reached `until`."""
     return Query(
         "select instance_id, key, state from dtpg.read_states($1, $2, $3)",
         (as_json(ids), bool(fetch_payloads), until),
+        patience,
         is_frequent=True,
     )
 

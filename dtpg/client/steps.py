@@ -84,16 +84,17 @@ class Retries:
     def __init__(self, timeout: float, patience: float | None) -> None:
         self._timeout, self._patience = timeout, patience
         self._seconds = timeout if patience is None else patience
-        self._deadline = responsive_time() + self._seconds
+        self._tried_at = responsive_time()
+        self._deadline = self._tried_at + self._seconds
         self._pause = 0.0
-        self._allowance, self._tried_at = timeout / 6, math.inf
+        self._allowance, self._is_first_try = timeout / 6, True
 
     def seconds_for_a_try(self) -> float:
         """A sixth of the time at first, so that a half-open connection leaves time for another."""
-        now = responsive_time()
+        now = self._tried_at if self._is_first_try else responsive_time()
         if now - self._tried_at >= self._allowance:
             self._allowance = min(2 * self._allowance, self._timeout)
-        self._tried_at = now
+        self._tried_at, self._is_first_try = now, False
         left = math.inf if self._patience is not None else self._deadline - now
         return max(min(self._allowance, left), 0.5)
 

@@ -14,6 +14,9 @@ from dtpg.model.states import OrchestrationState
 
 _IDS_A_READ = 2000
 _LEAST_PATIENCE = 2.0
+_FEW = 50
+_MOST_ENDINGS_A_SECOND = 20_000
+_LONGEST_PAUSE = 0.1
 
 
 def wait_for_orchestration_start(
@@ -74,7 +77,7 @@ def _wait(
             chunk = due[at : at + _IDS_A_READ]
             # A wait outlasts an outage, and an outage does not prolong it much.
             patience = max(deadline - time.monotonic(), _LEAST_PATIENCE)
-            rows = yield read_states(chunk, fetch_payloads, until)._replace(patience=patience)
+            rows = yield read_states(chunk, fetch_payloads, until, patience)
             if len(rows) < len(chunk):
                 raise not_found(min(set(chunk) - {row[0] for row in rows}))
             for instance_id, key, state in rows:
@@ -92,11 +95,13 @@ def _wait(
         if now >= deadline and is_full:
             raise _timed_out(list(waiting.values()), until, seconds)
 
+        if len(waiting) > _FEW and now < deadline:
+            # Endings gather into one read, for less time than that many are likely to take.
+            yield Pause(min(len(waiting) / _MOST_ENDINGS_A_SECOND, _LONGEST_PAUSE, deadline - now))
+            now = time.monotonic()
         has_news = now < deadline and (
             yield AwaitNews(watch, 20 * full_read_seconds, deadline - now)
         )
-        if has_news and len(waiting) > 200:
-            yield Pause(0.02)  # lets endings gather into one read
         keys = watch.take()
         is_full = keys is None or not has_news
         due = (

@@ -34,8 +34,8 @@ def _busy() -> DatabaseUnavailableError:
 class Pool:
     """Lends a session to each call of a blocking client.
 
-    It is not psycopg's pool, whose checkout and cursors cost a lone call more than the rest of the
-    client does. The session that was used last goes out first, since its backend is the warmest.
+    With psycopg's pool and cursors a lone start took half as much processor time again. The session
+    that was used last goes out first, so that a burst's other sessions grow idle and are closed.
     """
 
     def __init__(self, conninfo: str, schema: str) -> None:

@@ -46,7 +46,6 @@ class Session:
         self._heard: deque[PGnotify] = deque()
         self._connection.pgconn.notify_handler = self._heard.append
         self._connection.add_notice_handler(_log_notice)
-        self._cursor = psycopg.RawCursor(self._connection)
         self._adapter = Transformer(self._connection)
         self.timeout = timeout
         self._closing = threading.Lock()
@@ -95,7 +94,7 @@ class Session:
         deadline = Deadline(self._connection, time_for(size, self.timeout))
         try:
             with deadline:
-                cursor = self._cursor.execute(query, parameters)
+                cursor = psycopg.RawCursor(self._connection).execute(query, parameters)
                 while cursor.nextset():  # of several statements, the last one's
                     pass
                 return cursor.fetchall() if cursor.rownumber is not None else []
@@ -106,8 +105,8 @@ class Session:
     def prepared_rows(self, query: str, parameters: Sequence[object]) -> list[Row]:
         """Like `rows`, for one frequent statement. It is prepared, and needs no cursor."""
         adapter = self._adapter
-        self.send(query.encode(), adapter.dump_sequence(parameters, _TEXT * len(parameters)))
         try:
+            self.send(query.encode(), adapter.dump_sequence(parameters, _TEXT * len(parameters)))
             result = self._result()
         except psycopg.Error as error:
             raise translate(error, self.schema) from None
@@ -176,7 +175,7 @@ class Session:
         self._take_notifications()
         for result in results:
             if result.status not in _SUCCESS:
-                error = psycopg.errors.error_from_result(result)
+                error = psycopg.errors.error_from_result(result, self._connection.info.encoding)
                 raise error if error.sqlstate else psycopg.OperationalError(str(error))
         if not results:
             raise psycopg.OperationalError("the connection is lost")
@@ -223,6 +222,11 @@ class Session:
                 is_over = left <= 0
         except psycopg.Error as error:
             raise translate(error, self.schema) from None
+
+    @property
+    def has_notifications(self) -> bool:
+        """Whether `notifications` has more to give without reading the socket."""
+        return bool(self._heard)
 
     def can_listen(self) -> bool:
         """Whether notifications arrive. A transaction pooler accepts LISTEN and drops them."""

@@ -58,8 +58,6 @@ class Watch:
                 self._may_have_missed = True
             else:
                 self._hits |= keys if self._keys is None else keys & self._keys
-        if self.has_news():
-            self.wake()
 
 
 class _Listener:
@@ -207,16 +205,19 @@ class Watcher:
             listener.reading.release()
 
     def _read(self, listener: _Listener, seconds: float, reader: Watch | None = None) -> None:
-        for _, payload in listener.session.notifications(seconds):
+        session = listener.session
+        for _, payload in session.notifications(seconds):
             if self._watches:
-                self._tell({int(key) for key in payload.split() if key.isdecimal()})
-            if reader is not None and reader.has_news():
+                self._tell({int(key) for key in payload.split() if key.isdecimal()}, reader)
+            if reader is not None and reader.has_news() and not session.has_notifications:
                 return
 
     def _current_watches(self) -> list[Watch]:
         with self._lock:
             return list(self._watches)
 
-    def _tell(self, keys: set[int] | None) -> None:
+    def _tell(self, keys: set[int] | None, reader: Watch | None = None) -> None:
         for watch in self._current_watches():
             watch.tell(keys)
+            if watch is not reader and watch.has_news():
+                watch.wake()

@@ -4258,6 +4258,10 @@ end $$;
 
 -- sql/functions/requests.sql
 
+-- The planner puts its value in place of the call, which it does not do for a record's field.
+create or replace function dtpg.oldest_supported() returns integer
+language sql immutable as 'select oldest_supported from dtpg.schema_version()';
+
 -- The one door for a client's writes. p_request is a JSON object, and the answer is JSON or null.
 create or replace function dtpg.request(p_operation text, p_request jsonb) returns text
 language plpgsql security definer as $$
@@ -4267,9 +4271,7 @@ declare
 begin
     -- A client, which always sends an id, checks the schema only when it connects. This code makes it
     -- connect again.
-    if v_request_id is not null
-       and coalesce((p_request -> 'schema')::integer, 1) < (dtpg.schema_version()).oldest_supported
-    then
+    if v_request_id is not null and coalesce((p_request -> 'schema')::integer, 1) < dtpg.oldest_supported() then
         raise exception 'The database''s dtpg schema is too new for this client: upgrade the dtpg package.'
             using errcode = 'protocol_violation';
     end if;
@@ -4995,6 +4997,17 @@ end $$;
 
 -- sql/functions/starting.sql
 
+-- Makes a `dtpg.start` by name. It is inlined, and so costs nothing.
+create or replace function dtpg.new_start(
+    instance_id text, name text, request_id uuid, version text default null, input text default null,
+    priority integer default null, tags jsonb default null, start_at timestamptz default null,
+    retry jsonb default null, parent_key bigint default null, parent_execution integer default null,
+    parent_task integer default null, parent_id text default null, trace text default null
+) returns dtpg.start language sql immutable as $$
+    select (instance_id, name, coalesce(version, ''), input, coalesce(priority, 0), tags, start_at, retry,
+            request_id, parent_key, parent_execution, parent_task, parent_id, trace)::dtpg.start
+$$;
+
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
 -- priority, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create or replace function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
@@ -5020,9 +5033,10 @@ begin
     end if;
 
     v_starts := array(
-        select (i ->> 0, v_request.name, coalesce(v_request.version, ''), i ->> 1,
-                coalesce(v_request.priority, 0), v_request.tags, v_request.start_at, null,
-                v_request.request_id, null, null, null, null, v_request.trace)::dtpg.start
+        select dtpg.new_start(
+            instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
+            request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
+            start_at => v_request.start_at, trace => v_request.trace)
         from jsonb_array_elements(p_request -> 'instances') i);
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,

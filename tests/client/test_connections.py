@@ -1,15 +1,18 @@
 import asyncio
 import inspect
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
 
 import dtpg
 from dtpg import OrchestrationStatus as Status
-from tests.client.flows import echo
+from dtpg.store import pools
+from tests.client.flows import echo, sessions
+from tests.support.hub import Hub
 from tests.support.postgres import apply_source
-from tests.support.programs import run
+from tests.support.programs import eventually, run
 
 
 def test_both_clients_have_the_same_methods():
@@ -107,3 +110,18 @@ def test_a_servers_own_defaults_change_nothing(hub, client_for):
         instance_id = client.schedule_new_orchestration(echo, start_at=never)
         assert client.get_orchestration_state(instance_id).waiting_on[0].until == never
         assert client.get_all_orchestration_states()[0].waiting_on[0].until == never
+
+
+def test_a_client_has_at_most_ten_connections_and_closes_those_it_no_longer_needs(hub, monkeypatch):
+    instance_id, own = hub.start(echo), "application_name = 'counted'"
+    monkeypatch.setattr(pools, "_APPLICATION", "counted")
+    with dtpg.Client(hub.url) as client, ThreadPoolExecutor(15) as threads, Hub(hub.url) as other:
+        with other.db.transaction():
+            other.rows("select from dtpg._instances for update")
+            calls = [threads.submit(client.resume_orchestration, instance_id) for _ in range(15)]
+            eventually(lambda: sessions(hub, f"{own} and wait_event_type = 'Lock'") == 10)
+        for call in calls:
+            call.result(20)
+        assert sessions(hub, own) == 10
+        monkeypatch.setattr(pools, "_IDLE_SECONDS", 0)
+        eventually(lambda: client.backlog() and sessions(hub, own) == 1)

@@ -1,10 +1,14 @@
 import asyncio
+import os
+import signal
+import threading
 from datetime import timedelta
 
 import pytest
 
 import dtpg
 from dtpg import OrchestrationStatus as Status
+from dtpg.store.watcher import Watcher
 from tests.client.flows import await_go, echo, sessions
 from tests.support.programs import eventually
 
@@ -125,3 +129,99 @@ def test_a_wait_does_not_block_the_event_loop(hub):
 
     hub.serve(await_go)
     assert asyncio.run(main()) == "done"
+
+
+@pytest.fixture
+def blocking(hub, monkeypatch):
+    monkeypatch.setenv("DTPG_POLL_INTERVAL", "60")
+    with dtpg.Client(hub.url) as client:
+        yield client
+
+
+@pytest.fixture
+def readers(monkeypatch):
+    """The threads of the waits that are reading a listener themselves."""
+    reading, read = set(), Watcher._read
+
+    def noting(self, listener, seconds, reader=None):
+        if reader is not None:
+            reading.add(threading.current_thread())
+        try:
+            read(self, listener, seconds, reader)
+        finally:
+            reading.discard(threading.current_thread())
+
+    monkeypatch.setattr(Watcher, "_read", noting)
+    return reading
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_waits_are_woken_whichever_of_them_reads_the_listener(
+    hub, blocking, background, readers, order
+):
+    hub.client.schedule_many(echo, [1, 2], instance_ids=["a", "b"])
+    waits = {"a": background(blocking.wait_for_orchestration_completion, "a")}
+    eventually(lambda: readers)
+    waits["b"] = background(blocking.wait_for_orchestration_completion, "b")
+    eventually(lambda: len(blocking._watchers["dtpg_ended"]._watches) == 2)
+    first, last = order
+    hub.client.terminate_orchestration(first)
+    assert waits[first].result(10).instance_id == first
+    eventually(lambda: readers)  # the one that is left takes over
+    hub.client.terminate_orchestration(last)
+    assert waits[last].result(10).instance_id == last
+    assert sessions(hub, "application_name = 'dtpg client listener'") == 1
+
+
+def test_waits_that_come_and_go_in_many_threads_are_all_woken(hub, blocking, background):
+    def run(count):
+        for number in range(count):
+            instance_id = blocking.schedule_new_orchestration(echo, input=number)
+            state = blocking.wait_for_orchestration_completion(instance_id, timeout=None)
+            assert state.get_output() == number
+
+    hub.serve(echo)
+    for running in [background(run, count) for count in (5, 20, 40, 80)]:
+        running.result(30)
+
+
+def test_a_wait_for_many_reads_endings_together(hub, blocking, background, readers, monkeypatch):
+    ids, reads, query = hub.client.schedule_many(echo, range(400)), [], blocking._query
+    may_read = threading.Event()
+
+    def held_up(step):
+        if readers_seen:
+            may_read.wait(30)
+            reads.append(step)
+        return query(step)
+
+    readers_seen = False
+    monkeypatch.setattr(blocking, "_query", held_up)
+    ended = background(blocking.wait_for_many, ids)
+    readers_seen = bool(eventually(lambda: set(readers)))
+    for instance_id in ids:
+        hub.client.terminate_orchestration(instance_id)
+    may_read.set()
+    assert len(ended.result(30)) == 400
+    assert len(reads) < 40
+
+
+def test_ctrl_c_in_a_wait_or_a_call_leaves_the_client_usable(hub, blocking, background, readers):
+    def interrupt_once(condition):
+        eventually(condition)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    instance_id = hub.start(echo)
+    background(interrupt_once, lambda: readers)
+    with pytest.raises(KeyboardInterrupt):
+        blocking.wait_for_orchestration_completion(instance_id)
+    with hub.db.transaction():
+        hub.rows("select from dtpg._instances for update")
+        is_blocked = "select from pg_locks where pg_backend_pid() = any (pg_blocking_pids(pid))"
+        background(interrupt_once, lambda: hub.rows(is_blocked))
+        with pytest.raises(KeyboardInterrupt):
+            blocking.suspend_orchestration(instance_id)
+    ended = background(blocking.wait_for_orchestration_completion, instance_id)
+    eventually(lambda: readers)
+    blocking.terminate_orchestration(instance_id)
+    assert ended.result(10).runtime_status is Status.TERMINATED

@@ -34,7 +34,7 @@ def test_a_client_goes_on_after_its_statement_is_lost(direct_url):
     with connect(direct_url) as db, dtpg.Client(direct_url) as client:
         db.execute(FORGETFUL)
         client.schedule_new_orchestration("Order", instance_id="forget")
-        for _ in range(3):  # the pool hands out its connections in turn
+        for _ in range(3):
             client.schedule_new_orchestration("Order")
         assert len(client.get_all_orchestration_states()) == 4
 

@@ -21,7 +21,9 @@ CANNOT_BE_POOLED = {
         "test_a_flood_of_starts_sends_few_notifications",
         "test_a_wait_for_the_start_is_woken",
         "test_an_ending_while_the_listener_is_away",
+        "test_a_wait_for_many_reads_endings_together",
         "test_any_name_is_routed",
+        "test_ctrl_c_in_a_wait_or_a_call",
         "test_closing_a_client_ends_its_waits",
         "test_mail_for_a_kept_instance_is_announced",
         "test_every_event_wakes_its_instance",
@@ -29,6 +31,7 @@ CANNOT_BE_POOLED = {
         "test_held_back_work_causes_no_exchanges",
         "test_only_work_that_is_left_for_others_is_announced",
         "test_waits_are_woken_and_not_polled",
+        "test_waits_are_woken_whichever",
         "test_work_that_comes_while_the_listener_is_down",
     ],
     "a pooler hides a worker's death, so its lease lasts a minute": [
@@ -47,6 +50,7 @@ CANNOT_BE_POOLED = {
         "test_stalled_instances_are_counted_with_a_reason",
     ],
     "it looks for the server's session of one connection": [
+        "test_a_client_has_at_most_ten_connections",
         "test_clients_work_in_a_child_whose_exit_spares",
         "test_a_transaction_outlives_the_closing_of_the_heartbeats",
         "test_a_stopped_worker_leaves_no_thread_or_connection",
