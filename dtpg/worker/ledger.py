@@ -89,8 +89,9 @@ class Ledger:
     def finished(self, finished: Finished) -> None:
         """The result takes the input's place."""
         attempt, size = finished.attempt, len(finished.outcome.payload or "")
-        self.activities.hold(attempt, size)
+        self.activities.large.pop(attempt, None)
         if size > SMALL_BYTES:
+            self.activities.large[attempt] = size
             self._large_results.add(attempt)
         if attempt.hosted.is_transactional:
             self.transactions.release(attempt)

@@ -302,7 +302,7 @@ class Loop:
                 leaving_instances += entry.instance.state is State.UNCOMMITTED
         ledger, runnable = self._ledger, self._instances.runnable
         free = ledger.free(leaving_instances, leaving_attempts, self._outbox.refused_outcomes())
-        unbegun = sum(instance.turns == 0 for instance in runnable) if runnable else 0
+        unbegun = self._instances.count_unbegun() if runnable else 0
         is_empty_handed = not entries and self._is_empty_handed()
         self._planner.ask(batch, free, ledger.room(), unbegun, is_empty_handed, now)
         self._refusals.throttle.apply(batch, now)

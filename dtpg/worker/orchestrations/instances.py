@@ -4,6 +4,7 @@ import enum
 import logging
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence, Sized
+from operator import attrgetter, countOf
 from typing import Any, Generic, Protocol, TypeVar
 
 from dtpg.model import limits
@@ -31,6 +32,7 @@ logger = logging.getLogger("dtpg.orchestration")
 _MOST_FOLDED_BYTES = limits.PAYLOAD_BYTES
 """A turn takes in all the results that were folded into it, and must fit one call."""
 _LOADED = 50
+_TURNS_OF = attrgetter("turns")
 
 
 class Progress(Protocol):
@@ -189,7 +191,8 @@ class Instances(Generic[P]):
             instance.read_to = message.id
             instance.mail.append(message)
             instance.mail_size += len(message.payload or "")
-            self._slots.hold(instance, instance.size + instance.mail_size)
+            if (size := instance.size + instance.mail_size) > SMALL_BYTES:
+                self._slots.hold(instance, size)
             if self._sticky.pop(instance, None):
                 self._queue(instance)
 
@@ -228,6 +231,10 @@ class Instances(Generic[P]):
         )
         if self._sticky.pop(instance, None):
             self._queue(instance)
+
+    def count_unbegun(self) -> int:
+        """How many await their first turn."""
+        return countOf(map(_TURNS_OF, self.runnable), 0)
 
     def note_listening(self, is_listening: bool) -> None:
         self._hears_of_mail = is_listening
