@@ -21,7 +21,7 @@ begin
         return dtpg.apply_request(p_operation, p_request);
     elsif p_operation = 'start' then
         if not dtpg.has_receipt(v_request_id) then
-            v_answer := dtpg.apply_request(p_operation, p_request);
+            perform dtpg.start_many(p_request);
             if dtpg.has_receipt(v_request_id) then  -- the client tries again, and finds the receipt
                 raise exception 'The first try''s instance was purged just now.' using errcode = '40001';
             end if;
@@ -48,9 +48,7 @@ begin
         v_instance := dtpg.find_orchestration(v_id, p_lock => true);
     end if;
 
-    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching')
-       or p_request ->> 'reuse_id_policy' in ('if_finished', 'terminate') or p_request ? 'replaceable'
-    then
+    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching') then
         perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     end if;
 

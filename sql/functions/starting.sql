@@ -102,6 +102,7 @@ declare
     v_old record;
     v_keys bigint[] := '{}';
 begin
+    perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     for v_old in
         select key, status from dtpg._instances
         where key = any (array(select key from dtpg._instances where instance_id = any (p_ids)))
