@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
 import dtpg
+from dtpg.store.connect import connect
 from tests.support.programs import DTPG, eventually, run
 
 SHOP = """
@@ -75,3 +76,14 @@ def test_a_missing_extra_is_named():
     result = run(sys.executable, "-c", code, "dashboard")
     assert result.returncode == 1
     assert "`dashboard` extra" in result.stderr
+
+
+def test_dev_makes_the_hub_that_a_workers_code_names(temp_root):
+    code = SHOP.format(elsewhere=None, answer=1).replace("None", "schema='shop'")
+    (temp_root.path / "shop.py").write_text(code)
+    with dev(temp_root.path, temp_root.env, "shop.py", "--no-dashboard") as url:
+        with connect(url) as connection:
+            eventually(lambda: connection.execute("select to_regnamespace('shop')").fetchone()[0])
+        with dtpg.Client(url, schema="shop") as client:
+            started = client.schedule_new_orchestration("ask")
+            assert client.wait_for_orchestration_completion(started, timeout=30).get_output() == 1

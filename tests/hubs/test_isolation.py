@@ -18,7 +18,7 @@ from tests.dashboard.conftest import PAGES, Visitor, served
 from tests.faults.test_busy_workers import NATIVE, serve_flow
 from tests.gateway.support import Gateway
 from tests.support.postgres import ordinary_role
-from tests.support.programs import eventually
+from tests.support.programs import DTPG, eventually, run
 
 COUNTER = dtpg.EntityInstanceId("counter", "one")
 
@@ -97,7 +97,7 @@ def test_schedules_and_clocks_are_apart(hub, staging):
         each.client.create_schedule("hourly", flow, interval=timedelta(hours=1))
     staging.advance(timedelta(hours=2))
     runs = staging.client.get_all_orchestration_states()
-    assert [staging.output(run.instance_id) for run in runs] == ["staging"] * 2
+    assert [staging.output(one.instance_id) for one in runs] == ["staging"] * 2
     assert hub.client.get_all_orchestration_states() == []
 
 
@@ -273,3 +273,11 @@ def test_one_gateway_serves_both(hub, staging, url, tmp_path):
                 client.schedule_new_orchestration("flow", instance_id="same")
                 state = client.wait_for_orchestration_completion("same", timeout=20)
             assert state.get_output() == each.output("same") == name
+
+
+def test_the_demo_runs_in_the_schema_that_it_is_given(empty_url):
+    result = run(*DTPG, "demo", "--database-url", empty_url, "--schema", "shown")
+    assert result.returncode == 0, result.stdout + result.stderr
+    with connect(empty_url) as connection:
+        query = "select count(*), to_regnamespace('dtpg') from shown.instances"
+        assert connection.execute(query).fetchall() == [(3, None)]
