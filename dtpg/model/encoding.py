@@ -25,7 +25,7 @@ from dtpg.model.core_schemas import (
 )
 
 CONFIG = CoreConfig(val_json_bytes="base64", ser_json_bytes="base64", ser_json_inf_nan="constants")
-FAILURES = (TypeError, ValueError, OverflowError, RecursionError)
+FAILURES = (TypeError, ValueError, OverflowError, RuntimeError)
 """What `write` raises for a value that JSON cannot hold."""
 _AS_TEXT = (PurePath, Fraction, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
