@@ -108,7 +108,7 @@ from dtpg.replay.tasks import (
     when_all,
     when_any,
 )
-from dtpg.worker.activities.context import ActivityContext
+from dtpg.worker.activities.attempts import ActivityContext
 from dtpg.worker.worker import Worker
 
 __all__ = [

@@ -105,8 +105,8 @@ class _ActivityRequest(NamedTuple):
         run = execution_id(invocation.request_id, invocation.key, invocation.execution)
         trace = wire.trace_context(context.trace or invocation.trace, context.trace_state)
         request = pb.ActivityRequest(
-            name=invocation.name,
-            version=wire.text(invocation.version),
+            name=self.attempt.hosted.name,
+            version=wire.text(self.attempt.version),
             input=wire.payload(invocation.input),
             orchestrationInstance=instance_of(invocation.instance_id, run),
             taskId=events.action_of(invocation.task),
@@ -118,9 +118,9 @@ class _ActivityRequest(NamedTuple):
         return Offer(subject, pb.WorkItem(activityRequest=request), self.sdk.answer_to(self))
 
     def on_answer(self, answer: pb.ActivityResponse | Unanswered) -> None:
-        invocation = self.attempt.invocation
-        response = self.sdk.accepted(Route("activity", invocation.name, invocation.version), answer)
-        outcome = HANDED_BACK if response is None else _outcome_of(response, invocation.name)
+        name = self.attempt.hosted.name
+        response = self.sdk.accepted(Route("activity", name, self.attempt.version), answer)
+        outcome = HANDED_BACK if response is None else _outcome_of(response, name)
         self.finish(self.attempt, outcome)
 
 

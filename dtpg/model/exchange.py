@@ -293,7 +293,9 @@ class Message(_Received):
     started_at: datetime | None = None
 
 
-class ClaimedActivity(_Received):
+class Invocation(_Received):
+    """A claimed activity, as plain data that may be sent to another process."""
+
     key: int
     execution: int
     task: int
@@ -301,9 +303,10 @@ class ClaimedActivity(_Received):
     request_id: str
     trace: str | None
     input: str | None
+    """Cleared once it is no longer needed, since it may be large."""
     attempt: int = 1
-    heartbeat: str | None = None
-    cancelled: bool = False
+    last_heartbeat: str | None = None
+    was_cancelled: bool = False
     context: CallContext | None = None
 
 
@@ -349,7 +352,7 @@ class Reply(_Received):
     """Seconds until a rate limit that held a claim back allows more."""
 
 
-decode_activities = msgspec.json.Decoder(list[ClaimedActivity]).decode
+decode_activities = msgspec.json.Decoder(list[Invocation]).decode
 decode_claimed_turns = msgspec.json.Decoder(list[ClaimedTurn]).decode
 
 

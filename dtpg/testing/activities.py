@@ -4,8 +4,8 @@ import uuid
 from typing import Any
 
 from dtpg.model import payloads
-from dtpg.worker.activities.attempts import Control, Invocation
-from dtpg.worker.activities.context import ActivityContext
+from dtpg.model.exchange import Invocation
+from dtpg.worker.activities.attempts import ActivityContext, Control
 
 
 class ActivityTestContext(ActivityContext):
@@ -45,9 +45,6 @@ def activity_context(
 ) -> ActivityTestContext:
     """Return a context with these values. The default idempotency key follows from the two ids."""
     invocation = Invocation(
-        name="activity",
-        version="",
-        token=0,
         key=0,
         execution=1,
         task=task_id,

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from dtpg.model.filters import Kind
-from dtpg.worker.activities.attempts import Attempt, Finished
+from dtpg.worker.activities.attempts import Attempt
 
 Holder = TypeVar("Holder")
 
@@ -86,9 +86,9 @@ class Ledger:
             if attempt.hosted.is_transactional:
                 self.transactions.hold(attempt)
 
-    def finished(self, finished: Finished) -> None:
+    def finished(self, attempt: Attempt) -> None:
         """The result takes the input's place."""
-        attempt, size = finished.attempt, len(finished.outcome.payload or "")
+        size = len(attempt.outcome.payload or "")
         self.activities.large.pop(attempt, None)
         if size > SMALL_BYTES:
             self.activities.large[attempt] = size
@@ -125,7 +125,7 @@ class Ledger:
             "entity": sum(entities.values()) >= self._budget,
         }
         by_name = {
-            attempt.invocation.name: max(left, 0) // activities[attempt]
+            attempt.hosted.name: max(left, 0) // activities[attempt]
             for attempt in self._large_results
         }
         return Room([kind for kind in is_full if is_full[kind]], left, by_name)

@@ -42,9 +42,9 @@ class LocalParts:
         cleanup.callback(event_loop.cancel_spawned)
         cleanup.callback(self._threads.close)
 
-        self._caller = executors.Caller(event_loop, resources, self._may_hand_back)
+        self._call = executors.Caller(event_loop, resources, self._may_hand_back).call
         self._transactional = Transactional(
-            self._caller,
+            self._call,
             self.pool,
             lambda: connection.lease.worker_id,
             lambda attempt: inbound.put(TransactionEnded(attempt)),
@@ -68,10 +68,10 @@ class LocalParts:
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""
-        calls = self._transactional if hosted.is_transactional else self._caller
+        call = self._transactional.call if hosted.is_transactional else self._call
         if hosted.is_async:
-            return executors.EventLoopExecutor(self._event_loop, calls.call_async)
-        return executors.ThreadExecutor(self._threads, calls.call)
+            return executors.EventLoopExecutor(self._event_loop, call)
+        return executors.ThreadExecutor(self._threads, call)
 
     def _may_hand_back(self) -> bool:
         if is_stopping := self._is_stopping():

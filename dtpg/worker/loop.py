@@ -23,8 +23,8 @@ from dtpg.model import history, limits
 from dtpg.model.errors import DatabaseError, DatabaseUnavailableError
 from dtpg.model.exchange import (
     Batch,
-    Claims,
     Cursor,
+    Invocation,
     Reply,
     Report,
     SdkOptions,
@@ -36,7 +36,7 @@ from dtpg.model.filters import Kind
 from dtpg.model.leases import Declared
 from dtpg.store.errors import LeaseLostError
 from dtpg.worker import messages
-from dtpg.worker.activities.attempts import Attempt, Control, Finished, Invocation
+from dtpg.worker.activities.attempts import Attempt
 from dtpg.worker.activities.executors import Activities
 from dtpg.worker.hosting.registry import Registry
 from dtpg.worker.ledger import Capacity, Ledger
@@ -97,7 +97,7 @@ class Loop:
 
     def running_attempts(self) -> list[Attempt]:
         """From any thread: a snapshot."""
-        return self._activities.running()
+        return [one for one in self._ledger.activities.holders.copy() if one.is_running]
 
     def run(self) -> None:
         """Serve until claiming has stopped and nothing is held."""
@@ -144,7 +144,7 @@ class Loop:
 
     def _handle(self, message: messages.Inbound) -> None:
         match message:
-            case Finished():
+            case Attempt():
                 self._ledger.finished(message)
                 connection = self._connection
                 self._instances.take_outcome(message, connection.lease.worker_id, connection.name)
@@ -189,7 +189,7 @@ class Loop:
             self._cursors.saw(beat.cursors)
         self._maintenance.notice(beat.due_in)
         self._instances.cache.expire(time.monotonic())
-        for report in self._activities.unsaved_progress():
+        for report in filter(None, map(Attempt.unsaved_progress, self.running_attempts())):
             self._outbox.add(Notice("heartbeats", report))
 
     def _end_entity_turn(self, ended: messages.EntityTurnEnded) -> None:
@@ -369,8 +369,8 @@ class Loop:
                     continue
                 self._add_eager_calls(entry, reply, attempts)
                 self._instances.committed(entry, now)
-            for finished in entry.finished:
-                self._ledger.recorded(finished.attempt)
+            for attempt in entry.finished:
+                self._ledger.recorded(attempt)
         return attempts
 
     def _add_eager_calls(self, entry: InstanceTurn, reply: Reply, attempts: list[Attempt]) -> None:
@@ -378,20 +378,17 @@ class Loop:
         for call in entry.turn.calls:
             if call.eager and (claim.key, call.task) not in refused:
                 invocation = Invocation(
-                    call.name,
-                    call.version,
                     claim.key,
                     claim.execution,
                     call.task,
-                    reply.token,
                     claim.instance_id,
                     claim.request_id,
                     claim.trace,
                     call.input,
-                    call.options.context if type(call.options) is SdkOptions else None,
+                    context=call.options.context if type(call.options) is SdkOptions else None,
                 )
                 hosted = self._registry.find("activity", call.name, call.version)
-                attempts.append(Attempt(invocation, hosted, Control()))
+                attempts.append(Attempt(invocation, hosted, call.version, reply.token))
 
     def _take_claims(self, reply: Reply, small_only: Container[Kind], now: float) -> list[Attempt]:
         """Hand out the claimed turns and the mail. Returns the claimed activities."""
@@ -403,10 +400,15 @@ class Loop:
             if len(claims.items) <= len("[]"):
                 continue
             self._planner.claimed(claims, now)
-            if claims.cursor.kind == "activity":
-                attempts += self._attempts_of(claims, reply, now)
-                continue
             hosted = self._registry.find(claims.cursor.kind, claims.cursor.name, claims.version)
+            if claims.cursor.kind == "activity":
+                for invocation in decode_activities(claims.items):
+                    attempts.append(
+                        Attempt(invocation, hosted, claims.version, reply.token, reply.now)
+                    )
+                    if invocation.was_cancelled:
+                        attempts[-1].control.cancel()
+                continue
             for claim in decode_claimed_turns(claims.items):
                 claim.is_suspect = claims.cursor.is_suspect
                 if claims.cursor.kind == "entity":
@@ -424,32 +426,6 @@ class Loop:
                 self._ledger.entities.hold((key, work.token), size)
             self._entities.start(list(entities.values()))
         return attempts
-
-    def _attempts_of(self, claims: Claims, reply: Reply, now: float) -> list[Attempt]:
-        hosted = self._registry.find("activity", claims.cursor.name, claims.version)
-        return [
-            Attempt(
-                Invocation(
-                    claims.cursor.name,
-                    claims.version,
-                    item.key,
-                    item.execution,
-                    item.task,
-                    reply.token,
-                    item.instance_id,
-                    item.request_id,
-                    item.trace,
-                    item.input,
-                    item.context,
-                    item.attempt,
-                    item.heartbeat,
-                    reply.now,
-                ),
-                hosted,
-                Control(now if item.cancelled else None),
-            )
-            for item in decode_activities(claims.items)
-        ]
 
     # Faults
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import msgspec
 
 from dtpg.model.exchange import ClaimedTurn, Cursor, Turn
-from dtpg.worker.activities.attempts import Attempt, Finished
+from dtpg.worker.activities.attempts import Attempt
 
 
 class Signal(enum.Enum):
@@ -78,7 +78,7 @@ class Answered(msgspec.Struct):
 
 
 Inbound = (
-    Finished
+    Attempt  # that has finished
     | Cursor
     | MailAnnounced
     | EntityTurnEnded

@@ -1103,7 +1103,7 @@ begin
             due_at = dtpg.after(w.options -> 'timeout')
         where w.ctid = any (v_items[:v_count])
         returning w.key, w.position, w.due_at, w.deaths, (
-            select case  -- `ClaimedActivity` and `ClaimedTurn` of dtpg/model/exchange.py
+            select case  -- `Invocation` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
                     w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
                     i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')

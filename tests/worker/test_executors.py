@@ -19,7 +19,7 @@ def test_an_executor_needs_only_invocations_and_outcomes(hub, monkeypatch):
         def start(self, attempts, finish):
             for attempt in attempts:
                 invocation = attempt.invocation
-                seen.append((invocation.name, invocation.attempt))
+                seen.append((attempt.hosted.name, invocation.attempt))
                 result = Outcome(Ending.RETURNED, json.dumps(2 * json.loads(invocation.input)))
                 finish(attempt, HANDED_BACK if len(seen) == 1 else result)
 

@@ -1,41 +1,24 @@
-"""An attempt at an activity: the invocation that goes to an executor, and the outcome it gives."""
+"""An attempt at an activity, as its executor and its code see it, and the outcome that it has."""
 
 import asyncio
 import contextlib
 import enum
 import logging
 import time
+import uuid
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
-from dtpg.model.exchange import CallContext, Report
+from dtpg.model import payloads
+from dtpg.model.errors import TransactionError
+from dtpg.model.exchange import Invocation, Report, execution_id
 from dtpg.model.failures import encode_failure, is_retryable
 from dtpg.store.guards import GuardedConnection, own_fault_in
 from dtpg.worker.hosting.registry import Hosted
 
 logger = logging.getLogger("dtpg.activity")
-
-
-class Invocation(msgspec.Struct, gc=False):
-    """What to run, as plain data that may be sent to another process."""
-
-    name: str
-    version: str
-    key: int
-    execution: int
-    task: int
-    token: int
-    instance_id: str
-    request_id: str
-    trace: str | None
-    input: str | None
-    """Cleared once it is no longer needed, since it may be large."""
-    context: CallContext | None = None
-    attempt: int = 1
-    last_heartbeat: str | None = None
-    claimed_at: datetime | None = None
 
 
 class Ending(enum.Enum):
@@ -97,12 +80,20 @@ class Control(msgspec.Struct):
             self.task.cancel()
 
 
-class Attempt(msgspec.Struct, frozen=True, eq=False):
-    """One claim of an activity: its invocation, the code for it, and the means to stop that."""
+class Attempt(msgspec.Struct, eq=False):
+    """One claim of an activity, from its start until its outcome has committed."""
 
     invocation: Invocation
     hosted: Hosted
-    control: Control
+    version: str
+    """The one that was called, where `hosted` may take every version."""
+    token: int
+    claimed_at: datetime | None = None
+    control: Control = msgspec.field(default_factory=Control)
+    is_running: bool = True
+    outcome: Outcome = HANDED_BACK
+    """Set by its executor, as it stops running."""
+    _saved_progress: str | None = None
 
     @property
     def is_cancelled(self) -> bool:
@@ -110,27 +101,81 @@ class Attempt(msgspec.Struct, frozen=True, eq=False):
 
     def report(self, payload: str | None = None) -> Report:
         invocation = self.invocation
-        return Report(
-            invocation.key, invocation.execution, invocation.task, invocation.token, payload
-        )
+        return Report(invocation.key, invocation.execution, invocation.task, self.token, payload)
+
+    def unsaved_progress(self) -> Report | None:
+        """The code's last heartbeat, if it was made since the last call."""
+        progress, connection = self.control.progress, self.control.connection
+        # Saving changes the work item, which a transaction with an old snapshot cannot delete.
+        if progress is self._saved_progress or (connection and connection.has_fixed_snapshot):
+            return None
+        self._saved_progress = progress
+        return self.report(progress)
 
     def failure(self, error: BaseException, *, retryable: bool = True) -> Outcome:
         """Log an error, and return the outcome that it gives."""
         if self.control.connection is not None and (misuse := own_fault_in(error)):
             misuse.__cause__, error = error, misuse
         ending = Ending.FAILED if retryable and is_retryable(error) else Ending.FAILED_FOR_GOOD
-        outcome, invocation = Outcome(ending, encode_failure(error)), self.invocation
         if not self.is_cancelled:
             logger.warning(
                 'Activity "%s" of %r failed, in attempt %d',
-                *(invocation.name, invocation.instance_id, invocation.attempt),
+                *(self.hosted.name, self.invocation.instance_id, self.invocation.attempt),
                 exc_info=error,
             )
-        return outcome
+        return Outcome(ending, encode_failure(error))
 
 
-class Finished(msgspec.Struct, frozen=True, eq=False):
-    """An attempt with its outcome, on the way from its executor to the scheduler."""
+class ActivityContext:
+    """What an activity is given. It may run twice, so give side effects its idempotency key."""
 
-    attempt: Attempt
-    outcome: Outcome
+    __slots__ = ("_control", "_invocation", "resources")
+
+    def __init__(self, invocation: Invocation, control: Control, resources: Any) -> None:
+        self._invocation, self._control = invocation, control
+        self.resources = resources
+        """The value of the worker's lifespan."""
+
+    @property
+    def orchestration_id(self) -> str:
+        return self._invocation.instance_id
+
+    @property
+    def task_id(self) -> int:
+        return self._invocation.task
+
+    @property
+    def attempt(self) -> int:
+        """Counts from 1. A crash or a restart of the worker does not raise it."""
+        return self._invocation.attempt
+
+    @property
+    def idempotency_key(self) -> str:
+        """A UUID that is the same for every attempt of this task, and differs for any other."""
+        invocation = self._invocation
+        execution = execution_id(invocation.request_id, invocation.key, invocation.execution)
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{execution}.{invocation.task}"))
+
+    @property
+    def cancelled(self) -> bool:
+        """True, within about a second, once the task is cancelled, timed out or terminated."""
+        return self._control.cancelled_at is not None
+
+    @property
+    def connection(self) -> Any:
+        """A transactional activity's psycopg connection: an AsyncConnection for `async def`."""
+        if self._control.connection is None:
+            raise TransactionError(
+                "Only an activity that is registered with transactional=True has ctx.connection, "
+                "and only while it runs."
+            )
+        return self._control.connection
+
+    def heartbeat(self, details: object = None) -> None:
+        """Note progress, for a later attempt to resume from. It is saved about once a second."""
+        self._control.progress = payloads.encode(details, "heartbeat's details")
+
+    @property
+    def last_heartbeat(self) -> Any:
+        """The details that an earlier attempt last saved, or None."""
+        return payloads.decode(self._invocation.last_heartbeat, "heartbeat's details")

@@ -2,33 +2,33 @@
 
 To add an executor, write a class with `Executor`'s one method, and return it from `_executor_for`
 in dtpg/worker/local.py.
+
+What surrounds the code is written once, as coroutines, for `def` and `async def` alike. For a `def`
+activity they block instead of suspending, so its thread runs them with no event loop.
 """
 
 import asyncio
 import contextlib
 import os
-import time
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
 from types import CoroutineType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from dtpg.model import payloads
+from dtpg.model import payloads, tracing
 from dtpg.model.errors import TaskCancelledError
-from dtpg.model.exchange import Report
-from dtpg.model.failures import encode_failure
+from dtpg.model.failures import decode_failure, encode_failure
 from dtpg.store import forks
-from dtpg.worker.activities import middleware
-from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Finished, Outcome
-from dtpg.worker.activities.context import ActivityContext
-from dtpg.worker.activities.middleware import AsyncCall, Call
-from dtpg.worker.activities.stopping import hand_back_within
+from dtpg.worker import django_connections
+from dtpg.worker.activities.attempts import HANDED_BACK, ActivityContext, Attempt, Ending, Outcome
+from dtpg.worker.activities.stopping import is_caused_by_stop
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.pools import EventLoop, Threads, offloaded
 
 Finish = Callable[[Attempt, Outcome], None]
+Call = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
 
 
 class Executor(Protocol):
@@ -38,80 +38,66 @@ class Executor(Protocol):
         """Set them going, without blocking. Call `finish` once for each, from any thread."""
 
 
-class Activities:
-    """Starts attempts on their executors, and knows which are running."""
+class Activities(NamedTuple):
+    """Starts attempts on their executors, and posts each to the loop once it has its outcome."""
 
-    def __init__(
-        self, executor_for: Callable[[Hosted], Executor], post: Callable[[Finished], object]
-    ) -> None:
-        self._executor_for, self._post = executor_for, post
-        self._running: dict[Attempt, None] = {}
-        """The loop's thread adds, an executor's removes, and all others read only a copy."""
-        self._saved_progress: dict[Attempt, str] = {}
+    executor_for: Callable[[Hosted], Executor]
+    post: Callable[[Attempt], object]
 
     def start(self, attempts: list[Attempt]) -> None:
         by_code: dict[Hosted, list[Attempt]] = {}
         for attempt in attempts:
-            self._running[attempt] = None
             by_code.setdefault(attempt.hosted, []).append(attempt)
         for hosted, group in by_code.items():
-            self._executor_for(hosted).start(group, self._finish)
+            self.executor_for(hosted).start(group, self._finish)
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
-        attempt.invocation.input = None
-        del self._running[attempt]
-        self._post(Finished(attempt, outcome))
-
-    def running(self) -> list[Attempt]:
-        """From any thread: a snapshot."""
-        return list(self._running.copy())
-
-    def unsaved_progress(self) -> list[Report]:
-        """The heartbeats that the code has made since the last call."""
-        saved, self._saved_progress = self._saved_progress, {}
-        reports = []
-        for attempt in self.running():
-            progress, connection = attempt.control.progress, attempt.control.connection
-            # Saving changes the work item, which a transaction with an old snapshot cannot delete.
-            if progress is not None and not (connection and connection.has_fixed_snapshot):
-                self._saved_progress[attempt] = progress
-                if progress is not saved.get(attempt):
-                    reports.append(attempt.report(progress))
-        return reports
+        attempt.invocation.input, attempt.outcome, attempt.is_running = None, outcome, False
+        self.post(attempt)
 
 
-class ThreadExecutor:
+class ThreadExecutor(NamedTuple):
     """Runs `def` activities, each in a thread."""
 
-    def __init__(self, threads: Threads, call: Call) -> None:
-        self._threads, self._call = threads, call
+    threads: Threads
+    call: Call
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        call = middleware.around(self._call)
-        self._threads.submit([partial(_run, call, attempt, finish) for attempt in attempts])
+        call = partial(_in_thread, _with_tracing(self.call))
+        if django_connections.is_in_use():
+            call = partial(django_connections.call, call)
+
+        def run(attempt: Attempt) -> None:
+            finish(attempt, call(attempt))
+
+        self.threads.submit([partial(run, attempt) for attempt in attempts])
 
 
-def _run(call: Call, attempt: Attempt, finish: Finish) -> None:
-    # In a context of its own, or it would see what its thread's last job had set.
-    finish(attempt, Context().run(call, attempt))
+def _in_thread(call: Call, attempt: Attempt) -> Outcome:
+    try:  # in a context of its own, or it would see what its thread's last job had set
+        Context().run(call(attempt).send, None)
+    except StopIteration as done:
+        outcome: Outcome = done.value
+        return outcome
+    raise AssertionError("A call in a thread must block, and never suspend.")
 
 
-class EventLoopExecutor:
+class EventLoopExecutor(NamedTuple):
     """Runs `async def` activities, each in a task."""
 
-    def __init__(self, event_loop: EventLoop, call: AsyncCall) -> None:
-        self._event_loop, self._call = event_loop, call
+    event_loop: EventLoop
+    call: Call
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        call = middleware.around_async(self._call)
-        self._event_loop.spawn([_run_async(call, attempt, finish) for attempt in attempts])
+        call = _with_django(_with_tracing(self.call))
+
+        async def run(attempt: Attempt) -> None:
+            finish(attempt, await _in_task(call, attempt))
+
+        self.event_loop.spawn([run(attempt) for attempt in attempts])
 
 
-async def _run_async(call: AsyncCall, attempt: Attempt, finish: Finish) -> None:
-    finish(attempt, await _with_its_threads(call, attempt))
-
-
-async def _with_its_threads(call: AsyncCall, attempt: Attempt) -> Outcome:
+async def _in_task(call: Call, attempt: Attempt) -> Outcome:
     """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
     unfinished: set[Future[Any]] = set()
     offloaded.set(unfinished)
@@ -121,6 +107,38 @@ async def _with_its_threads(call: AsyncCall, attempt: Attempt) -> Outcome:
             waits = map(asyncio.wrap_future, unfinished.copy())
             await asyncio.gather(*waits, return_exceptions=True)
     return outcome
+
+
+def _with_django(call: Call) -> Call:
+    return partial(django_connections.call_async, call) if django_connections.is_in_use() else call
+
+
+def _with_tracing(call: Call) -> Call:
+    """Only while the application traces, so that it costs the others nothing."""
+    if (tracer := tracing.tracer()) is None:
+        return call
+
+    async def traced(attempt: Attempt) -> Outcome:
+        invocation, hosted = attempt.invocation, attempt.hosted
+        subject = tracing.Subject(
+            "activity",
+            hosted.name,
+            hosted.version or "",
+            invocation.instance_id,
+            invocation.trace,
+            invocation.request_id,
+            invocation.task,
+        )
+        with tracing.current(tracer, subject) as span:
+            span.set_attribute("durabletask.task.attempt", invocation.attempt)
+            outcome = await call(attempt)
+            if outcome.ending is Ending.HANDED_BACK:
+                tracing.mark_failed(span, "The attempt was handed back, and will run again.")
+            elif outcome.ending not in (Ending.RETURNED, Ending.COMMITTED):
+                tracing.mark_failed(span, decode_failure(outcome.payload or "").message)
+            return outcome
+
+    return traced
 
 
 class Caller:
@@ -136,75 +154,46 @@ class Caller:
         self._event_loop, self._resources = event_loop, resources
         self._may_hand_back, self._pid = may_hand_back, os.getpid()
 
-    def call(self, attempt: Attempt) -> Outcome:
-        if isinstance(arguments := self._arguments(attempt), Outcome):
-            return arguments
-        try:
-            result = attempt.hosted.code(*arguments)
-            if type(result) is CoroutineType:  # an `async def` behind a plain wrapper
-                return self._await_from_thread(attempt, result)
-        except BaseException as error:
-            self._exit_if_forked(error)
-            for pause in hand_back_within(attempt, error, self._may_hand_back):
-                if pause is None:
-                    return HANDED_BACK
-                time.sleep(pause)
-            return attempt.failure(error)
-        return self._returned(attempt, result)
-
-    async def call_async(self, attempt: Attempt) -> Outcome:
-        if isinstance(arguments := self._arguments(attempt), Outcome):
-            return arguments
-        return await self._await(attempt.hosted.code, arguments, attempt)
-
-    def _await_from_thread(self, attempt: Attempt, coroutine: Coroutine[Any, Any, Any]) -> Outcome:
-        call = middleware.with_django_async(partial(self._await, lambda: coroutine, ()))
-        return self._event_loop.submit(_with_its_threads(call, attempt)).result()
-
-    async def _await(
-        self, code: Callable[..., Awaitable[object]], arguments: tuple[Any, ...], attempt: Attempt
-    ) -> Outcome:
-        attempt.control.enter_task()
-        try:
+    async def call(self, attempt: Attempt, made: Any = None) -> Outcome:
+        """`made` is the coroutine that a `def` has returned, to be awaited in the code's place."""
+        invocation, hosted, control = attempt.invocation, attempt.hosted, attempt.control
+        if made is None:
             try:
-                result = await code(*arguments)
-            finally:
-                attempt.control.task = None
-        except asyncio.CancelledError as error:
-            if self._event_loop.is_ending():  # an application that ends cancels all of its tasks
-                return HANDED_BACK
-            if not attempt.is_cancelled:
-                return attempt.failure(error)
-            reason = f'Activity "{attempt.hosted.name}" was cancelled while it ran.'
-            return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))
-        except BaseException as error:
-            self._exit_if_forked(error)
-            for pause in hand_back_within(attempt, error, self._may_hand_back):
-                if pause is None:
-                    return HANDED_BACK
-                with contextlib.suppress(asyncio.CancelledError):  # the application is ending
-                    await asyncio.sleep(pause)
-            return attempt.failure(error)
-        return self._returned(attempt, result)
-
-    def _arguments(self, attempt: Attempt) -> tuple[ActivityContext, object] | Outcome:
-        invocation, hosted = attempt.invocation, attempt.hosted
+                value = hosted.decode_input(invocation.input, f'input of "{hosted.name}"')
+            except Exception as error:
+                return attempt.failure(error, retryable=False)
+            ctx = ActivityContext(invocation, control, self._resources.get(id(hosted.lifespan)))
+        is_on_loop = hosted.is_async or made is not None
         try:
-            value = hosted.decode_input(invocation.input, f'input of "{hosted.name}"')
-        except Exception as error:
-            return attempt.failure(error, retryable=False)
-        resources = self._resources.get(id(hosted.lifespan))
-        return ActivityContext(invocation, attempt.control, resources), value
-
-    def _returned(self, attempt: Attempt, result: object) -> Outcome:
-        self._exit_if_forked(None)
-        hosted = attempt.hosted
+            result = made or hosted.code(ctx, value)
+            if is_on_loop:
+                control.enter_task()
+                try:
+                    result = await result
+                finally:
+                    control.task = None
+            elif type(result) is CoroutineType:  # an `async def` behind a plain wrapper
+                call = _with_django(partial(self.call, made=result))
+                return self._event_loop.submit(_in_task(call, attempt)).result()
+        except BaseException as error:
+            return await self._raised(attempt, error, is_on_loop)
+        if os.getpid() != self._pid:
+            forks.exit_child(None)
         try:
             what = f'result of "{hosted.name}"'
             return Outcome(Ending.RETURNED, payloads.encode(result, what, hosted.result_annotation))
         except Exception as error:  # a retry would do the work again, and fail again
             return attempt.failure(error, retryable=False)
 
-    def _exit_if_forked(self, error: BaseException | None) -> None:
+    async def _raised(self, attempt: Attempt, error: BaseException, is_on_loop: bool) -> Outcome:
         if os.getpid() != self._pid:
             forks.exit_child(error)
+        if not (is_on_loop and isinstance(error, asyncio.CancelledError)):
+            is_innocent = await is_caused_by_stop(attempt, error, self._may_hand_back, is_on_loop)
+            return HANDED_BACK if is_innocent else attempt.failure(error)
+        if self._event_loop.is_ending():  # an application that ends cancels all of its tasks
+            return HANDED_BACK
+        if not attempt.is_cancelled:
+            return attempt.failure(error)
+        reason = f'Activity "{attempt.hosted.name}" was cancelled while it ran.'
+        return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))

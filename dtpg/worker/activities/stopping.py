@@ -4,6 +4,8 @@ Ctrl-C and most supervisors signal every process of a service. An activity's chi
 and the activity fails through no fault of its own.
 """
 
+import asyncio
+import contextlib
 import logging
 import signal
 import subprocess
@@ -27,25 +29,32 @@ _SIGNALLED_STATUSES = {
 }
 
 
-def hand_back_within(
-    attempt: Attempt, error: BaseException, may_hand_back: Callable[[], bool]
-) -> Iterator[float | None]:
-    """For code that has raised, give seconds to sleep, and None once it is to be handed back."""
-    if not is_retryable(error):
-        return
+async def is_caused_by_stop(
+    attempt: Attempt, error: BaseException, may_hand_back: Callable[[], bool], is_on_loop: bool
+) -> bool:
+    """For code that has raised, whether its attempt is to be handed back."""
     # A child can be seen to end before this process has handled the same signal.
     wait_until = time.monotonic() + max(map(_grace_for, _with_causes(error)))
-    while not attempt.is_cancelled:
+    while is_retryable(error) and not attempt.is_cancelled:
         if may_hand_back():
             logger.warning(
                 'Activity "%s" of %r raised while its worker was stopping, and will run again',
-                *(attempt.invocation.name, attempt.invocation.instance_id),
+                *(attempt.hosted.name, attempt.invocation.instance_id),
                 exc_info=error,
             )
-            yield None
+            return True
         if time.monotonic() >= wait_until:
-            return
-        yield _PAUSE_SECONDS
+            break
+        await pause(_PAUSE_SECONDS, is_on_loop)
+    return False
+
+
+async def pause(seconds: float, is_on_loop: bool) -> None:
+    with contextlib.suppress(asyncio.CancelledError):  # the application is ending
+        if is_on_loop:
+            await asyncio.sleep(seconds)
+        else:
+            time.sleep(seconds)  # noqa: ASYNC251
 
 
 def _grace_for(error: BaseException) -> float:

@@ -1,6 +1,5 @@
 """Runs an activity in a transaction that commits with its result."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable
@@ -9,10 +8,12 @@ from dtpg.model.errors import DatabaseUnavailableError, DtpgError, LoginRefusedE
 from dtpg.model.leases import Lease
 from dtpg.store.attempts import end_stale_transactions, lost_claims
 from dtpg.store.errors import LeaseLostError
+from dtpg.store.guards import GuardedAsync
 from dtpg.store.session import Session
 from dtpg.store.transactions import Transactions
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Outcome
-from dtpg.worker.activities.executors import Caller
+from dtpg.worker.activities.executors import Call
+from dtpg.worker.activities.stopping import pause
 from dtpg.worker.log_limit import LogLimit
 
 logger = logging.getLogger("dtpg.activity")
@@ -26,17 +27,17 @@ _COMMITTED = Outcome(Ending.COMMITTED)
 
 
 class Transactional:
-    """Wraps a `Caller`'s calls in transactions. No result leaves it uncommitted."""
+    """Wraps calls of activities in transactions. No result leaves it uncommitted."""
 
     def __init__(
         self,
-        caller: Caller,
+        call: Call,
         transactions: Transactions,
         worker_id: Callable[[], int],
         on_early_end: Callable[[Attempt], object],
     ) -> None:
         """`on_early_end` hears of an attempt that goes on without its connection."""
-        self._caller, self._transactions = caller, transactions
+        self._call, self._transactions = call, transactions
         self._worker_id, self._on_early_end = worker_id, on_early_end
         self._open: set[Attempt] = set()
         """Each attempt's own thread adds and removes it. The heartbeat's reads a copy."""
@@ -44,53 +45,42 @@ class Transactional:
         self._losses: dict[tuple[int, int, int, int], int] = {}
         self._log_limit = LogLimit()
 
-    def call(self, attempt: Attempt) -> Outcome:
+    async def call(self, attempt: Attempt) -> Outcome:
+        pool, is_async = self._transactions, attempt.hosted.is_async
         try:
-            connection = self._transactions.begin(self._worker_id(), attempt.report())
+            claim = self._worker_id(), attempt.report()
+            connection = await pool.begin_async(*claim) if is_async else pool.begin(*claim)
+        except (DatabaseUnavailableError, LoginRefusedError) as error:
+            if self._log_limit.allows():
+                name = attempt.hosted.name
+                logger.warning('Activity "%s" waits for a connection. %s', name, error)
+            await pause(_PAUSE_SECONDS, is_async)
+            return HANDED_BACK
         except DtpgError as error:
-            if (outcome := self._could_not_begin(attempt, error)) is HANDED_BACK:
-                time.sleep(_PAUSE_SECONDS)
-            return outcome
+            return attempt.failure(error)
         attempt.control.connection, outcome = connection, HANDED_BACK
         self._open.add(attempt)
         try:
-            outcome = self._caller.call(attempt)
+            outcome = await self._call(attempt)
             if connection.broken:
-                outcome = self._lost(attempt, outcome)
-            elif outcome.ending is Ending.RETURNED:
-                report = attempt.report(outcome.payload)
-                self._transactions.commit(connection, self._worker_id(), report)
+                raise DatabaseUnavailableError("The activity lost its connection.")
+            if outcome.ending is Ending.RETURNED:
+                result = self._worker_id(), attempt.report(outcome.payload)
+                if isinstance(connection, GuardedAsync):
+                    await pool.commit_async(connection, *result)
+                else:
+                    pool.commit(connection, *result)
                 outcome = _COMMITTED
+        except DatabaseUnavailableError as error:
+            outcome = self._lost(attempt, outcome, error)
         except Exception as error:
-            outcome = self._could_not_commit(attempt, outcome, error)
+            outcome = HANDED_BACK if isinstance(error, LeaseLostError) else attempt.failure(error)
         finally:
             attempt.control.connection = None
-            self._transactions.end(connection, is_committed=outcome is _COMMITTED)
-            self._open.discard(attempt)
-        return outcome
-
-    async def call_async(self, attempt: Attempt) -> Outcome:
-        try:
-            connection = await self._transactions.begin_async(self._worker_id(), attempt.report())
-        except DtpgError as error:
-            if (outcome := self._could_not_begin(attempt, error)) is HANDED_BACK:
-                await asyncio.sleep(_PAUSE_SECONDS)
-            return outcome
-        attempt.control.connection, outcome = connection, HANDED_BACK
-        self._open.add(attempt)
-        try:
-            outcome = await self._caller.call_async(attempt)
-            if connection.broken:
-                outcome = self._lost(attempt, outcome)
-            elif outcome.ending is Ending.RETURNED:
-                report = attempt.report(outcome.payload)
-                await self._transactions.commit_async(connection, self._worker_id(), report)
-                outcome = _COMMITTED
-        except Exception as error:
-            outcome = self._could_not_commit(attempt, outcome, error)
-        finally:
-            attempt.control.connection = None
-            await self._transactions.end_async(connection, is_committed=outcome is _COMMITTED)
+            if isinstance(connection, GuardedAsync):
+                await pool.end_async(connection, is_committed=outcome is _COMMITTED)
+            else:
+                pool.end(connection, is_committed=outcome is _COMMITTED)
             self._open.discard(attempt)
         if attempt.is_cancelled:  # it may now wait long for its threads
             self._on_early_end(attempt)
@@ -111,19 +101,7 @@ class Transactional:
                 self._stale.expect()
         self._stale.end_if_due(session, self._open.copy())
 
-    def _could_not_begin(self, attempt: Attempt, error: DtpgError) -> Outcome:
-        if not isinstance(error, DatabaseUnavailableError | LoginRefusedError):
-            return attempt.failure(error)
-        if self._log_limit.allows():
-            logger.warning('Activity "%s" waits for a connection. %s', attempt.hosted.name, error)
-        return HANDED_BACK
-
-    def _could_not_commit(self, attempt: Attempt, outcome: Outcome, error: Exception) -> Outcome:
-        if isinstance(error, DatabaseUnavailableError):
-            return self._lost(attempt, outcome, error)
-        return HANDED_BACK if isinstance(error, LeaseLostError) else attempt.failure(error)
-
-    def _lost(self, attempt: Attempt, outcome: Outcome, error: Exception | None = None) -> Outcome:
+    def _lost(self, attempt: Attempt, outcome: Outcome, error: Exception) -> Outcome:
         """If a commit got through after all, the item is gone and neither report does anything."""
         if len(self._losses) > 10_000:  # of items that have finished since
             self._losses.clear()
@@ -132,7 +110,6 @@ class Transactional:
         self._losses[which] = losses = self._losses.get(which, 0) + 1
         if losses <= _FREE_LOSSES:
             return HANDED_BACK
-        error = error or DatabaseUnavailableError("The activity lost its connection.")
         return attempt.failure(error) if outcome.ending is Ending.RETURNED else outcome
 
 

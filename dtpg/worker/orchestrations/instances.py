@@ -17,7 +17,7 @@ from dtpg.model.exchange import (
 )
 from dtpg.model.history import OrchestratorStartedEvent
 from dtpg.replay.execution import Identity
-from dtpg.worker.activities.attempts import Ending, Finished
+from dtpg.worker.activities.attempts import Attempt, Ending
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.ledger import SMALL_BYTES, Ledger
 from dtpg.worker.orchestrations.cache import Cache
@@ -76,9 +76,9 @@ class Instance(Generic[P]):
         self.size = len(claim.payload or "")
         self.token = self.read_to = self.mail_size = 0
         self.mail: list[Message] = []
-        self.folded: list[Finished] = []
+        self.folded: list[Attempt] = []
         """The results in `mail` that the scheduler has yet to hear of."""
-        self.folding: Sequence[Finished] = ()
+        self.folding: Sequence[Attempt] = ()
         """Those that the running turn has taken."""
         self.unreplayed: list[str] = []
         self.awaits: str | None = None
@@ -102,8 +102,8 @@ class Instance(Generic[P]):
         if self.state is State.RUNNING:
             tasks = {message.task for message in unread if not message.id}
             self.mail[:0] = unread
-            self.folded[:0] = [one for one in self.folding if one.attempt.invocation.task in tasks]
-            self.folding = [one for one in self.folding if one.attempt.invocation.task not in tasks]
+            self.folded[:0] = [one for one in self.folding if one.invocation.task in tasks]
+            self.folding = [one for one in self.folding if one.invocation.task not in tasks]
 
 
 class InstanceTurn(TurnEntry):
@@ -196,11 +196,11 @@ class Instances(Generic[P]):
             if self._sticky.pop(instance, None):
                 self._queue(instance)
 
-    def take_outcome(self, finished: Finished, worker_id: int, worker: str) -> None:
+    def take_outcome(self, attempt: Attempt, worker_id: int, worker: str) -> None:
         """Fold a result straight into its instance's next turn, or else have it reported."""
-        invocation, outcome = finished.attempt.invocation, finished.outcome
+        invocation, outcome = attempt.invocation, attempt.outcome
         if (instance := self.held.get(invocation.key)) is None:
-            self._outbox.add(OutcomeEntry(finished))
+            self._outbox.add(OutcomeEntry(attempt))
             return
         mail_size = instance.mail_size + len(outcome.payload or "")
         if (
@@ -208,11 +208,11 @@ class Instances(Generic[P]):
             or mail_size > _MOST_FOLDED_BYTES
             or instance.claim.execution != invocation.execution
         ):
-            self._outbox.add(OutcomeEntry(finished))
+            self._outbox.add(OutcomeEntry(attempt))
             self.with_mail.add(invocation.key)
             return
         instance.mail_size = mail_size
-        instance.folded.append(finished)
+        instance.folded.append(attempt)
         instance.mail.append(
             Message(
                 key=invocation.key,
@@ -226,7 +226,7 @@ class Instances(Generic[P]):
                 worker_id=worker_id,
                 worker=worker,
                 attempt=invocation.attempt,
-                started_at=invocation.claimed_at,
+                started_at=attempt.claimed_at,
             )
         )
         if self._sticky.pop(instance, None):
@@ -342,7 +342,7 @@ class Instances(Generic[P]):
                 self._unload(instance)
 
     def give_back(
-        self, instance: Instance[P], folded: Iterable[Finished] = (), stall: str | None = None
+        self, instance: Instance[P], folded: Iterable[Attempt] = (), stall: str | None = None
     ) -> None:
         """Its turn does not count, so the results that were folded into it go by themselves."""
         self._outbox.add_outcomes(folded)

@@ -190,7 +190,7 @@ class Heartbeat:
     def _beat(self, session: Session, lease: Lease, is_first: bool) -> None:
         began = time.monotonic()
         running = {
-            (one.key, one.execution, one.task, one.token): attempt
+            (one.key, one.execution, one.task, attempt.token): attempt
             for attempt in self._loop.running_attempts()
             for one in [attempt.invocation]
             if not attempt.is_cancelled

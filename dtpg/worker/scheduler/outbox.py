@@ -9,7 +9,7 @@ from typing import Literal, assert_never
 
 from dtpg.model.exchange import Batch, Folded, Refusal, Report, Turn
 from dtpg.model.payload_fields import estimate_size
-from dtpg.worker.activities.attempts import Ending, Finished
+from dtpg.worker.activities.attempts import Attempt, Ending
 from dtpg.worker.ledger import SMALL_BYTES
 
 _ENTRIES_A_BATCH = 2000
@@ -24,7 +24,7 @@ class Entry:
     """One report to the scheduler, which commits as a whole or not at all."""
 
     size: int
-    finished: Sequence[Finished] = ()
+    finished: Sequence[Attempt] = ()
     """The attempts whose slots are free once it has committed."""
     waited = 0.0
     """For how long it has been put off in all."""
@@ -43,17 +43,15 @@ class OutcomeEntry(Entry):
     is_replaced = False
     """It is the failure that says why the first outcome could not be stored."""
 
-    def __init__(self, finished: Finished) -> None:
-        progress = finished.attempt.control.progress
-        self.size = len(finished.outcome.payload or "") + len(progress or "")
-        self.finished = (finished,)
+    def __init__(self, attempt: Attempt) -> None:
+        self.size = len(attempt.outcome.payload or "") + len(attempt.control.progress or "")
+        self.attempt, self.finished = attempt, (attempt,)
 
     def subject(self) -> Subject:
-        invocation = self.finished[0].attempt.invocation
-        return invocation.key, invocation.task
+        return self.attempt.invocation.key, self.attempt.invocation.task
 
     def add_to(self, batch: Batch) -> None:
-        attempt, outcome = self.finished[0].attempt, self.finished[0].outcome
+        attempt, outcome = self.attempt, self.attempt.outcome
         report = attempt.report(outcome.payload)
         match outcome.ending:
             case Ending.RETURNED:
@@ -78,7 +76,7 @@ class OutcomeEntry(Entry):
 class TurnEntry(Entry):
     """A turn, with the results that were folded into it."""
 
-    def __init__(self, turn: Turn, folded: Sequence[Finished] = ()) -> None:
+    def __init__(self, turn: Turn, folded: Sequence[Attempt] = ()) -> None:
         self.finished, self.turn = folded, turn
         if turn.events is None or turn.failure is not None or turn.actions is not None:
             self.size = estimate_size(turn)
@@ -93,8 +91,7 @@ class TurnEntry(Entry):
     def add_to(self, batch: Batch) -> None:
         batch.turns.append(self.turn)
         if self.finished:
-            invocations = [finished.attempt.invocation for finished in self.finished]
-            self.turn.folded = [Folded(one.task, one.token) for one in invocations]
+            self.turn.folded = [Folded(one.invocation.task, one.token) for one in self.finished]
 
 
 class EntityTurn(TurnEntry):
@@ -152,7 +149,7 @@ class Outbox:
         is_large = entry.size > SMALL_BYTES and type(entry) is not Notice
         (self._large if is_large else self._small).append(entry)
 
-    def add_outcomes(self, finished: Iterable[Finished]) -> None:
+    def add_outcomes(self, finished: Iterable[Attempt]) -> None:
         for one in finished:
             self.add(OutcomeEntry(one))
 

@@ -9,7 +9,7 @@ from dtpg.model.errors import DatabaseError, DtpgError
 from dtpg.model.exchange import Batch, Job, JobName, Refusal
 from dtpg.model.failures import encode_failure
 from dtpg.store.errors import explain_refusal, is_bad_data, is_contention
-from dtpg.worker.activities.attempts import Ending, Finished, Outcome
+from dtpg.worker.activities.attempts import Ending, Outcome
 from dtpg.worker.ledger import SMALL_BYTES
 from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.scheduler.cursors import Cursors
@@ -138,13 +138,13 @@ class Refusals:
                 self._outbox.put_off(entry, _REST_FACTOR * took)
 
     def _of_outcome(self, entry: OutcomeEntry, error: DatabaseError, took: float) -> None:
-        attempt = entry.finished[0].attempt
+        attempt = entry.attempt
         reason = explain_refusal(f'record the outcome of activity "{attempt.hosted.name}"', error)
         self._log(f"{reason} It belongs to {attempt.invocation.instance_id!r}.")
         if is_bad_data(error) and not entry.is_replaced:
             reason = explain_refusal("record it", error)
             failure = encode_failure(DatabaseError(reason, error.sqlstate))
-            entry.finished = (Finished(attempt, Outcome(Ending.FAILED_FOR_GOOD, failure)),)
+            attempt.outcome = Outcome(Ending.FAILED_FOR_GOOD, failure)
             attempt.control.progress, entry.is_replaced = None, True
             self._outbox.put_off(entry)
         else:
