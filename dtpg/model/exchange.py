@@ -172,13 +172,6 @@ class RewindInfo(_Sent):
     obstacle: Literal["work", "section", "cancelled", "history"] | None = None
 
 
-class Folded(_Sent):
-    """The claim of an activity whose result went straight into a turn."""
-
-    task: int
-    token: int
-
-
 class Turn(_Sent):
     key: int = 0
     token: int = 0
@@ -197,7 +190,8 @@ class Turn(_Sent):
     awaited_events: dict[str, datetime] | None = None
     unread_events: dict[str, int] | None = None
     looked: Looked | None = None
-    folded: list[Folded] = []
+    folded: list[Report] = []
+    """The claims of the activities whose results went straight into it."""
     calls: list[Call] = []
     actions: Actions | None = None
 
@@ -261,6 +255,8 @@ class Batch(_Sent):
     stalls: list[Report] = []
     refusals: list[Refusal] = []
     releases: list[Report] = []
+    looked: list[dict[str, object]] = []
+    """Filled in from the turns, which are sent apart."""
     mail: list[int] = []
     """Held instances whose mail was announced."""
     wanted: list[Cursor] = []
@@ -341,14 +337,15 @@ class Reply(_Received):
     token: int
     """The fencing token of every claim in this reply."""
     now: datetime
-    rejected: list[tuple[int, int]] | None
+    rejected: list[tuple[int, int]] | None = None
     """The key and token of each turn that did not count."""
-    refused: list[tuple[int, int]] | None
-    claims: list[Claims] | None
-    mail: list[Message] | None
-    progressed: bool | None
-    due_in: float | None
-    limited_for: float | None
+    refused: list[tuple[int, int]] | None = None
+    """The key and task of each call that may not be eager."""
+    claims: list[Claims] | None = None
+    mail: list[Message] | None = None
+    progressed: bool | None = None
+    due_in: float | None = None
+    limited_for: float | None = None
     """Seconds until a rate limit that held a claim back allows more."""
 
 

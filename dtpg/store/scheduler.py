@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from dtpg.model.exchange import Batch, Reply, Report
 from dtpg.model.leases import Beat, BeatReply, Lease, Registration
+from dtpg.store.bulk import encode_bulk
 from dtpg.store.errors import check_schema
 from dtpg.store.session import Session
 
@@ -26,8 +28,25 @@ def register(session: Session, registration: Registration) -> Lease:
 
 
 def send_batch(session: Session, lease: Lease, batch: Batch) -> None:
-    parameters = (b"%d" % lease.worker_id, b"%d" % lease.epoch, _encode(batch))
-    session.send(b"call dtpg.exchange($1, $2, $3, null)", parameters)
+    session.send(
+        b"call dtpg.exchange($1, $2, $3, null, $4)", batch_parameters(lease, batch), (0, 0, 0, 1)
+    )
+
+
+def batch_parameters(lease: Lease, batch: Batch) -> tuple[bytes, bytes, bytes, bytes | None]:
+    """The last is binary."""
+    looked: list[dict[str, object]] = [
+        {
+            "key": turn.key,
+            "token": turn.token,
+            "is_ending": bool(turn.status),
+            "looked": turn.looked,
+        }
+        for turn in batch.turns
+        if turn.looked is not None
+    ]
+    rest = replace(batch, turns=[], results=[], looked=looked)
+    return b"%d" % lease.worker_id, b"%d" % lease.epoch, _encode(rest), encode_bulk(batch)
 
 
 def receive_reply(session: Session) -> Reply:

@@ -115,7 +115,12 @@ class Session:
         adapter.set_pgresult(None)  # or an idle session would keep a large answer in memory
         return rows
 
-    def send(self, query: bytes, parameters: Sequence[Buffer | None]) -> None:
+    def send(
+        self,
+        query: bytes,
+        parameters: Sequence[Buffer | None],
+        formats: Sequence[int] | None = None,
+    ) -> None:
         """Begin a call with one text for an answer, and return as soon as the server has it all.
 
         This and `receive` use libpq directly, so that the caller can work while the server does.
@@ -126,10 +131,10 @@ class Session:
         try:
             if self.is_direct:  # through a pooler, each call may get another session
                 pgconn.send_query_prepared(
-                    self._prepared.get(query) or self._prepare(query), parameters
+                    self._prepared.get(query) or self._prepare(query), parameters, formats
                 )
             else:
-                pgconn.send_query_params(self._renamed(query), parameters)
+                pgconn.send_query_params(self._renamed(query), parameters, None, formats)
             self._flush()
         except psycopg.Error as error:
             raise translate(error, self.schema) from None

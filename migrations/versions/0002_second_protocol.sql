@@ -13,6 +13,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'announce',
         'announce_chores',
         'apply_actions',
+        'apply_batch',
         'begin_execution',
         'can_replay',
         'cancel_tasks',
@@ -29,6 +30,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'end_lease',
         'enqueue',
         'enter_lease',
+        'exchange',
         'find_orchestration',
         'fire_schedules',
         'fire_timers',
@@ -85,6 +87,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'timer_fired',
         'unclaim',
         'unpark',
+        'valid_claims',
         'version_tag',
         'wake',
         'wake_entities',
@@ -337,17 +340,31 @@ drop function dtpg.former_queue, dtpg.former_history;
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 
-alter table dtpg._instances add column eager jsonb;
+-- migrations/changes/0002/6_exchange.sql
 
 drop type dtpg.head, dtpg.turn_actions;
 
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
-
+create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
+create type dtpg.call as (
+    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+);
+create type dtpg.turn as (
+    key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],
+    status dtpg.status, output text, failure text, custom_status text,
+    rewind jsonb, awaited_events jsonb, unread_events jsonb, actions jsonb
+);
+create type dtpg.bulk as (
+    are_steps boolean,
+    keys bigint[],
+    turns dtpg.turn[],
+    folded dtpg.report[],
+    results dtpg.report[]
+);
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls jsonb, actions jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
 );
-
 create type dtpg.turns_outcome as (
     ready dtpg.queue_cursor[],
     rejected json,
@@ -355,7 +372,6 @@ create type dtpg.turns_outcome as (
     with_mail bigint[],
     needs_maintenance boolean
 );
-
 create type dtpg.claims_outcome as (
     claims json[],
     turn_keys bigint[],
@@ -364,6 +380,9 @@ create type dtpg.claims_outcome as (
     drained integer[],
     limited_for float8
 );
+
+alter table dtpg._instances add column eager dtpg.call, add column eager_token bigint, add column eager_worker_id integer;
+alter table dtpg._workers add column has_limits boolean not null default false;
 
 -- sql/tables/0_clock.sql
 
@@ -441,12 +460,14 @@ create or replace function dtpg.start_from_turns(p_turns dtpg.committed_turn[]) 
 language plpgsql as $$
 declare
     v_starts dtpg.start[] := array(
-        select (s.instance_id, s.name, s.version, s.input, coalesce(s.priority, t.priority), s.tags,
-                s.start_at, s.retry || jsonb_build_object('input', s.input, 'version', s.version),
-                case when p.key is null then gen_random_uuid()
-                     else dtpg.derived_request_id(p.origin || '.' || s.task) end,
-                -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
-                p.key, p.execution, s.task, t.instance_id, coalesce(s.trace, p.trace))::dtpg.start
+        select dtpg.new_start(
+                   s.instance_id, s.name,
+                   case when p.key is null then gen_random_uuid() else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                   version => s.version, input => s.input, priority => coalesce(s.priority, t.priority), tags => s.tags,
+                   start_at => s.start_at, retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
+                   -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
+                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task, parent_id => t.instance_id,
+                   trace => coalesce(s.trace, p.trace))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -578,7 +599,7 @@ end $$;
 
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create or replace function dtpg.record_results(p_worker dtpg._workers, p_results jsonb) returns dtpg.queue_cursor[]
+create or replace function dtpg.record_results(p_worker dtpg._workers, p_results dtpg.report[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
@@ -602,8 +623,9 @@ declare
 begin
     for v_claim in
         -- An activity that stopped because it was asked to is cancelled, and has not failed.
-        select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
-        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(f)) c
+        select c.*, f -> 'retryable' = 'true' as retryable,
+               case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(f)) c
         where c.task <> 0
     loop
         v_messages := v_messages || dtpg.fail_attempt(
@@ -617,7 +639,7 @@ language plpgsql as $$
 begin
     update dtpg.work_items w
     set heartbeat = c.payload, bytes = dtpg.size(w.input) + dtpg.size(c.payload)
-    from dtpg.valid_claims(p_worker_id, p_heartbeats) c where w.ctid = c.item;
+    from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_heartbeats)) c where w.ctid = c.item;
 end $$;
 
 -- When the attempt after p_attempt is due under this policy, or null if there is none.
@@ -1155,7 +1177,7 @@ end $$;
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
 -- dtpg/model/exchange.py.
 create or replace function dtpg.claim(
-    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb, p_has_limits boolean
+    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb
 ) returns dtpg.claims_outcome language plpgsql as $$
 declare
     v_outcome dtpg.claims_outcome;
@@ -1203,7 +1225,7 @@ begin
 
         if v_slots <= 0 or v_bytes <= 0 then
             v_claim := dtpg.nothing_claimed(v_cursor.position);
-        elsif p_has_limits then
+        elsif p_worker.has_limits then
             v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
@@ -1591,43 +1613,63 @@ end $$;
 -- commit, and the next turn usually brings its result. Anything else that concerns it, or that ends
 -- the worker's hold on the instance, first spills it into a work item. The view dtpg.items shows both.
 
--- p_limited names the activities that have a limit, which only a claim can check.
-create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_limited text[], p_name text, p_version text)
+-- Only a claim can check a limit.
+create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
 returns boolean language sql stable as $$
-    select dtpg.may_take(p_worker, 'activity', p_name, p_version) and coalesce(p_name <> all (p_limited), true)
+    select dtpg.may_take(p_worker, 'activity', p_name, p_version)
+       and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- The note for these calls, or null if they need work items: a timeout does, and so does an input
--- that would not fit the row. It is the list of one call, with its token.
-create or replace function dtpg.eager_note(p_worker dtpg._workers, p_token bigint, p_limited text[], p_calls jsonb)
-returns jsonb language plpgsql stable as $$
-begin
-    return case when pg_column_size(p_calls) < 1000 and jsonb_array_length(p_calls) = 1
-                     and p_calls -> 0 -> 'eager' = 'true' and p_calls #> '{0,options,timeout}' is null
-                     and dtpg.may_run_eagerly(p_worker, p_limited, p_calls #>> '{0,name}', p_calls #>> '{0,version}')
-                then jsonb_set(p_calls, '{0,token}', to_jsonb(p_token)) end;
-end $$;
+-- A timeout needs a work item, and so does an input that would not fit the instance's row.
+create or replace function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
+    select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
+       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
+$$;
 
-create or replace function dtpg.add_eager_item(
-    p_key bigint, p_execution integer, p_priority smallint, p_note jsonb, p_since timestamptz
-) returns void language plpgsql as $$
+-- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
+-- note is its fence, since it is gone once the worker's hold is. So one update locks, checks and
+-- moves the instance. Returns what is left: the steps that must be committed as any other turn.
+create or replace function dtpg.commit_steps(p_worker dtpg._workers, p_token bigint, p_bulk dtpg.bulk)
+returns dtpg.bulk language plpgsql as $$
+declare
+    v_count integer;
+    v_left dtpg.bulk;
 begin
-    insert into dtpg.work_items
-        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
-    select p_key, p_execution, e.task, dtpg.queue_for('activity', e.name, e.version, coalesce(e.priority, p_priority)),
-           nextval('dtpg.positions'), e.input, dtpg.size(e.input), e.options, p_since, p_since,
-           (select worker_id from dtpg.work_items where key = p_key and execution = 0 and task = 0), e.token
-    from jsonb_to_recordset(p_note) e (
-        task integer, name text, version text, input text, priority smallint, options jsonb, token bigint);
+    with moved as (
+        update dtpg._instances i
+        set turns = t.number + 1, eager = t.calls[1], eager_token = p_token, updated_at = dtpg.now()
+        from unnest(p_bulk.turns) with ordinality t
+        where i.key between t.key and t.key  -- unlike `=`, this can only be planned as a probe for each step
+          and i.turns = t.number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = (p_bulk.folded[t.ordinality]).task and i.eager_token = (p_bulk.folded[t.ordinality]).token
+          and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
+          and dtpg.needs_no_item(p_worker, t.calls[1])
+          and not exists (select from dtpg.inbox where key = t.key and id > i.read_to offset 0)
+        returning t.key, t.number, t.events)
+    insert into dtpg.history (key, turn, events) select * from moved;
+    get diagnostics v_count = row_count;
+
+    if v_count < cardinality(p_bulk.turns) then
+        select array_agg(key), array_agg(p_bulk.turns[place]), array_agg(p_bulk.folded[place])
+        into v_left.keys, v_left.turns, v_left.folded
+        from unnest(p_bulk.turns) with ordinality t, lateral (select t.ordinality as place) p
+        where (select eager_token from dtpg._instances where key = t.key) is distinct from p_token;
+    end if;
+    return v_left;
 end $$;
 
 -- The caller has locked these instances.
 create or replace function dtpg.spill_eager(p_keys bigint[]) returns void language plpgsql as $$
 begin
-    perform dtpg.add_eager_item(key, execution, priority, eager, updated_at)
-    from dtpg._instances where key = any (p_keys) and eager is not null;
+    insert into dtpg.work_items
+        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
+    select key, execution, (eager).task,
+           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
+           nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
+           updated_at, updated_at, eager_worker_id, eager_token
+    from dtpg._instances where key = any (p_keys) and (eager).task > 0;
     if found then
-        update dtpg._instances set eager = null where key = any (p_keys) and eager is not null;
+        update dtpg._instances set eager = null where key = any (p_keys) and (eager).task > 0;
     end if;
 end $$;
 
@@ -1872,22 +1914,21 @@ begin
     perform from dtpg._instances where key = any (p_keys) for update;
 end $$;
 
--- The keys of those turns that must be taken again.
+-- Of the turns whose code has looked for events, the keys of those that must be taken again.
 create or replace function dtpg.turns_that_missed_events(p_worker_id integer, p_turns jsonb) returns bigint[]
 language plpgsql as $$
 begin
     if p_turns @? '$[*].looked.polled' then
         perform dtpg.shut_out_senders(array(
             select (t -> 'key')::bigint from jsonb_array_elements(p_turns) t
-            where t ? 'status' and t -> 'looked' ? 'polled'));
+            where t -> 'is_ending' = 'true' and t -> 'looked' ? 'polled'));
     end if;
     return array(
-        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, status text, looked jsonb)
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, is_ending boolean, looked jsonb)
         -- A stale turn must not rearrange the mail under the one that has replaced it.
-        where case when t.looked is not null and (
-                       select token = t.token and worker_id = p_worker_id from dtpg.work_items
-                       where key = t.key and execution = 0 and task = 0)
-                   then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+        where case when (select token = t.token and worker_id = p_worker_id from dtpg.work_items
+                         where key = t.key and execution = 0 and task = 0)
+                   then dtpg.has_missed_events(t.key, t.looked, t.is_ending) end);
 end $$;
 
 -- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.
@@ -2132,7 +2173,7 @@ end $$;
 -- It commits before it answers. Were the reply sent first, a worker that stopped reading would
 -- keep the transaction open, with its locks, past every timeout.
 create or replace procedure dtpg.exchange(
-    p_worker_id integer, p_epoch integer, p_batch jsonb, inout reply text default null
+    p_worker_id integer, p_epoch integer, p_batch jsonb, inout reply text default null, p_bulk dtpg.bulk default null
 ) language plpgsql as $$
 declare
     -- A procedure that commits cannot fix its search_path, so every name in it has its schema.
@@ -2144,7 +2185,7 @@ begin
         set transaction isolation level read committed;
     end if;
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
-    reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch);
+    reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch, p_bulk);
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
     commit;
     if v_notifications operator(pg_catalog.<>) ';' and not p_batch operator(pg_catalog.?) 'quiet' then
@@ -2154,14 +2195,13 @@ begin
 end $$;
 
 -- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
-create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
+create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb, p_bulk dtpg.bulk)
 returns text language plpgsql security definer as $$
 declare
     v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_has_limits boolean := exists (select from dtpg._limits);
-    v_has_reports boolean := p_batch ?| '{results, failures, heartbeats, stalls, refusals, releases}';
-    v_with_eager bigint[];
+    v_has_reports boolean := p_bulk.keys is not null or p_batch ? 'refusals';
+    v_folded dtpg.report[];
     v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
     v_committed dtpg.turns_outcome;
     v_maintained record;
@@ -2169,27 +2209,28 @@ declare
     v_claimed dtpg.claims_outcome;
     v_mail json;
 begin
-    if v_has_reports or p_batch ? 'turns' then
-        if p_batch ? 'impatient' then
-            -- The worker is finding out which item of a failed batch is blocked.
-            perform set_config('lock_timeout', '20ms', true);
+    if p_bulk.are_steps then
+        p_bulk := dtpg.commit_steps(v_worker, v_token, p_bulk);
+        if p_bulk.keys is null and not p_batch ?| '{wanted, mail, maintain}' then
+            return json_build_array(v_token, dtpg.now());
         end if;
-        -- The only place where a call waits for instances: once, in key order, so that calls cannot
-        -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        select array_agg(key) filter (where has_eager) into v_with_eager from (
-            select key, eager is not null as has_eager from dtpg._instances
-            where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
-            order by key for no key update) locked;
-    end if;
-    if v_has_reports and v_with_eager is not null then
-        perform dtpg.spill_eager(array(select jsonb_path_query(p_batch - 'turns', '$.*[*].key')::bigint));
+        p_batch := p_batch || '{"impatient": true}';  -- it holds locks now, so a long wait could deadlock
     end if;
 
-    if p_batch ? 'turns' then
-        v_committed := dtpg.commit_turns(v_worker, v_token, p_batch -> 'turns', v_has_limits);
-        v_ready := v_committed.ready;
+    if p_bulk.keys is not null then
+        if p_batch ? 'impatient' then
+            perform set_config('lock_timeout', '20ms', true);
+        end if;
+        v_folded := dtpg.lock_instances(p_bulk.keys, p_bulk.folded);
+        if p_bulk.turns is not null then
+            v_committed := dtpg.commit_turns(v_worker, v_token, p_bulk.turns, v_folded, p_batch -> 'looked');
+            v_ready := v_committed.ready;
+        end if;
+        if p_bulk.results is not null then
+            v_ready := v_ready || dtpg.record_results(v_worker, p_bulk.results);
+        end if;
     end if;
-    if v_has_reports then
+    if p_batch ?| '{failures, heartbeats, stalls, refusals, releases}' then
         v_ready := v_ready || dtpg.record_reports(v_worker, p_batch);
     end if;
     if p_batch ? 'maintain' then
@@ -2197,20 +2238,20 @@ begin
         v_ready := v_ready || v_maintained.ready;
         v_progressed := v_maintained.progressed;
     end if;
-    if v_has_limits and p_batch ?| '{turns, results, failures, stalls, maintain}' then
+    if v_worker.has_limits then
         -- A report frees slots of this worker's own names. Maintenance may free any.
-        v_ready := v_ready || dtpg.limited_cursors(p_unless_full => true, p_filters => case
-            when v_worker.filtered and v_progressed is null and v_committed.needs_maintenance is not true
-            then v_worker.filters end);
+        v_ready := v_ready || case
+            when v_progressed is not null or v_committed.needs_maintenance or p_bulk.keys is not null and not v_worker.filtered
+                then dtpg.limited_cursors(p_unless_full => true)
+            when p_bulk.keys is not null then dtpg.limited_cursors(v_worker.filters, p_unless_full => true) end;
     end if;
 
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
-        v_claimed := dtpg.claim(
-            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots', v_has_limits);
-        if not (v_has_limits or v_claimed.has_activities is true or p_batch - '{wanted, slots, mail}'::text[] <> '{}') then
-            -- A worker forgets its instances when it loses the server, so their claims need not
-            -- outlast a crash, and it need not wait for the flush.
+        v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
+        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.has_activities is true) then
+            -- A worker forgets its turns when it loses the server, so their claims need not outlast
+            -- a crash, and it need not wait for the flush.
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
@@ -2228,6 +2269,27 @@ begin
         v_claimed.limited_for);
 end $$;
 
+-- The only place where a call waits for instances, unless it is all steps: once, in key order, so
+-- that calls cannot deadlock. Each later lock on an instance is SKIP LOCKED.
+-- It spills each eager activity that is not in p_folded, and returns the rest of p_folded.
+create or replace function dtpg.lock_instances(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
+language plpgsql as $$
+declare
+    v_noted dtpg.report[];
+begin
+    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null) into v_noted
+    from (select key, execution, (eager).task, eager_token from dtpg._instances
+          where key = any (p_keys) order by key for no key update) locked;
+    if v_noted is null then
+        return p_folded;
+    elsif v_noted = p_folded then
+        return null;
+    end if;
+    perform dtpg.spill_eager(array(select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
+    return nullif(array(select unnest(p_folded) except select unnest(v_noted)), '{}');
+end $$;
+
+-- The reports that are too rare to be in the bulk.
 create or replace function dtpg.record_reports(p_worker dtpg._workers, p_batch jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
@@ -2236,11 +2298,8 @@ begin
     if p_batch ? 'heartbeats' then
         perform dtpg.record_heartbeats(p_worker.worker_id, p_batch -> 'heartbeats');
     end if;
-    if p_batch ? 'results' then
-        v_ready := dtpg.record_results(p_worker, p_batch -> 'results');
-    end if;
     if p_batch ? 'failures' then
-        v_ready := v_ready || dtpg.record_failures(p_worker, p_batch -> 'failures');
+        v_ready := dtpg.record_failures(p_worker, p_batch -> 'failures');
     end if;
     if p_batch ? 'stalls' then
         perform dtpg.record_stalls(p_worker.worker_id, p_batch -> 'stalls');
@@ -2250,9 +2309,15 @@ begin
     end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
-            select item from dtpg.valid_claims(p_worker.worker_id, p_batch -> 'releases')));
+            select item from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(p_batch -> 'releases'))));
     end if;
     return v_ready;
+end $$;
+
+-- From a JSON list of reports, or from one.
+create or replace function dtpg.read_reports(p_reports jsonb) returns dtpg.report[] language plpgsql stable as $$
+begin
+    return array(select r from jsonb_populate_recordset(null::dtpg.report, '[]' || p_reports) r);
 end $$;
 
 create or replace function dtpg.read_cursors(p_cursors jsonb) returns dtpg.queue_cursor[] language plpgsql immutable as $$
@@ -2265,13 +2330,10 @@ begin
     return v_cursors;
 end $$;
 
--- Fencing: of the reported [{key, execution, task, token, ...}], those that are still this worker's.
-create or replace function dtpg.valid_claims(p_worker_id integer, p_reports jsonb)
-returns table (item tid, key bigint, execution integer, task integer, payload text, retryable boolean)
-language sql stable as $$
-    select w.ctid, r.key, r.execution, r.task, r.payload, r.retryable
-    from jsonb_to_recordset(p_reports)
-        r (key bigint, execution integer, task integer, token bigint, payload text, retryable boolean),
+-- Fencing: of the reports, those whose claims are still this worker's.
+create or replace function dtpg.valid_claims(p_worker_id integer, p_reports dtpg.report[])
+returns table (item tid, key bigint, execution integer, task integer, payload text) language sql stable as $$
+    select w.ctid, r.key, r.execution, r.task, r.payload from unnest(p_reports) r,
     lateral (select ctid, worker_id, token from dtpg.work_items
              where key = r.key and execution = r.execution and task = r.task offset 0) w
     where w.token = r.token and w.worker_id = p_worker_id
@@ -2292,13 +2354,13 @@ begin
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
     insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
-         started_at, seen_at, steady_since)
+         started_at, seen_at, steady_since, has_limits)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
            coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now()
+           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits)
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
@@ -2342,9 +2404,9 @@ end $$;
 create or replace function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
+    v_locked text := pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);  -- cheaper than `perform`
     v_worker dtpg._workers;
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
     select * into v_worker from dtpg._workers where worker_id = p_worker_id;
     if not found or v_worker.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
@@ -2465,7 +2527,7 @@ language plpgsql as $$
 begin
     perform dtpg.spill_eager(array(
         select i.key from dtpg.work_items w, lateral (
-            select key from dtpg._instances where key = w.key and eager is not null for no key update skip locked) i
+            select key from dtpg._instances where key = w.key and (eager).task > 0 for no key update skip locked) i
         where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
@@ -2475,7 +2537,7 @@ begin
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key, eager is not null as has_eager from dtpg._instances where key = h.key
+        from (select key, (eager).task is not null as has_eager from dtpg._instances where key = h.key
               for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
@@ -2754,6 +2816,11 @@ end $$;
 create or replace function dtpg.is_gated(p_history text) returns boolean
 language sql immutable as $$ select p_history = 'none' $$;
 
+create or replace function dtpg.is_limited(p_kind dtpg.kind, p_name text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg._limits where kind = p_kind and name = p_name);
+end $$;
+
 create or replace function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
     return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
@@ -2820,8 +2887,7 @@ create or replace function dtpg.claim_within_limit(
     p_slots integer, p_bytes bigint, p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
-    v_is_gated boolean := dtpg.is_gated(p_queue.history)
-        and exists (select from dtpg._limits where kind = p_queue.kind and name = p_queue.name);
+    v_is_gated boolean := dtpg.is_gated(p_queue.history) and dtpg.is_limited(p_queue.kind, p_queue.name);
     v_room integer := case when v_is_gated then dtpg.enter_limit(p_queue.kind, p_queue.name) else p_slots end;
     v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
 begin
@@ -2871,7 +2937,7 @@ language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key, reserved_by)
     select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where exists (select from dtpg._limits where kind = 'orchestration' and name = r.name)
+    where dtpg.is_limited('orchestration', r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
@@ -2943,9 +3009,7 @@ declare
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    if p_limit.kind = 'orchestration'
-       and not exists (select from dtpg._limits where kind = p_limit.kind and name = p_limit.name)
-    then
+    if p_limit.kind = 'orchestration' and not dtpg.is_limited(p_limit.kind, p_limit.name) then
         -- The long search comes before the workers are held up.
         v_live := array(select key from dtpg._instances
                         where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
@@ -2956,8 +3020,9 @@ begin
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
         where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
-          and eager is not null
+          and (eager).task > 0
         order by key for no key update));
+    update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
     insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
@@ -2980,6 +3045,7 @@ create or replace function dtpg.remove_limit(p_kind dtpg.kind, p_name text) retu
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
+    update dtpg._workers set has_limits = false where worker_id > 0 and not exists (select from dtpg._limits);
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
     perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
 end $$;
@@ -4226,7 +4292,7 @@ begin
         select * from jsonb_to_recordset(p_refusals) r (reason text, claim jsonb, queue jsonb, pause float8)
     loop
         if v_refusal.claim is not null then
-            v_key := (select key from dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(v_refusal.claim)));
+            v_key := (select key from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(v_refusal.claim)));
         else
             v_key := dtpg.park_first(p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
         end if;
@@ -4650,9 +4716,10 @@ begin
         live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
     return dtpg.enqueue(dtpg.create_instances(array(
-        select (id, p_schedule.name, p_schedule.version, p_schedule.input, p_schedule.priority,
-                coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id),
-                null, null, dtpg.derived_request_id(p_schedule.seed || id), null, null, null, null, null)::dtpg.start
+        select dtpg.new_start(
+                   id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
+                   version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
+                   tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
 
@@ -4915,7 +4982,7 @@ language plpgsql security definer as $$
 begin
     return query
     select c.place::integer - 1 from jsonb_array_elements(p_claims) with ordinality c (claim, place)
-    where not exists (select from dtpg.valid_claims(p_worker_id, jsonb_build_array(c.claim)));
+    where not exists (select from dtpg.valid_claims(p_worker_id, dtpg.read_reports(c.claim)));
 end $$;
 
 -- For `dtpg doctor`: open transactions whose worker's lease has ended.
@@ -5300,174 +5367,115 @@ end $$;
 -- Commits turns of orchestrations and entities, whose instances the caller has locked.
 --
 -- A turn counts only if the worker still holds its item and every result that it folded in, which
--- is an activity's result that went straight into the turn and never through the inbox. Nor
--- does it count if it has missed an event: see events.sql.
-create or replace function dtpg.commit_turns(p_worker dtpg._workers, p_token bigint, p_turns jsonb, p_has_limits boolean)
-returns dtpg.turns_outcome language plpgsql as $$
+-- is an activity's result that went straight into the turn and never through the inbox. p_folded
+-- has those that have work items. Nor does a turn count if it has missed an event: see events.sql.
+create or replace function dtpg.commit_turns(
+    p_worker dtpg._workers, p_token bigint, p_turns dtpg.turn[], p_folded dtpg.report[], p_looked jsonb
+) returns dtpg.turns_outcome language plpgsql as $$
 declare
-    v_limited text[];
-    v_stale bigint[];
-    v_row record;
-    v_turn dtpg.committed_turn;
-    v_committed bigint[];
-    v_spent_items tid[];
-    v_started bigint[];
-    v_ended bigint[];
-    v_to_wake bigint[];
-    v_entities bigint[];
-    v_readers dtpg.committed_turn[];
-    v_callers dtpg.committed_turn[];
-    v_actors dtpg.committed_turn[];
+    v_stale bigint[] := '{}';
+    v_folded_items tid[];
+    v_done record;
     v_has_sends boolean;
     v_outcome dtpg.turns_outcome;
 begin
-    if p_has_limits then
-        v_limited := array(select name from dtpg._limits where kind = 'activity');
+    if p_folded is not null then
+        v_folded_items := array(select item from dtpg.valid_claims(p_worker.worker_id, p_folded));
+        if cardinality(v_folded_items) < cardinality(p_folded) then
+            v_stale := array(select key from unnest(p_folded)
+                             except all select key from dtpg.valid_claims(p_worker.worker_id, p_folded));
+        end if;
     end if;
-    if p_turns @? '$[*].looked' then
-        v_stale := dtpg.turns_that_missed_events(p_worker.worker_id, p_turns);
+    if p_looked is not null then
+        v_stale := v_stale || dtpg.turns_that_missed_events(p_worker.worker_id, p_looked);
     end if;
 
     -- Rows are found by a probe of their own and changed by ctid. A plain join would leave the
     -- planner free to scan a table that was empty when the plan was made.
-    for v_row in
-        with moved as (
-            update dtpg._instances i
-            set status = coalesce(t.status, 'running'), sdk = p_worker.sdk,
-                turns = i.turns + (t.events is not null)::integer,
-                -- A locked entity skips other senders' messages, and must come back to them.
-                read_to = greatest(i.read_to, case when i.locked_by is null then t.read_to end),
-                output = t.output, failure = t.failure, rewind = t.rewind,
-                custom_status = case when t.custom_status is null then i.custom_status
-                                     else nullif(t.custom_status, 'null') end,
-                awaited_events = t.awaited_events, unread_events = t.unread_events,
-                eager = case when t.sticky and t.actions is null and t.calls @? '$[0].eager'
-                             then dtpg.eager_note(p_worker, p_token, v_limited, t.calls) end,
-                rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
-            from jsonb_to_recordset(p_turns) t (
-                key bigint, token bigint, number integer, read_to bigint, events text, sticky boolean,
-                status dtpg.status, output text, failure text, rewind jsonb, custom_status text,
-                awaited_events jsonb, unread_events jsonb, folded jsonb, calls jsonb, actions jsonb),
-            lateral (select ctid, worker_id, token from dtpg.work_items
-                     where key = t.key and execution = 0 and task = 0 offset 0) own,
-            lateral (select ctid, turns, status, read_to, eager, updated_at,
-                            case when t.folded is null or t.folded <@ eager then '{}'
-                                 else dtpg.folded_items(p_worker.worker_id, key, execution, t.folded, eager)
-                            end as folded_items
-                     from dtpg._instances where key = t.key offset 0) was
-            where i.ctid = was.ctid and own.token = t.token and own.worker_id = p_worker.worker_id
-              and coalesce(t.number = was.turns, true) and was.folded_items is not null
-              and coalesce(t.key <> all (v_stale), true)
-            returning i.key, was.turns as number, t.events, t.sticky, t.status, t.folded, own.ctid as own_item,
-                      was.status as old_status, was.eager as old_eager, was.updated_at as since, was.folded_items,
-                      (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                       case when i.eager is null then t.calls end, t.actions)::dtpg.committed_turn as turn,
-                      -- It came while the turn ran, and whoever delivered it found the item taken.
-                      t.status is null and exists (
-                          select from dtpg.inbox where key = t.key and id > greatest(t.read_to, was.read_to)
-                          offset 0) as has_mail),
-        recorded as (
-            insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
-        select key, turn, sticky, status, old_status, own_item, folded, folded_items, old_eager, since, has_mail from moved
-    loop
-        v_committed := v_committed || v_row.key;
-        v_turn := v_row.turn;
-        if v_row.old_eager is not null and (v_row.folded <@ v_row.old_eager) is not true then
-            perform dtpg.add_eager_item(v_turn.key, v_turn.execution, v_turn.priority, v_row.old_eager, v_row.since)
-            where not exists (select from jsonb_array_elements(v_row.folded) f where v_row.old_eager -> 0 @> f);
-        end if;
-        if v_row.folded_items <> '{}' then
-            v_spent_items := v_spent_items || v_row.folded_items;
-        end if;
-        if v_turn.read_to > v_turn.read_from then
-            v_readers := v_readers || v_turn;
-        end if;
-        if v_turn.calls is not null then
-            v_callers := v_callers || v_turn;
-        end if;
-        if v_turn.actions is not null then
-            v_actors := v_actors || v_turn;
-        end if;
-        if v_row.old_status = 'pending' then
-            v_started := v_started || v_row.key;
-        end if;
-        if v_row.sticky then
-            if v_row.has_mail or v_turn.actions is not null then
-                v_outcome.with_mail := v_outcome.with_mail || v_row.key;
-            end if;
-            continue;
-        end if;
-        v_spent_items := v_spent_items || v_row.own_item;
-        if v_row.status is not null then
-            v_ended := v_ended || v_row.key;
-        elsif v_turn.kind = 'entity' then
-            v_entities := v_entities || v_row.key;
-        elsif v_row.has_mail then
-            v_to_wake := v_to_wake || v_row.key;
-        end if;
-    end loop;
+    with moved as (
+        update dtpg._instances i
+        set status = coalesce(t.status, 'running'), sdk = p_worker.sdk,
+            turns = i.turns + (t.events is not null)::integer,
+            -- A locked entity skips other senders' messages, and must come back to them.
+            read_to = greatest(i.read_to, case when i.locked_by is null then t.read_to end),
+            output = t.output, failure = t.failure, rewind = t.rewind,
+            custom_status = nullif(coalesce(t.custom_status, i.custom_status), 'null'),
+            awaited_events = t.awaited_events, unread_events = t.unread_events,
+            eager = case when t.sticky and t.actions is null and cardinality(t.calls) = 1
+                              and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end,
+            eager_token = case when t.sticky then p_token end,
+            eager_worker_id = case when t.sticky then p_worker.worker_id end,
+            rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
+        from unnest(p_turns) t,
+        lateral (select ctid from dtpg.work_items where key = t.key and execution = 0 and task = 0
+                   and token = t.token and worker_id + 0 = p_worker.worker_id offset 0) own,
+        lateral (select ctid, turns, status, read_to from dtpg._instances where key = t.key offset 0) was
+        where i.ctid = was.ctid and t.number in (was.turns, -1) and t.key <> all (v_stale)
+        returning i.key, was.turns as number, t.events, t.sticky, own.ctid as own_item,
+                  was.status = 'pending' as has_started, t.status is not null as has_ended,
+                  -- It came while the turn ran, and whoever delivered it found the item taken.
+                  t.status is null and exists (
+                      select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0) as has_mail,
+                  (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
+                   case when (i.eager).task is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
+    recorded as (
+        insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
+    select array_agg(key) as keys,
+           array_agg(own_item) filter (where not sticky) as own_items,
+           array_agg(key) filter (where has_started) as started,
+           array_agg(key) filter (where has_ended) as ended,
+           array_agg(turn) filter (where (turn).read_to > (turn).read_from) as readers,
+           array_agg(turn) filter (where (turn).calls is not null) as callers,
+           array_agg(turn) filter (where (turn).actions is not null) as actors,
+           array_agg(key) filter (where (turn).kind = 'entity') as entities,
+           array_agg(key) filter (where sticky and (has_mail or (turn).actions is not null)) as held,
+           array_agg(key) filter (where has_mail and not sticky and (turn).kind = 'orchestration') as let_go
+    into v_done from moved;
 
-    if cardinality(v_committed) is distinct from jsonb_array_length(p_turns) then
-        v_outcome.rejected := (select json_agg(json_build_array(key, token))
-                               from jsonb_to_recordset(p_turns) t (key bigint, token bigint)
-                               where coalesce(key <> all (v_committed), true));
+    if cardinality(v_done.keys) is distinct from cardinality(p_turns) then
+        v_stale := array(select key from unnest(p_turns) except select unnest(v_done.keys));
+        v_outcome.rejected := (select json_agg(json_build_array(key, token)) from unnest(p_turns)
+                               where key = any (v_stale));
     end if;
-    if v_spent_items is not null then
-        delete from dtpg.work_items where ctid = any (v_spent_items);
+    if v_done.own_items is not null or v_folded_items is not null then
+        -- A result that was folded into a rejected turn stays, to be reported by itself.
+        delete from dtpg.work_items where ctid = any (v_done.own_items || v_folded_items) and key <> all (v_stale);
     end if;
-    if v_readers is not null then
-        perform dtpg.delete_read_mail(v_readers);
+    if v_done.readers is not null then
+        perform dtpg.delete_read_mail(v_done.readers);
     end if;
-    if v_callers is not null then
-        v_outcome := dtpg.schedule_activities(p_worker, p_token, v_limited, v_callers, v_outcome);
+    if v_done.callers is not null then
+        v_outcome := dtpg.schedule_activities(p_worker, p_token, v_done.callers, v_outcome);
     end if;
-    if v_started is not null then
-        perform dtpg.announce_instances('dtpg_started', v_started);
+    if v_done.started is not null then
+        perform dtpg.announce_instances('dtpg_started', v_done.started);
     end if;
-    if v_actors is not null then
-        v_outcome.ready := v_outcome.ready || dtpg.apply_actions(v_actors);
+    if v_done.actors is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.apply_actions(v_done.actors);
     end if;
-    if v_ended is not null then
-        v_has_sends := dtpg.end_instances(v_ended);
+    if v_done.ended is not null then
+        v_has_sends := dtpg.end_instances(v_done.ended);
     end if;
-    if v_to_wake is not null then
-        v_outcome.ready := v_outcome.ready || dtpg.wake(v_to_wake);
+    if v_done.let_go is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake(v_done.let_go);
     end if;
-    if v_entities is not null then
-        v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_entities);
+    if v_done.entities is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_done.entities);
     end if;
-    if v_has_sends or v_actors is not null or v_entities is not null then
+    if v_has_sends or v_done.actors is not null or v_done.entities is not null then
         v_outcome.ready := v_outcome.ready || (dtpg.relay()).ready;
         v_outcome.needs_maintenance := true;
     end if;
+    v_outcome.with_mail := v_done.held;
     return v_outcome;
-end $$;
-
--- The work items of a turn's folded results, or null if the worker has lost any of them.
-create or replace function dtpg.folded_items(p_worker_id integer, p_key bigint, p_execution integer, p_folded jsonb, p_eager jsonb)
-returns tid[] language plpgsql stable as $$
-begin
-    return (select case when count(w.ctid) = count(*) then coalesce(array_agg(w.ctid), '{}') end
-            from jsonb_to_recordset(p_folded) f (task integer, token bigint)
-            left join lateral (select ctid, worker_id, token from dtpg.work_items
-                               where key = p_key and execution = p_execution and task = f.task offset 0) w
-                on w.token = f.token and w.worker_id = p_worker_id
-            where (f.task, f.token) is distinct from ((p_eager #> '{0,task}')::integer, (p_eager #> '{0,token}')::bigint));
 end $$;
 
 -- Makes the work items of the activities that these turns call, and adds that to the outcome.
 create or replace function dtpg.schedule_activities(
-    p_worker dtpg._workers, p_token bigint, p_limited text[], p_turns dtpg.committed_turn[],
-    inout outcome dtpg.turns_outcome
+    p_worker dtpg._workers, p_token bigint, p_turns dtpg.committed_turn[], inout outcome dtpg.turns_outcome
 ) language plpgsql as $$
 begin
-    with asked as materialized (
-        select t.key, t.execution, c.task, c.name, c.version, c.input, c.options,
-               coalesce(c.priority, t.priority) as priority, c.eager as wants_eager,
-               c.eager and dtpg.may_run_eagerly(p_worker, p_limited, c.name, c.version) as is_eager
-        from unnest(p_turns) t, jsonb_to_recordset(t.calls) c (
-            task integer, name text, version text, input text, priority smallint, options jsonb, eager boolean)),
-    made as (
+    with made as (
         insert into dtpg.work_items
             (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
              worker_id, token, due_at)
@@ -5475,13 +5483,17 @@ begin
                coalesce((select * from dtpg.find_queue('activity', name, version, priority)),
                         dtpg.queue_for('activity', name, version, priority)),
                nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
-               case when is_eager then p_worker.worker_id end, case when is_eager then p_token end,
-               dtpg.after(options -> case when is_eager then 'timeout' else 'start_timeout' end)
-        from asked
-        returning queue_id, position, worker_id, due_at)
+               worker_id, case when eager then p_token end,
+               dtpg.after(options -> case when worker_id is null then 'start_timeout' else 'timeout' end)
+        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager,
+                     coalesce(c.priority, t.priority) as priority,
+                     case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version)
+                          then p_worker.worker_id end as worker_id
+              from unnest(p_turns) t, unnest(t.calls) c offset 0) asked
+        returning key, task, queue_id, position, worker_id, token, due_at)
     select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
            count(due_at) > 0,
-           (select json_agg(json_build_array(key, task)) from asked where wants_eager and not is_eager)
+           json_agg(array[key, task]) filter (where worker_id is null and token is not null)
     into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
 end $$;
 
@@ -5492,7 +5504,7 @@ language plpgsql as $$
 declare
     v_claim record;
 begin
-    for v_claim in select * from dtpg.valid_claims(p_worker_id, p_stalls) c where c.task = 0 loop
+    for v_claim in select * from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_stalls)) c where c.task = 0 loop
         update dtpg.work_items
         set worker_id = null, token = null, position = null, attempt = attempt + 1,
             due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))
@@ -5531,13 +5543,12 @@ select w.key, w.execution, w.task, q.kind, q.name, q.version, q.history, q.prior
        w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure
 from dtpg.work_items w, lateral (select * from dtpg.queues where id = w.queue_id offset 0) q
 union all
-select w.key, i.execution, (i.eager #> '{0,task}')::integer, 'activity',
-       i.eager #>> '{0,name}', i.eager #>> '{0,version}', 'none',
-       coalesce((i.eager #> '{0,priority}')::smallint, i.priority), w.position,
-       w.worker_id, (i.eager #> '{0,token}')::bigint, i.updated_at, i.updated_at, null, 1, 0::smallint, false, null
-from dtpg.work_items w,
-lateral (select execution, priority, updated_at, eager from dtpg._instances where key = w.key offset 0) i
-where w.execution = 0 and w.task = 0 and w.worker_id is not null and i.eager is not null;
+select w.key, i.execution, i.task, 'activity', i.name, i.version, 'none', coalesce(i.priority, i.own_priority), w.position,
+       w.worker_id, i.eager_token, i.updated_at, i.updated_at, null, 1, 0::smallint, false, null
+from dtpg.work_items w, lateral (
+    select execution, priority as own_priority, updated_at, eager_token, (eager).*
+    from dtpg._instances where key = w.key offset 0) i
+where w.execution = 0 and w.task = 0 and w.worker_id is not null and i.task is not null;
 
 -- sql/views/1_work.sql
 

@@ -66,12 +66,14 @@ create function dtpg.start_from_turns(p_turns dtpg.committed_turn[]) returns dtp
 language plpgsql as $$
 declare
     v_starts dtpg.start[] := array(
-        select (s.instance_id, s.name, s.version, s.input, coalesce(s.priority, t.priority), s.tags,
-                s.start_at, s.retry || jsonb_build_object('input', s.input, 'version', s.version),
-                case when p.key is null then gen_random_uuid()
-                     else dtpg.derived_request_id(p.origin || '.' || s.task) end,
-                -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
-                p.key, p.execution, s.task, t.instance_id, coalesce(s.trace, p.trace))::dtpg.start
+        select dtpg.new_start(
+                   s.instance_id, s.name,
+                   case when p.key is null then gen_random_uuid() else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                   version => s.version, input => s.input, priority => coalesce(s.priority, t.priority), tags => s.tags,
+                   start_at => s.start_at, retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
+                   -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
+                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task, parent_id => t.instance_id,
+                   trace => coalesce(s.trace, p.trace))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,

@@ -1,6 +1,6 @@
 -- What becomes of an activity. The caller holds its instance's lock.
 
-create function dtpg.record_results(p_worker dtpg._workers, p_results jsonb) returns dtpg.queue_cursor[]
+create function dtpg.record_results(p_worker dtpg._workers, p_results dtpg.report[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
     v_messages dtpg.message[];
@@ -24,8 +24,9 @@ declare
 begin
     for v_claim in
         -- An activity that stopped because it was asked to is cancelled, and has not failed.
-        select c.*, case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
-        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(f)) c
+        select c.*, f -> 'retryable' = 'true' as retryable,
+               case when f -> 'is_cancelled' = 'true' then 'dropped' else 'failed' end as type
+        from jsonb_array_elements(p_failures) f, dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(f)) c
         where c.task <> 0
     loop
         v_messages := v_messages || dtpg.fail_attempt(
@@ -39,7 +40,7 @@ language plpgsql as $$
 begin
     update dtpg.work_items w
     set heartbeat = c.payload, bytes = dtpg.size(w.input) + dtpg.size(c.payload)
-    from dtpg.valid_claims(p_worker_id, p_heartbeats) c where w.ctid = c.item;
+    from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_heartbeats)) c where w.ctid = c.item;
 end $$;
 
 -- When the attempt after p_attempt is due under this policy, or null if there is none.

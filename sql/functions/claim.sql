@@ -87,7 +87,7 @@ end $$;
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
 -- dtpg/model/exchange.py.
 create function dtpg.claim(
-    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb, p_has_limits boolean
+    p_worker dtpg._workers, p_token bigint, p_cursors dtpg.queue_cursor[], p_slots jsonb
 ) returns dtpg.claims_outcome language plpgsql as $$
 declare
     v_outcome dtpg.claims_outcome;
@@ -135,7 +135,7 @@ begin
 
         if v_slots <= 0 or v_bytes <= 0 then
             v_claim := dtpg.nothing_claimed(v_cursor.position);
-        elsif p_has_limits then
+        elsif p_worker.has_limits then
             v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);

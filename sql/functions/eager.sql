@@ -3,43 +3,63 @@
 -- commit, and the next turn usually brings its result. Anything else that concerns it, or that ends
 -- the worker's hold on the instance, first spills it into a work item. The view dtpg.items shows both.
 
--- p_limited names the activities that have a limit, which only a claim can check.
-create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_limited text[], p_name text, p_version text)
+-- Only a claim can check a limit.
+create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
 returns boolean language sql stable as $$
-    select dtpg.may_take(p_worker, 'activity', p_name, p_version) and coalesce(p_name <> all (p_limited), true)
+    select dtpg.may_take(p_worker, 'activity', p_name, p_version)
+       and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- The note for these calls, or null if they need work items: a timeout does, and so does an input
--- that would not fit the row. It is the list of one call, with its token.
-create function dtpg.eager_note(p_worker dtpg._workers, p_token bigint, p_limited text[], p_calls jsonb)
-returns jsonb language plpgsql stable as $$
-begin
-    return case when pg_column_size(p_calls) < 1000 and jsonb_array_length(p_calls) = 1
-                     and p_calls -> 0 -> 'eager' = 'true' and p_calls #> '{0,options,timeout}' is null
-                     and dtpg.may_run_eagerly(p_worker, p_limited, p_calls #>> '{0,name}', p_calls #>> '{0,version}')
-                then jsonb_set(p_calls, '{0,token}', to_jsonb(p_token)) end;
-end $$;
+-- A timeout needs a work item, and so does an input that would not fit the instance's row.
+create function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
+    select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
+       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
+$$;
 
-create function dtpg.add_eager_item(
-    p_key bigint, p_execution integer, p_priority smallint, p_note jsonb, p_since timestamptz
-) returns void language plpgsql as $$
+-- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
+-- note is its fence, since it is gone once the worker's hold is. So one update locks, checks and
+-- moves the instance. Returns what is left: the steps that must be committed as any other turn.
+create function dtpg.commit_steps(p_worker dtpg._workers, p_token bigint, p_bulk dtpg.bulk)
+returns dtpg.bulk language plpgsql as $$
+declare
+    v_count integer;
+    v_left dtpg.bulk;
 begin
-    insert into dtpg.work_items
-        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
-    select p_key, p_execution, e.task, dtpg.queue_for('activity', e.name, e.version, coalesce(e.priority, p_priority)),
-           nextval('dtpg.positions'), e.input, dtpg.size(e.input), e.options, p_since, p_since,
-           (select worker_id from dtpg.work_items where key = p_key and execution = 0 and task = 0), e.token
-    from jsonb_to_recordset(p_note) e (
-        task integer, name text, version text, input text, priority smallint, options jsonb, token bigint);
+    with moved as (
+        update dtpg._instances i
+        set turns = t.number + 1, eager = t.calls[1], eager_token = p_token, updated_at = dtpg.now()
+        from unnest(p_bulk.turns) with ordinality t
+        where i.key between t.key and t.key  -- unlike `=`, this can only be planned as a probe for each step
+          and i.turns = t.number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = (p_bulk.folded[t.ordinality]).task and i.eager_token = (p_bulk.folded[t.ordinality]).token
+          and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
+          and dtpg.needs_no_item(p_worker, t.calls[1])
+          and not exists (select from dtpg.inbox where key = t.key and id > i.read_to offset 0)
+        returning t.key, t.number, t.events)
+    insert into dtpg.history (key, turn, events) select * from moved;
+    get diagnostics v_count = row_count;
+
+    if v_count < cardinality(p_bulk.turns) then
+        select array_agg(key), array_agg(p_bulk.turns[place]), array_agg(p_bulk.folded[place])
+        into v_left.keys, v_left.turns, v_left.folded
+        from unnest(p_bulk.turns) with ordinality t, lateral (select t.ordinality as place) p
+        where (select eager_token from dtpg._instances where key = t.key) is distinct from p_token;
+    end if;
+    return v_left;
 end $$;
 
 -- The caller has locked these instances.
 create function dtpg.spill_eager(p_keys bigint[]) returns void language plpgsql as $$
 begin
-    perform dtpg.add_eager_item(key, execution, priority, eager, updated_at)
-    from dtpg._instances where key = any (p_keys) and eager is not null;
+    insert into dtpg.work_items
+        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
+    select key, execution, (eager).task,
+           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
+           nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
+           updated_at, updated_at, eager_worker_id, eager_token
+    from dtpg._instances where key = any (p_keys) and (eager).task > 0;
     if found then
-        update dtpg._instances set eager = null where key = any (p_keys) and eager is not null;
+        update dtpg._instances set eager = null where key = any (p_keys) and (eager).task > 0;
     end if;
 end $$;
 

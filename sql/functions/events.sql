@@ -52,22 +52,21 @@ begin
     perform from dtpg._instances where key = any (p_keys) for update;
 end $$;
 
--- The keys of those turns that must be taken again.
+-- Of the turns whose code has looked for events, the keys of those that must be taken again.
 create function dtpg.turns_that_missed_events(p_worker_id integer, p_turns jsonb) returns bigint[]
 language plpgsql as $$
 begin
     if p_turns @? '$[*].looked.polled' then
         perform dtpg.shut_out_senders(array(
             select (t -> 'key')::bigint from jsonb_array_elements(p_turns) t
-            where t ? 'status' and t -> 'looked' ? 'polled'));
+            where t -> 'is_ending' = 'true' and t -> 'looked' ? 'polled'));
     end if;
     return array(
-        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, status text, looked jsonb)
+        select t.key from jsonb_to_recordset(p_turns) t (key bigint, token bigint, is_ending boolean, looked jsonb)
         -- A stale turn must not rearrange the mail under the one that has replaced it.
-        where case when t.looked is not null and (
-                       select token = t.token and worker_id = p_worker_id from dtpg.work_items
-                       where key = t.key and execution = 0 and task = 0)
-                   then dtpg.has_missed_events(t.key, t.looked, t.status is not null) end);
+        where case when (select token = t.token and worker_id = p_worker_id from dtpg.work_items
+                         where key = t.key and execution = 0 and task = 0)
+                   then dtpg.has_missed_events(t.key, t.looked, t.is_ending) end);
 end $$;
 
 -- p_looked is `Looked` of dtpg/model/exchange.py. What was missed is made ready for the next try.

@@ -4,7 +4,7 @@
 -- It commits before it answers. Were the reply sent first, a worker that stopped reading would
 -- keep the transaction open, with its locks, past every timeout.
 create procedure dtpg.exchange(
-    p_worker_id integer, p_epoch integer, p_batch jsonb, inout reply text default null
+    p_worker_id integer, p_epoch integer, p_batch jsonb, inout reply text default null, p_bulk dtpg.bulk default null
 ) language plpgsql as $$
 declare
     -- A procedure that commits cannot fix its search_path, so every name in it has its schema.
@@ -16,7 +16,7 @@ begin
         set transaction isolation level read committed;
     end if;
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
-    reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch);
+    reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch, p_bulk);
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
     commit;
     if v_notifications operator(pg_catalog.<>) ';' and not p_batch operator(pg_catalog.?) 'quiet' then
@@ -26,14 +26,13 @@ begin
 end $$;
 
 -- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
-create function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb)
+create function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb, p_bulk dtpg.bulk)
 returns text language plpgsql security definer as $$
 declare
     v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_has_limits boolean := exists (select from dtpg._limits);
-    v_has_reports boolean := p_batch ?| '{results, failures, heartbeats, stalls, refusals, releases}';
-    v_with_eager bigint[];
+    v_has_reports boolean := p_bulk.keys is not null or p_batch ? 'refusals';
+    v_folded dtpg.report[];
     v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
     v_committed dtpg.turns_outcome;
     v_maintained record;
@@ -41,27 +40,28 @@ declare
     v_claimed dtpg.claims_outcome;
     v_mail json;
 begin
-    if v_has_reports or p_batch ? 'turns' then
-        if p_batch ? 'impatient' then
-            -- The worker is finding out which item of a failed batch is blocked.
-            perform set_config('lock_timeout', '20ms', true);
+    if p_bulk.are_steps then
+        p_bulk := dtpg.commit_steps(v_worker, v_token, p_bulk);
+        if p_bulk.keys is null and not p_batch ?| '{wanted, mail, maintain}' then
+            return json_build_array(v_token, dtpg.now());
         end if;
-        -- The only place where a call waits for instances: once, in key order, so that calls cannot
-        -- deadlock. Each later lock on an instance is SKIP LOCKED.
-        select array_agg(key) filter (where has_eager) into v_with_eager from (
-            select key, eager is not null as has_eager from dtpg._instances
-            where key = any (array(select jsonb_path_query(p_batch, '$.*[*].key')::bigint))
-            order by key for no key update) locked;
-    end if;
-    if v_has_reports and v_with_eager is not null then
-        perform dtpg.spill_eager(array(select jsonb_path_query(p_batch - 'turns', '$.*[*].key')::bigint));
+        p_batch := p_batch || '{"impatient": true}';  -- it holds locks now, so a long wait could deadlock
     end if;
 
-    if p_batch ? 'turns' then
-        v_committed := dtpg.commit_turns(v_worker, v_token, p_batch -> 'turns', v_has_limits);
-        v_ready := v_committed.ready;
+    if p_bulk.keys is not null then
+        if p_batch ? 'impatient' then
+            perform set_config('lock_timeout', '20ms', true);
+        end if;
+        v_folded := dtpg.lock_instances(p_bulk.keys, p_bulk.folded);
+        if p_bulk.turns is not null then
+            v_committed := dtpg.commit_turns(v_worker, v_token, p_bulk.turns, v_folded, p_batch -> 'looked');
+            v_ready := v_committed.ready;
+        end if;
+        if p_bulk.results is not null then
+            v_ready := v_ready || dtpg.record_results(v_worker, p_bulk.results);
+        end if;
     end if;
-    if v_has_reports then
+    if p_batch ?| '{failures, heartbeats, stalls, refusals, releases}' then
         v_ready := v_ready || dtpg.record_reports(v_worker, p_batch);
     end if;
     if p_batch ? 'maintain' then
@@ -69,20 +69,20 @@ begin
         v_ready := v_ready || v_maintained.ready;
         v_progressed := v_maintained.progressed;
     end if;
-    if v_has_limits and p_batch ?| '{turns, results, failures, stalls, maintain}' then
+    if v_worker.has_limits then
         -- A report frees slots of this worker's own names. Maintenance may free any.
-        v_ready := v_ready || dtpg.limited_cursors(p_unless_full => true, p_filters => case
-            when v_worker.filtered and v_progressed is null and v_committed.needs_maintenance is not true
-            then v_worker.filters end);
+        v_ready := v_ready || case
+            when v_progressed is not null or v_committed.needs_maintenance or p_bulk.keys is not null and not v_worker.filtered
+                then dtpg.limited_cursors(p_unless_full => true)
+            when p_bulk.keys is not null then dtpg.limited_cursors(v_worker.filters, p_unless_full => true) end;
     end if;
 
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
-        v_claimed := dtpg.claim(
-            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots', v_has_limits);
-        if not (v_has_limits or v_claimed.has_activities is true or p_batch - '{wanted, slots, mail}'::text[] <> '{}') then
-            -- A worker forgets its instances when it loses the server, so their claims need not
-            -- outlast a crash, and it need not wait for the flush.
+        v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
+        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.has_activities is true) then
+            -- A worker forgets its turns when it loses the server, so their claims need not outlast
+            -- a crash, and it need not wait for the flush.
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
@@ -100,6 +100,27 @@ begin
         v_claimed.limited_for);
 end $$;
 
+-- The only place where a call waits for instances, unless it is all steps: once, in key order, so
+-- that calls cannot deadlock. Each later lock on an instance is SKIP LOCKED.
+-- It spills each eager activity that is not in p_folded, and returns the rest of p_folded.
+create function dtpg.lock_instances(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
+language plpgsql as $$
+declare
+    v_noted dtpg.report[];
+begin
+    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null) into v_noted
+    from (select key, execution, (eager).task, eager_token from dtpg._instances
+          where key = any (p_keys) order by key for no key update) locked;
+    if v_noted is null then
+        return p_folded;
+    elsif v_noted = p_folded then
+        return null;
+    end if;
+    perform dtpg.spill_eager(array(select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
+    return nullif(array(select unnest(p_folded) except select unnest(v_noted)), '{}');
+end $$;
+
+-- The reports that are too rare to be in the bulk.
 create function dtpg.record_reports(p_worker dtpg._workers, p_batch jsonb) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
@@ -108,11 +129,8 @@ begin
     if p_batch ? 'heartbeats' then
         perform dtpg.record_heartbeats(p_worker.worker_id, p_batch -> 'heartbeats');
     end if;
-    if p_batch ? 'results' then
-        v_ready := dtpg.record_results(p_worker, p_batch -> 'results');
-    end if;
     if p_batch ? 'failures' then
-        v_ready := v_ready || dtpg.record_failures(p_worker, p_batch -> 'failures');
+        v_ready := dtpg.record_failures(p_worker, p_batch -> 'failures');
     end if;
     if p_batch ? 'stalls' then
         perform dtpg.record_stalls(p_worker.worker_id, p_batch -> 'stalls');
@@ -122,9 +140,15 @@ begin
     end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
-            select item from dtpg.valid_claims(p_worker.worker_id, p_batch -> 'releases')));
+            select item from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(p_batch -> 'releases'))));
     end if;
     return v_ready;
+end $$;
+
+-- From a JSON list of reports, or from one.
+create function dtpg.read_reports(p_reports jsonb) returns dtpg.report[] language plpgsql stable as $$
+begin
+    return array(select r from jsonb_populate_recordset(null::dtpg.report, '[]' || p_reports) r);
 end $$;
 
 create function dtpg.read_cursors(p_cursors jsonb) returns dtpg.queue_cursor[] language plpgsql immutable as $$
@@ -137,13 +161,10 @@ begin
     return v_cursors;
 end $$;
 
--- Fencing: of the reported [{key, execution, task, token, ...}], those that are still this worker's.
-create function dtpg.valid_claims(p_worker_id integer, p_reports jsonb)
-returns table (item tid, key bigint, execution integer, task integer, payload text, retryable boolean)
-language sql stable as $$
-    select w.ctid, r.key, r.execution, r.task, r.payload, r.retryable
-    from jsonb_to_recordset(p_reports)
-        r (key bigint, execution integer, task integer, token bigint, payload text, retryable boolean),
+-- Fencing: of the reports, those whose claims are still this worker's.
+create function dtpg.valid_claims(p_worker_id integer, p_reports dtpg.report[])
+returns table (item tid, key bigint, execution integer, task integer, payload text) language sql stable as $$
+    select w.ctid, r.key, r.execution, r.task, r.payload from unnest(p_reports) r,
     lateral (select ctid, worker_id, token from dtpg.work_items
              where key = r.key and execution = r.execution and task = r.task offset 0) w
     where w.token = r.token and w.worker_id = p_worker_id

@@ -11,13 +11,13 @@ begin
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
     insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
-         started_at, seen_at, steady_since)
+         started_at, seen_at, steady_since, has_limits)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
            coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now()
+           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits)
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
@@ -61,9 +61,9 @@ end $$;
 create function dtpg.enter_lease(p_worker_id integer, p_epoch integer) returns dtpg._workers
 language plpgsql as $$
 declare
+    v_locked text := pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);  -- cheaper than `perform`
     v_worker dtpg._workers;
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg lease'), p_worker_id);
     select * into v_worker from dtpg._workers where worker_id = p_worker_id;
     if not found or v_worker.epoch <> p_epoch then
         raise exception 'The lease of worker % has ended.', p_worker_id using errcode = 'DT419';
@@ -184,7 +184,7 @@ language plpgsql as $$
 begin
     perform dtpg.spill_eager(array(
         select i.key from dtpg.work_items w, lateral (
-            select key from dtpg._instances where key = w.key and eager is not null for no key update skip locked) i
+            select key from dtpg._instances where key = w.key and (eager).task > 0 for no key update skip locked) i
         where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
@@ -194,7 +194,7 @@ begin
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key, eager is not null as has_eager from dtpg._instances where key = h.key
+        from (select key, (eager).task is not null as has_eager from dtpg._instances where key = h.key
               for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task

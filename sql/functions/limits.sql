@@ -5,6 +5,11 @@
 create function dtpg.is_gated(p_history text) returns boolean
 language sql immutable as $$ select p_history = 'none' $$;
 
+create function dtpg.is_limited(p_kind dtpg.kind, p_name text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg._limits where kind = p_kind and name = p_name);
+end $$;
+
 create function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
     return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
@@ -71,8 +76,7 @@ create function dtpg.claim_within_limit(
     p_slots integer, p_bytes bigint, p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
-    v_is_gated boolean := dtpg.is_gated(p_queue.history)
-        and exists (select from dtpg._limits where kind = p_queue.kind and name = p_queue.name);
+    v_is_gated boolean := dtpg.is_gated(p_queue.history) and dtpg.is_limited(p_queue.kind, p_queue.name);
     v_room integer := case when v_is_gated then dtpg.enter_limit(p_queue.kind, p_queue.name) else p_slots end;
     v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
 begin
@@ -122,7 +126,7 @@ language plpgsql as $$
 begin
     insert into dtpg.admitted (name, key, reserved_by)
     select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where exists (select from dtpg._limits where kind = 'orchestration' and name = r.name)
+    where dtpg.is_limited('orchestration', r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
@@ -194,9 +198,7 @@ declare
 begin
     perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    if p_limit.kind = 'orchestration'
-       and not exists (select from dtpg._limits where kind = p_limit.kind and name = p_limit.name)
-    then
+    if p_limit.kind = 'orchestration' and not dtpg.is_limited(p_limit.kind, p_limit.name) then
         -- The long search comes before the workers are held up.
         v_live := array(select key from dtpg._instances
                         where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
@@ -207,8 +209,9 @@ begin
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
         where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
-          and eager is not null
+          and (eager).task > 0
         order by key for no key update));
+    update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
     insert into dtpg._limits (kind, name, concurrency, rate, per)
     values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (kind, name) do update
@@ -231,6 +234,7 @@ create function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void la
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
+    update dtpg._workers set has_limits = false where worker_id > 0 and not exists (select from dtpg._limits);
     delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
     perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
 end $$;

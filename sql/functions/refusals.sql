@@ -11,7 +11,7 @@ begin
         select * from jsonb_to_recordset(p_refusals) r (reason text, claim jsonb, queue jsonb, pause float8)
     loop
         if v_refusal.claim is not null then
-            v_key := (select key from dtpg.valid_claims(p_worker.worker_id, jsonb_build_array(v_refusal.claim)));
+            v_key := (select key from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(v_refusal.claim)));
         else
             v_key := dtpg.park_first(p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
         end if;

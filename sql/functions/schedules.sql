@@ -65,9 +65,10 @@ begin
         live_ids = p_ids || array(select instance_id from dtpg.live_runs(p_schedule) limit 1000)
     where schedule_id = p_schedule.schedule_id;
     return dtpg.enqueue(dtpg.create_instances(array(
-        select (id, p_schedule.name, p_schedule.version, p_schedule.input, p_schedule.priority,
-                coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id),
-                null, null, dtpg.derived_request_id(p_schedule.seed || id), null, null, null, null, null)::dtpg.start
+        select dtpg.new_start(
+                   id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
+                   version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
+                   tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
 

@@ -81,7 +81,7 @@ language plpgsql security definer as $$
 begin
     return query
     select c.place::integer - 1 from jsonb_array_elements(p_claims) with ordinality c (claim, place)
-    where not exists (select from dtpg.valid_claims(p_worker_id, jsonb_build_array(c.claim)));
+    where not exists (select from dtpg.valid_claims(p_worker_id, dtpg.read_reports(c.claim)));
 end $$;
 
 -- For `dtpg doctor`: open transactions whose worker's lease has ended.

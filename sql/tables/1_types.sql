@@ -33,10 +33,29 @@ create type dtpg.start as (
     parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text
 );
 
--- A turn that is in the history, with the mail that it has read and what it asks for.
+-- The parts of a batch that grow with the load. They come in PostgreSQL's binary form, which costs the
+-- server a fifth of what JSON does. dtpg/store/bulk.py writes them, field by field.
+create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
+create type dtpg.call as (
+    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+);
+create type dtpg.turn as (                 -- an entity's number is -1, since it has no history
+    key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],
+    status dtpg.status, output text, failure text, custom_status text,
+    rewind jsonb, awaited_events jsonb, unread_events jsonb, actions jsonb
+);
+create type dtpg.bulk as (
+    are_steps boolean,                     -- it reports nothing but steps: see functions/eager.sql
+    keys bigint[],                         -- of every instance that the batch reports on
+    turns dtpg.turn[],                     -- in key order
+    folded dtpg.report[],                  -- the results that went straight into those, in their order
+    results dtpg.report[]
+);
+
+-- A turn that is in the history, and what is left to do for it.
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls jsonb, actions jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
 );
 
 create type dtpg.turns_outcome as (

@@ -48,7 +48,9 @@ create table dtpg._instances (
     first_execution integer,               -- the one in which a retry or a rewind last started it over
     rejected_endings integer,              -- turns in a row that would have ended past an event
     senders_wait_until timestamptz,        -- so that the next try can end it: see functions/events.sql
-    eager jsonb                            -- an activity that has no work item: see functions/eager.sql
+    eager dtpg.call,                       -- an activity that has no work item: see functions/eager.sql
+    eager_token bigint,
+    eager_worker_id integer
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index _instances_children on dtpg._instances (parent_key, parent_task)

@@ -5,6 +5,7 @@ from contextlib import suppress
 import pytest
 
 import dtpg
+from tests.support import wire
 from tests.support.programs import eventually
 
 COUNTER = dtpg.EntityInstanceId("counter", "1")
@@ -52,13 +53,14 @@ def serve(proxy, ran):
 @pytest.mark.parametrize(
     ("together", "word"),
     [
-        (False, '"wanted":[{"kind":"activity"'),
-        (False, '"results"'),
-        (False, '"calls"'),
-        (True, '"mine":true'),
-        (True, '"folded"'),
-        (True, '"status":"completed"'),
+        (False, ',"activity",'),
+        (False, wire.REPORT),
+        (False, wire.CALL),
+        (True, wire.EAGER_CALL),
+        (True, wire.STEPS),
+        (True, wire.ENDING),
     ],
+    ids=["claim", "result", "call", "eager call", "step", "ending"],
 )
 def test_an_exchange_that_is_lost_runs_and_records_each_step_once(
     hub, proxy, serve, ran, lose, together, word
@@ -76,7 +78,7 @@ def test_an_exchange_that_is_lost_runs_and_records_each_step_once(
 
 def test_an_entity_turn_whose_reply_is_lost_counts_once(hub, proxy, serve):
     serve()
-    lost = proxy.lose_reply("dtpg.exchange", '"output":"1"')
+    lost = proxy.lose_reply("dtpg.exchange", wire.TURN)
     hub.client.signal_entity(COUNTER, "add")
     assert lost.wait(10)
     hub.client.signal_entity(COUNTER, "add")

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
-from dtpg.model.exchange import Call, Slots, Turn
+from dtpg.model.exchange import Batch, Call, Slots, Turn
 from dtpg.store import scheduler
 from dtpg.store.connect import connect
 from tests.support.fleet import expire
@@ -257,10 +257,9 @@ def test_work_that_arrives_while_a_slot_is_being_freed_is_not_forgotten(hub, dir
     [turn] = other.ask("orchestration", "calling")
     turns = [Turn(turn.key, turn.token, calls=[Call(1, "measure", "")])]
     with connect(direct_url) as freeing, freeing.transaction():
-        freeing.execute(
-            "select dtpg.apply_batch(%s, 1, %s)",
-            [holder.lease.worker_id, scheduler.as_json({"results": [claim]})],
-        )
+        parameters = scheduler.batch_parameters(holder.lease, Batch(results=[claim]))
+        query = b"select dtpg.apply_batch($1, $2, $3, $4)"
+        assert freeing.pgconn.exec_params(query, parameters, None, (0, 0, 0, 1)).ntuples == 1
         reply = other.exchange(turns=turns, slots=Slots(activity=1))
     assert reply.limited_for < 1
     other.exchange(maintain=True, slots=Slots(activity=1))

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 from msgspec.structs import replace
 
-from dtpg.model.exchange import Call, Folded, Report, Slots, Turn
+from dtpg.model.exchange import Call, Report, Slots, Turn
 from dtpg.store.connect import connect
 
 TABLES = ["_instances", "history", "work_items", "timers", "inbox", "sends", "queues"]
@@ -24,7 +24,7 @@ def one_step(direct, worker, name="Ship"):
 
     def turns(**fields):
         read_to = hub.value("select coalesce(max(id), 0) from dtpg.inbox")
-        folded = {c.key: [Folded(c.task, c.token)] for c in held(2)}
+        folded = {c.key: [c] for c in held(2)}
         return [
             Turn(c.key, c.token, read_to, "[]", folded=folded.get(c.key, []), **fields)
             for c in held(0)

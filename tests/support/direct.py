@@ -10,7 +10,6 @@ from dtpg.model.exchange import (
     Batch,
     Call,
     Cursor,
-    Folded,
     Report,
     Slots,
     Turn,
@@ -74,17 +73,18 @@ class DirectWorker:
         return self.exchange(results=[report])
 
     def turn(self, claim, *, folded=(), **fields):
-        folded = [Folded(report.task, report.token) for report in folded]
         return self.exchange(
-            turns=[Turn(claim.key, claim.token, events="[]", folded=folded, **fields)]
+            turns=[Turn(claim.key, claim.token, events="[]", folded=list(folded), **fields)]
         )
 
     def buffers(self, **parts):
         """Make an exchange, and return how many pages it touched."""
-        [([plan],)] = self.session.rows(
-            "explain (analyze, buffers, format json) select dtpg.apply_batch($1, $2, $3)",
-            [self.lease.worker_id, self.lease.epoch, scheduler.as_json(Batch(**parts))],
+        self.session.send(
+            b"explain (analyze, buffers, format json) select dtpg.apply_batch($1, $2, $3, $4)",
+            scheduler.batch_parameters(self.lease, Batch(**parts)),
+            (0, 0, 0, 1),
         )
+        [plan] = json.loads(self.session.receive())
         return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
 
 

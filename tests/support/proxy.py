@@ -82,7 +82,13 @@ class Proxy:
         """Returns an event that is set once it has sprung."""
         sprung = threading.Event()
         self._traps.append(
-            ([word.encode() for word in words], is_forwarded, sprung, until, is_silent)
+            (
+                [w if isinstance(w, bytes) else w.encode() for w in words],
+                is_forwarded,
+                sprung,
+                until,
+                is_silent,
+            )
         )
         return sprung
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Literal, assert_never
 
-from dtpg.model.exchange import Batch, Folded, Refusal, Report, Turn
+from dtpg.model.exchange import Batch, Refusal, Report, Turn
 from dtpg.model.payload_fields import estimate_size
 from dtpg.worker.activities.attempts import Attempt, Ending
 from dtpg.worker.ledger import SMALL_BYTES
@@ -91,7 +91,7 @@ class TurnEntry(Entry):
     def add_to(self, batch: Batch) -> None:
         batch.turns.append(self.turn)
         if self.finished:
-            self.turn.folded = [Folded(one.invocation.task, one.token) for one in self.finished]
+            self.turn.folded = [attempt.report() for attempt in self.finished]
 
 
 class EntityTurn(TurnEntry):

@@ -43,31 +43,3 @@ drop function dtpg.former_queue, dtpg.former_history;
 
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
-
-alter table dtpg._instances add column eager jsonb;
-
-drop type dtpg.head, dtpg.turn_actions;
-
-create type dtpg.queue_cursor as (queue_id integer, position bigint);
-
-create type dtpg.committed_turn as (
-    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls jsonb, actions jsonb
-);
-
-create type dtpg.turns_outcome as (
-    ready dtpg.queue_cursor[],
-    rejected json,
-    refused json,
-    with_mail bigint[],
-    needs_maintenance boolean
-);
-
-create type dtpg.claims_outcome as (
-    claims json[],
-    turn_keys bigint[],
-    has_activities boolean,
-    has_deadlines boolean,
-    drained integer[],
-    limited_for float8
-);

@@ -16,6 +16,7 @@ import dtpg
 from dtpg.store.connect import connect
 from dtpg.store.sandbox import changed_url
 from tests.faults.chaos.workflows import BUSY, HOSTED
+from tests.support import wire
 from tests.support.programs import eventually
 
 _PROGRAM = Path(__file__).with_name("workflows.py")
@@ -105,9 +106,9 @@ class Faults:
 
     def lose_replies(self):
         words = [
-            '"turns"',
-            '"results"',
-            '"folded"',
+            wire.TURN,
+            wire.REPORT,
+            wire.STEPS,
             "dtpg.submit",
             '"maintain"',
             "close dtpg_guard",
