@@ -48,10 +48,9 @@ from dtpg.worker.orchestrations.instances import Instances, InstanceTurn, State,
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.cursors import Cursors
 from dtpg.worker.scheduler.maintenance import Maintenance
-from dtpg.worker.scheduler.outbox import EntityTurn, Entry, Notice, Outbox, TurnEntry
+from dtpg.worker.scheduler.outbox import EntityTurn, Entry, InFlight, Notice, Outbox, TurnEntry
 from dtpg.worker.scheduler.planner import SlotPlanner
-from dtpg.worker.scheduler.refusals import Isolated, Refusals
-from dtpg.worker.scheduler.sender import BatchSender, InFlight
+from dtpg.worker.scheduler.recovery import Recovery
 
 _LONGEST_WAIT = 60.0
 _SLICE_SECONDS = 0.025
@@ -78,13 +77,15 @@ class Loop:
         self._turns, self._activities, self._entities = turns, activities, entities
         self._inbound, self.post = inbound, inbound.put
         self._ledger = Ledger(capacity, connection.settings.payload_budget_mib * 1024 * 1024)
-        self._outbox, self._cursors, self._maintenance = Outbox(), Cursors(), Maintenance()
+        self._outbox = Outbox(connection)
+        self._cursors, self._maintenance = Cursors(), Maintenance()
         transactional = sorted({hosted.name for hosted in registry if hosted.is_transactional})
         self._planner = SlotPlanner(declared, self._cursors, transactional)
         self._instances = Instances(turns, self._outbox, self._ledger, self._planner)
-        self._refusals = Refusals(self._outbox, self._maintenance, self._stall)
-        self._sender = BatchSender(connection, self._outbox, self._refusals, self._settle)
-        self._histories = HistoryLoader(self._instances, self._ledger, self._sender.read_histories)
+        self._recovery = Recovery(connection, self._outbox, self._settle, self._stall)
+        self._histories = HistoryLoader(
+            self._instances, self._ledger, self._recovery.read_histories
+        )
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
         self._is_abandoned = self._is_idle = False
@@ -108,21 +109,21 @@ class Loop:
                 if self._is_abandoned:
                     return
             try:
-                wait = self._round() if self._sender.in_flight is None else self._await_reply()
+                wait = self._round() if self._outbox.in_flight is None else self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
-                self._sender.lose_touch(error)
+                self._recovery.lose_touch(error)
                 self._forget_turns()
                 wait = 0.0
 
     def close(self) -> None:
         """Once `run` has ended, unload the instances."""
-        if self._sender.in_flight is not None:
+        if self._outbox.in_flight is not None:
             self._connection.disconnect()
         self._forget_turns()
 
     def _is_done(self) -> bool:
         is_closed = not self._planner.is_open
-        return is_closed and self._sender.in_flight is None and self._is_empty_handed()
+        return is_closed and self._outbox.in_flight is None and self._is_empty_handed()
 
     def _is_empty_handed(self) -> bool:
         return self._ledger.is_empty() and not self._outbox
@@ -176,7 +177,7 @@ class Loop:
             case Signal.ABANDON:
                 self._is_abandoned = True
             case Signal.LEASE_LOST:
-                self._sender.rejoin_soon()
+                self._recovery.rejoin_at = self._recovery.rejoin_at or time.monotonic()
             case Signal.MAINTENANCE_DUE:
                 self._maintenance.expect(0)
             case Signal.WAKE:
@@ -208,17 +209,17 @@ class Loop:
 
     def _round(self) -> float:
         """Do what can be done now, and return how long there will be nothing more."""
-        sender, instances = self._sender, self._instances
+        recovery, instances = self._recovery, self._instances
         planner, outbox, now = self._planner, self._outbox, time.monotonic()
-        if sender.rejoin_at is not None and now >= sender.rejoin_at:
+        if recovery.rejoin_at is not None and now >= recovery.rejoin_at:
             self._forget_turns()
-            sender.rejoin([attempt.report() for attempt in self._ledger.activities.holders])
+            recovery.rejoin([attempt.report() for attempt in self._ledger.activities.holders])
         elif not self._connection.is_connected:
-            return 0.0 if self._is_done() else (sender.rejoin_at or 0) - now
+            return 0.0 if self._is_done() else (recovery.rejoin_at or 0) - now
         if self._connection.pending_call is not None:
             self._connection.run_pending_call()
         if (put_off := outbox.next_due()) is not None and put_off <= now:
-            sender.report_apart([outbox.take_put_off()])
+            recovery.report_apart([outbox.take_put_off()])
 
         sticky_until = instances.end_sticky_waits(now if planner.is_open else math.inf)
         if (instances.runnable or instances.behind) and outbox.has_room_for_turns():
@@ -232,6 +233,10 @@ class Loop:
 
         maintain_at = self._maintenance.due_at if planner.is_open else math.inf
         is_maintenance_due = now >= maintain_at
+        if is_maintenance_due and not outbox.may_maintain:
+            self._maintenance.maintained(0, progressed=False)  # in case every job is resting
+            recovery.maintain_apart(now)
+            is_maintenance_due, now = False, time.monotonic()
         if (
             outbox
             or is_maintenance_due
@@ -239,10 +244,9 @@ class Loop:
             or self._cursors
             or planner.passed_over
         ):
-            isolated = self._refusals.next_isolated(is_maintenance_due, self._cursors, now)
-            if (isolated and self._call_isolated(isolated, now)) or self._call(
-                is_maintenance_due, now
-            ):
+            if recovery.throttle.wants_lone_claim and self._send([], Batch(), now):
+                return 0.0
+            if self._call(is_maintenance_due, now):
                 return 0.0
             if outbox.has_ready():
                 return 0.0
@@ -256,7 +260,7 @@ class Loop:
     def _idle_time(self, now: float, sticky_until: float | None) -> float:
         ask_at = self._planner.next_change(now)
         wake_at = self._maintenance.due_at if self._planner.is_open else math.inf
-        for moment in (sticky_until, ask_at, self._outbox.next_due(), self._sender.rejoin_at):
+        for moment in (sticky_until, ask_at, self._outbox.next_due(), self._recovery.rejoin_at):
             if moment is not None and moment < wake_at:
                 wake_at = moment
         self._is_idle = ask_at is None and wake_at > now and self._is_empty_handed()
@@ -271,24 +275,14 @@ class Loop:
         )
         self._turns.run(self._instances, started, now + seconds, most)
 
-    def _call_isolated(self, isolated: Isolated, now: float) -> bool:
-        batch = self._sender.batch_of([])
-        if isolated != "claim":
-            batch.maintain, batch.job = True, isolated
-            self._sender.send([], batch)
-        elif not self._send([], batch, now):
-            return False
-        self._refusals.sent_isolated(isolated)
-        return True
-
     def _call(self, is_maintenance_due: bool, now: float) -> bool:
         entries = self._outbox.take()
         if self._ledger.entities.holders:
             self._release_entities(entries)
-        if self._refusals.losses:
-            entries = self._refusals.without_suspects(entries)
-        batch = self._sender.batch_of(entries)
-        batch.maintain |= is_maintenance_due and not self._refusals.is_maintenance_split
+        if self._recovery.suspects:
+            entries = self._recovery.without_suspects(entries)
+        batch = self._outbox.batch_of(entries)
+        batch.maintain |= is_maintenance_due
         if self._instances.with_mail:
             batch.mail = self._instances.take_mail_keys()
         return self._send(entries, batch, now)
@@ -305,11 +299,11 @@ class Loop:
         unbegun = self._instances.count_unbegun() if runnable else 0
         is_empty_handed = not entries and self._is_empty_handed()
         self._planner.ask(batch, free, ledger.room(), unbegun, is_empty_handed, now)
-        self._refusals.throttle.apply(batch, now)
+        self._recovery.throttle.apply(batch, now)
         if not (entries or batch.wanted or batch.mail or batch.maintain):
             return False
         self._cursors.asked(batch.wanted)
-        self._sender.send(entries, batch)
+        self._outbox.send(entries, batch)
         return True
 
     def _release_entities(self, entries: list[Entry]) -> None:
@@ -325,7 +319,10 @@ class Loop:
         expects_results = len(attempts) >= _WORTH_SPLITTING and bool(instances.held)
         may_work = (instances.runnable or expects_results) and self._outbox.has_room_for_turns()
         if not may_work or self._connection.has_reply():
-            self._sender.collect()
+            try:
+                self._settle(*self._outbox.receive())
+            except DatabaseError as error:
+                self._recovery.refused(error)
         elif instances.runnable:
             self._take_turns(_GLANCE_SECONDS, len(instances.runnable))
         else:
@@ -337,10 +334,11 @@ class Loop:
         self._cursors.answered(batch.wanted, None if reply is None else reply.claims or [])
         if reply is None:
             if batch.maintain:
-                self._refusals.maintained(0, progressed=False)
+                self._maintenance.maintained(0, progressed=False)
             return
         now = time.monotonic()
         self._clock = (reply.now, now)
+        self._recovery.committed(entries)
         attempts = self._take_commits(entries, reply, now)
         if self._instances.stalls.reasons:
             self._instances.stalls.forget(turn.key for turn in batch.turns)
@@ -350,7 +348,7 @@ class Loop:
             self._ledger.started(attempts)
             self._activities.start(attempts)
         if batch.maintain:
-            self._refusals.maintained(reply.due_in or 0, bool(reply.progressed))
+            self._maintenance.maintained(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (entries or not batch.maintain):
             self._maintenance.expect(reply.due_in)
         if reply.limited_for is not None:
@@ -442,11 +440,11 @@ class Loop:
 
     def _forget_turns(self) -> None:
         """Whatever did not commit is claimed and taken again."""
-        if (in_flight := self._sender.in_flight) is not None:
-            self._cursors.answered(in_flight.batch.wanted, None)
-        for entry in self._sender.last_call.entries if self._sender.last_call else ():
+        if (call := self._outbox.in_flight) is not None:
+            self._cursors.answered(call.batch.wanted, None)
+        for entry in call.entries if call else ():
             if isinstance(entry, InstanceTurn) and entry.turn.failure:
                 identity = entry.instance.execution.identity
                 log_unconfirmed_failure(identity, entry.turn.failure, entry.ending)
         self._instances.drop_all()
-        self._release_entities(self._sender.take_back())
+        self._release_entities(self._outbox.keep_only_outcomes())

@@ -1,4 +1,4 @@
-"""What a worker has finished and not yet reported."""
+"""What a worker has finished, from then until the scheduler has answered its report."""
 
 import bisect
 import time
@@ -7,10 +7,13 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Literal, assert_never
 
-from dtpg.model.exchange import Batch, Refusal, Report, Turn
+import msgspec
+
+from dtpg.model.exchange import Batch, Refusal, Reply, Report, Turn
 from dtpg.model.payload_fields import estimate_size
 from dtpg.worker.activities.attempts import Attempt, Ending
 from dtpg.worker.ledger import SMALL_BYTES
+from dtpg.worker.scheduler.connection import SchedulerConnection
 
 _ENTRIES_A_BATCH = 2000
 _BYTES_A_BATCH = 8 * 1024 * 1024
@@ -102,41 +105,46 @@ class Notice(Entry):
     """A report that nothing in the worker waits for."""
 
     def __init__(
-        self, section: Literal["heartbeats", "stalls", "releases"], report: Report
+        self,
+        section: Literal["heartbeats", "stalls", "releases", "refusals"],
+        item: Report | Refusal,
     ) -> None:
-        self.size, self.section, self.report = len(report.payload or ""), section, report
+        self.section, self.item = section, item
+        self.size = len(item.payload or "" if isinstance(item, Report) else item.reason)
 
     def subject(self) -> Subject:
-        return self.report.key, self.report.task
+        """A refusal has none, since its success says nothing about what was refused."""
+        return (self.item.key, self.item.task) if isinstance(self.item, Report) else (0, 0)
 
     def add_to(self, batch: Batch) -> None:
-        getattr(batch, self.section).append(self.report)
+        getattr(batch, self.section).append(self.item)
 
 
-class RefusalNote(Entry):
-    """Has the scheduler show what the database keeps refusing."""
+class InFlight(msgspec.Struct):
+    """A batch that awaits its reply, and the entries that it was made of."""
 
-    def __init__(self, refusal: Refusal) -> None:
-        self.size, self.refusal = len(refusal.reason), refusal
-
-    def subject(self) -> Subject:
-        return 0, 0  # its success says nothing about what was refused
-
-    def add_to(self, batch: Batch) -> None:
-        batch.refusals.append(self.refusal)
+    entries: list[Entry]
+    batch: Batch
+    sent_at: float
 
 
 class Outbox:
-    """Queues the entries that are yet to be sent.
+    """Queues entries, and sends them one batch at a time.
 
     Large ones queue apart, so that a small one waits for at most a batch of them.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, connection: SchedulerConnection) -> None:
+        self._connection = connection
         self._small: deque[Entry] = deque()
         self._large: deque[Entry] = deque()
         self._put_off: list[tuple[float, Entry]] = []
-        self._rests_until = 0.0
+        self.in_flight: InFlight | None = None
+        self.untried: list[list[Entry]] = []
+        """The parts of a refused batch that are yet to be sent again."""
+        self.may_maintain = True
+        """False after refused maintenance, whose jobs then go in calls of their own."""
+        self.quiet_until = self._rests_until = 0.0
 
     def __bool__(self) -> bool:
         return bool(self._small or self._large or self._put_off)
@@ -174,6 +182,24 @@ class Outbox:
         entries = _take(self._small, turn_keys)
         return entries + _take(self._large, turn_keys) if self._large else entries
 
+    def batch_of(self, entries: list[Entry]) -> Batch:
+        batch = Batch()
+        for entry in entries:
+            entry.add_to(batch)
+        batch.maintain &= self.may_maintain
+        return batch
+
+    def send(self, entries: list[Entry], batch: Batch) -> None:
+        self.in_flight = InFlight(entries, batch, now := time.monotonic())
+        batch.quiet = now < self.quiet_until
+        self._connection.send(batch)
+
+    def receive(self) -> tuple[InFlight, Reply]:
+        """Wait for the reply. If this raises, the call stays in flight."""
+        assert self.in_flight is not None
+        call, reply, self.in_flight = self.in_flight, self._connection.receive(), None
+        return call, reply
+
     def put_off(self, entry: Entry, rest: float = 0.0) -> None:
         """Have it tried later, alone. Those that need a `rest` first take their rests in turn."""
         now = time.monotonic()
@@ -190,16 +216,17 @@ class Outbox:
     def take_put_off(self) -> Entry:
         return self._put_off.pop(0)[1]
 
-    def keep_only_outcomes(self, unanswered: Iterable[Entry]) -> list[Entry]:
+    def keep_only_outcomes(self) -> list[Entry]:
         """After a lost reply turns are taken again, but a result is never worked out twice.
 
         Returns all the entries that there were.
         """
+        entries = [*(entry for _, entry in self._put_off), *self._small, *self._large]
+        entries += [entry for part in self.untried for entry in part]
         # What was just tried goes last, or one that keeps losing the connection starves the rest.
-        entries = [*(entry for _, entry in self._put_off), *self._small, *self._large, *unanswered]
-        self._small.clear()
-        self._large.clear()
-        self._put_off = []
+        entries += self.in_flight.entries if self.in_flight else []
+        self._small, self._large, self._put_off, self.untried = deque(), deque(), [], []
+        self.in_flight = None
         self.add_outcomes(dict.fromkeys(one for entry in entries for one in entry.finished))
         return entries
 

@@ -11,16 +11,16 @@ _CALM_SECONDS = 60.0
 
 
 class Throttle:
+    """Limits a batch's claims after a refusal, and leaves the queue at fault alone."""
+
     def __init__(self) -> None:
         self._most = _USUAL_ITEMS
         self._grows_at = 0.0
         self._paused: dict[int, float] = {}
         """Until when each of these queues is left alone."""
         self._pause = self._pause_ends = 0.0
-
-    @property
-    def is_down_to_one(self) -> bool:
-        return self._most == 1
+        self.wants_lone_claim = False
+        """The next call is to do nothing but claim one item."""
 
     def refused(self, batch: Batch, is_alone: bool, rest: float, now: float) -> Cursor | None:
         """Returns the queue whose first item is at fault. It is left alone for `rest` seconds."""
@@ -30,7 +30,7 @@ class Throttle:
             self._most = _USUAL_ITEMS
             return cursor
         self._most = max(self._most // _SHRINKING, 1)
-        self._grows_at = now + _GROWING_SECONDS + rest
+        self._grows_at, self.wants_lone_claim = now + _GROWING_SECONDS + rest, self._most == 1
         return None
 
     def next_pause(self, rest: float, now: float) -> float:
@@ -42,6 +42,7 @@ class Throttle:
         return self._pause
 
     def apply(self, batch: Batch, now: float) -> None:
+        self.wants_lone_claim = False
         if self._paused:
             self._paused = {queue: ends for queue, ends in self._paused.items() if ends > now}
             batch.wanted = [cursor for cursor in batch.wanted if cursor.queue not in self._paused]
