@@ -352,17 +352,17 @@ _decode = msgspec.json.Decoder(list[AnyHistoryEvent]).decode
 
 
 ABBREVIATED = (
-    '[{"type":"OrchestratorStarted","timestamp":"20',
-    'Z","worker":"',
-    '","worker":"',
+    '[{"type":"OrchestratorStarted","worker":"',
     '","worker_id":',
-    '},{"type":"ExecutionStarted"',
+    ',"timestamp":"20',
+    '"},{"type":"ExecutionStarted"',
+    '"},{"type":"TaskCompleted","id":',
     '},{"type":"TaskScheduled","id":',
-    '},{"type":"TaskCompleted","id":',
     '},{"type":"ExecutionCompleted","status":"completed"}]',
     ',"name":"',
     '","input":"',
     ',"result":"',
+    '","worker":"',
     ',"started_at":"20',
     r"\":\"",
     r"\":",

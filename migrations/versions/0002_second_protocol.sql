@@ -803,10 +803,10 @@ language sql immutable as 'select coalesce(octet_length(p_payload), 0)';
 create or replace function dtpg.expand_events(p_events text) returns json language plpgsql immutable strict as $$
 declare
     v_phrases constant text[] := array[
-        '[{"type":"OrchestratorStarted","timestamp":"20', 'Z","worker":"', '","worker":"', '","worker_id":',
-        '},{"type":"ExecutionStarted"', '},{"type":"TaskScheduled","id":', '},{"type":"TaskCompleted","id":',
+        '[{"type":"OrchestratorStarted","worker":"', '","worker_id":', ',"timestamp":"20',
+        '"},{"type":"ExecutionStarted"', '"},{"type":"TaskCompleted","id":', '},{"type":"TaskScheduled","id":',
         '},{"type":"ExecutionCompleted","status":"completed"}]', ',"name":"', '","input":"', ',"result":"',
-        ',"started_at":"20', e'\\":\\"', e'\\":', e',\\"', e'{\\"', e'\\"}'];
+        '","worker":"', ',"started_at":"20', e'\\":\\"', e'\\":', e',\\"', e'{\\"', e'\\"}'];
 begin
     if starts_with(p_events, chr(1)) then
         for v_code in 1 .. cardinality(v_phrases) loop
