@@ -53,7 +53,8 @@ class Session:
         self.has_timed_out = False
         """A call of `rows` got no answer."""
         self._selector, self._awaited_events = selectors.DefaultSelector(), selectors.EVENT_READ
-        self._selector.register(self._connection.fileno(), self._awaited_events)
+        self.socket = self._connection.fileno()
+        self._selector.register(self.socket, self._awaited_events)
         try:
             [(version, oldest_supported, isolation, pid)] = self.rows(
                 "select version, oldest_supported, current_setting('transaction_isolation'), "
@@ -209,17 +210,17 @@ class Session:
     def listen(self, channels: Iterable[str]) -> None:
         named = {renamed_channel(channel, self.schema): channel for channel in channels}
         self._channels |= {name.encode(): channel for name, channel in named.items()}
-        self._execute(";".join(f"listen {sql.Identifier(name).as_string()}" for name in named))
+        statements = [f"listen {sql.Identifier(name).as_string()}" for name in named]
+        if self.is_direct:  # to the server, a connection that waits for notifications is idle
+            statements.append("set idle_session_timeout = 0")
+        self._execute(";".join(statements))
 
     def notifications(self, seconds: float) -> Generator[tuple[str, str]]:
         """Give each channel and payload that arrives in that time."""
         until, is_over = time.monotonic() + seconds, False
         try:
             while True:
-                while self._heard:
-                    heard = self._heard.popleft()
-                    if channel := self._channels.get(heard.relname):
-                        yield channel, heard.extra.decode(errors="replace")
+                yield from self.heard()
                 left = until - time.monotonic()
                 if is_over or not self._is_ready(selectors.EVENT_READ, left):
                     return
@@ -227,6 +228,21 @@ class Session:
                 is_over = left <= 0
         except psycopg.Error as error:
             raise translate(error, self.schema) from None
+
+    def heard(self) -> Generator[tuple[str, str]]:
+        """Give each channel and payload that has been read, such as along with an answer."""
+        while self._heard:
+            heard = self._heard.popleft()
+            if channel := self._channels.get(heard.relname):
+                yield channel, heard.extra.decode(errors="replace")
+
+    def read(self) -> None:
+        """Take in what has arrived, for a caller that waits on `socket` itself."""
+        try:
+            self._connection.pgconn.consume_input()
+        except psycopg.Error as error:
+            raise translate(error, self.schema) from None
+        self._take_notifications()
 
     @property
     def has_notifications(self) -> bool:

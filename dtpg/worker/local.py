@@ -63,8 +63,7 @@ class LocalParts:
             executors.Activities(cache(self._executor_for), inbound.put),
             self._entities,
         )
-        self.heartbeat = Heartbeat(connection, self.loop, self._after_beat)
-        self.heartbeat.interrupt_others = self.pool.interrupt
+        self.heartbeat = Heartbeat(connection, self.loop, self._after_beat, self.pool.interrupt)
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""

@@ -1,7 +1,8 @@
 """The exchange loop: report all that has finished, claim for the free slots, and again.
 
 A batch is whatever gathered while the last call ran, so an idle worker answers at once. A busy one
-takes turns while the server works on the last batch.
+takes turns while the server works on the last batch. The loop listens on the connection that it
+calls on, so a notification crosses no thread.
 
 One thread at a time runs the loop, and owns it and all that it makes. Only this crosses threads:
 
@@ -16,7 +17,6 @@ import math
 import time
 from collections.abc import Container
 from datetime import timedelta
-from queue import Empty
 from typing import Any, assert_never
 
 from dtpg.model import history, limits
@@ -47,6 +47,7 @@ from dtpg.worker.orchestrations.history_loader import HistoryLoader
 from dtpg.worker.orchestrations.instances import Instances, InstanceTurn, State, TurnExecutor
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.cursors import Cursors
+from dtpg.worker.scheduler.listener import Listener
 from dtpg.worker.scheduler.maintenance import Maintenance
 from dtpg.worker.scheduler.outbox import EntityTurn, Entry, InFlight, Notice, Outbox, TurnEntry
 from dtpg.worker.scheduler.planner import SlotPlanner
@@ -56,7 +57,8 @@ _LONGEST_WAIT = 60.0
 _SLICE_SECONDS = 0.025
 _GLANCE_SECONDS = 0.001
 """How often a busy worker looks whether the reply has come."""
-_WORTH_SPLITTING = 200
+_WORTH_SPLITTING = 40
+"""So many turns make two batches: the worker prepares one while the server commits the other."""
 
 
 class Loop:
@@ -86,6 +88,8 @@ class Loop:
         self._histories = HistoryLoader(
             self._instances, self._ledger, self._recovery.read_histories
         )
+        self._listener = Listener(self._handle, connection.looks.put)
+        self._borrow: messages.Borrow | None = None
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
         self._is_abandoned = self._is_idle = False
@@ -94,7 +98,7 @@ class Loop:
 
     def is_idle(self) -> bool:
         """From any thread: whether it holds nothing, and has asked for all that it has heard of."""
-        return self._is_idle and self._inbound.empty()
+        return self._is_idle and not self._inbound.messages
 
     def running_attempts(self) -> list[Attempt]:
         """From any thread: a snapshot."""
@@ -104,11 +108,10 @@ class Loop:
         """Serve until claiming has stopped and nothing is held."""
         wait = 0.0
         while self._planner.is_open or not self._is_done():
-            if wait > 0 or not self._inbound.empty():
+            try:
                 self._receive(wait)
                 if self._is_abandoned:
                     return
-            try:
                 wait = self._round() if self._outbox.in_flight is None else self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
                 self._recovery.lose_touch(error)
@@ -120,6 +123,7 @@ class Loop:
         if self._outbox.in_flight is not None:
             self._connection.disconnect()
         self._forget_turns()
+        self._inbound.close()
 
     def _is_done(self) -> bool:
         is_closed = not self._planner.is_open
@@ -132,16 +136,17 @@ class Loop:
 
     def _receive(self, wait: float) -> None:
         """The loop's only idle wait: up to that long for a message, and then take in all."""
-        inbound = self._inbound
-        try:
-            message = inbound.get(timeout=max(wait, 0))
-        except Empty:
-            return
-        finally:
-            self._is_idle = False
-        self._handle(message)
-        while not inbound.empty():
-            self._handle(inbound.get())
+        inbound, session = self._inbound, self._connection.open_session
+        must_wait = wait > 0 and not (session and session.has_notifications)
+        is_readable = must_wait and inbound.wait(wait, session)
+        self._is_idle = False
+        while inbound.messages:
+            self._handle(inbound.messages.popleft())
+        if session is not None:
+            if is_readable:
+                session.read()
+            for channel, payload in session.heard():
+                self._listener.hear(channel, payload)
 
     def _handle(self, message: messages.Inbound) -> None:
         match message:
@@ -163,8 +168,8 @@ class Loop:
                 self._ledger.transactions.release(message.attempt)
             case messages.TurnEnded():
                 self._instances.turned(message.instance, message.outcome)
-            case messages.Listening():
-                self._instances.note_listening(message.is_on)
+            case messages.Borrow():
+                self._borrow = message
             case Signal():
                 self._obey(message)
             case _:
@@ -180,8 +185,6 @@ class Loop:
                 self._recovery.rejoin_at = self._recovery.rejoin_at or time.monotonic()
             case Signal.MAINTENANCE_DUE:
                 self._maintenance.expect(0)
-            case Signal.WAKE:
-                pass
             case _:
                 assert_never(signal)
 
@@ -189,6 +192,7 @@ class Loop:
         if beat.cursors is not None:
             self._cursors.saw(beat.cursors)
         self._maintenance.notice(beat.due_in)
+        self._instances.note_listening(beat.is_listening)
         self._instances.cache.expire(time.monotonic())
         for report in filter(None, map(Attempt.unsaved_progress, self.running_attempts())):
             self._outbox.add(Notice("heartbeats", report))
@@ -209,15 +213,18 @@ class Loop:
 
     def _round(self) -> float:
         """Do what can be done now, and return how long there will be nothing more."""
-        recovery, instances = self._recovery, self._instances
+        connection, recovery, instances = self._connection, self._recovery, self._instances
         planner, outbox, now = self._planner, self._outbox, time.monotonic()
         if recovery.rejoin_at is not None and now >= recovery.rejoin_at:
             self._forget_turns()
             recovery.rejoin([attempt.report() for attempt in self._ledger.activities.holders])
-        elif not self._connection.is_connected:
+        elif connection.open_session is None:
             return 0.0 if self._is_done() else (recovery.rejoin_at or 0) - now
-        if self._connection.pending_call is not None:
-            self._connection.run_pending_call()
+        if connection.is_direct:
+            self._listener.follow(connection.session, connection.lease)
+        if (borrow := self._borrow) is not None:
+            self._borrow = None
+            connection.lend(borrow.beat)
         if (put_off := outbox.next_due()) is not None and put_off <= now:
             recovery.report_apart([outbox.take_put_off()])
 
@@ -315,18 +322,19 @@ class Loop:
 
     def _await_reply(self) -> float:
         """Take turns until the reply has come, if there are any to take."""
-        instances, attempts = self._instances, self._ledger.activities.holders
-        expects_results = len(attempts) >= _WORTH_SPLITTING and bool(instances.held)
-        may_work = (instances.runnable or expects_results) and self._outbox.has_room_for_turns()
-        if not may_work or self._connection.has_reply():
-            try:
-                self._settle(*self._outbox.receive())
-            except DatabaseError as error:
-                self._recovery.refused(error)
-        elif instances.runnable:
-            self._take_turns(_GLANCE_SECONDS, len(instances.runnable))
-        else:
-            return _GLANCE_SECONDS / 2
+        instances, session = self._instances, self._connection.session
+        if instances.runnable:
+            if self._outbox.has_room_for_turns() and not session.has_answer():
+                self._take_turns(_GLANCE_SECONDS, len(instances.runnable))
+                return 0.0
+        elif instances.held and len(self._ledger.activities.holders) >= _WORTH_SPLITTING:
+            has_reply = self._inbound.wait(_SLICE_SECONDS, session)
+            if self._inbound.messages and not has_reply:
+                return 0.0
+        try:
+            self._settle(*self._outbox.receive())
+        except DatabaseError as error:
+            self._recovery.refused(error)
         return 0.0
 
     def _settle(self, call: InFlight, reply: Reply | None) -> None:

@@ -1,13 +1,19 @@
 """All that other threads can tell a worker's loop."""
 
+import contextlib
 import enum
+import selectors
+import socket
+import weakref
+from collections import deque
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Any, Protocol
 
 import msgspec
 
 from dtpg.model.exchange import ClaimedTurn, Cursor, Turn
+from dtpg.store import forks
+from dtpg.store.session import Session
 from dtpg.worker.activities.attempts import Attempt
 
 
@@ -19,7 +25,6 @@ class Signal(enum.Enum):
     """End without waiting for what is still running."""
     LEASE_LOST = enum.auto()
     MAINTENANCE_DUE = enum.auto()
-    WAKE = enum.auto()
 
 
 class MailAnnounced(msgspec.Struct):
@@ -28,17 +33,19 @@ class MailAnnounced(msgspec.Struct):
     keys: list[int]
 
 
-class Listening(msgspec.Struct):
-    """Whether notifications reach the worker from now on."""
-
-    is_on: bool
-
-
 class BeatAnswered(msgspec.Struct):
     """What a heartbeat or a poll has found."""
 
     cursors: list[Cursor] | None
     due_in: float
+    is_listening: bool
+    """Whether notifications reach the worker."""
+
+
+class Borrow(msgspec.Struct):
+    """The heartbeat cannot connect, and wants this called on the loop's connection."""
+
+    beat: Callable[[Session], object]
 
 
 class TransactionEnded(msgspec.Struct):
@@ -86,11 +93,55 @@ Inbound = (
     | BeatAnswered
     | TransactionEnded
     | TurnEnded
-    | Listening
+    | Borrow
     | Signal
 )
 Post = Callable[[Inbound], object]
-InboundQueue = SimpleQueue[Inbound]
+
+
+# Unlike epoll these keep nothing in the kernel, which a closed socket or a fork could upset.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class InboundQueue:
+    """Carries messages to the loop, which can wait for them and for a connection at once."""
+
+    def __init__(self) -> None:
+        self.messages: deque[Inbound] = deque()
+        self._is_awaited = False
+        self._reader, self._writer = pair = socket.socketpair()
+        self._selector = _Selector()
+        self._wake_up = self._selector.register(self._reader, selectors.EVENT_READ)
+        self._watched: int | None = None
+        self.close = weakref.finalize(self, lambda: [end.close() for end in pair])
+        self.close.atexit = False  # the loop may still be running then
+        forks.reset_in_children(self, lambda queue: queue.close())
+
+    def put(self, message: Inbound) -> None:
+        """From any thread."""
+        self.messages.append(message)
+        if self._is_awaited:
+            self._is_awaited = False
+            with contextlib.suppress(OSError):  # the loop has ended
+                self._writer.send(b"!")
+
+    def wait(self, seconds: float, session: Session | None) -> bool:
+        """Wait up to that long for a message. Returns True as soon as the session can be read."""
+        if (watched := None if session is None else session.socket) != self._watched:
+            if self._watched is not None:
+                self._selector.unregister(self._watched)
+            if watched is not None:
+                self._selector.register(watched, selectors.EVENT_READ)
+            self._watched = watched
+        self._is_awaited = True  # first, or a message could be put unseen between the two
+        ready = self._selector.select(0 if self.messages else seconds)
+        self._is_awaited = is_readable = False
+        for key, _ in ready:
+            if key is self._wake_up:
+                self._reader.recv(4096)
+            else:
+                is_readable = True
+        return is_readable
 
 
 class LoopHandle(Protocol):

@@ -110,12 +110,14 @@ class Supervisor:
     ) -> None:
         self._config, self._on_end = config, on_end
         self.serving = serving
+        self._renewer = Renewer(config.settings.conninfo, config.settings.hub_schema, config.name)
         self._connection = SchedulerConnection(
             config.settings,
             config.name,
             config.filtered,
             config.declared,
             config.registry.operations(),
+            self._renewer.postpone,
         )
         self._connect_timeout, self._idle_timeout = connect_timeout, idle_timeout
         self._claim_until = time.monotonic() + max_runtime
@@ -169,17 +171,15 @@ class Supervisor:
             return
         event_loop = cleanup.enter_context(closing(EventLoop(self.serving)))
         parts = LocalParts(config, connection, event_loop, self.is_stopping, cleanup)
-        renewer = Renewer(config.settings.conninfo, config.settings.hub_schema, config.name)
-        cleanup.callback(renewer.close)
-        renewer.keep_running()
-        connection.on_renewal_attempt = renewer.postpone
+        cleanup.callback(self._renewer.close)
+        self._renewer.keep_running()
         if not startup.join(parts.heartbeat, cleanup):
             return
         logger.info('Worker "%s" is serving: %s', config.name, _summary(config.declared))
         self._lead(parts.loop)
         self.is_settled.set()
         cleanup.callback(self._abandon, parts)
-        self._supervise(parts, renewer)
+        self._supervise(parts)
 
     def _lead(self, loop: Loop) -> None:
         def run() -> None:
@@ -195,7 +195,7 @@ class Supervisor:
         self._leader = threading.Thread(target=run, name="dtpg-loop", daemon=True)
         self._leader.start()
 
-    def _supervise(self, parts: LocalParts, renewer: Renewer) -> None:
+    def _supervise(self, parts: LocalParts) -> None:
         loop, heartbeat = parts.loop, parts.heartbeat
         is_claiming, was_quiet, began = True, False, time.monotonic()
         while not self._has_loop_ended and (now := time.monotonic()) < self._drain_by:
@@ -210,7 +210,7 @@ class Supervisor:
             if parts.turns.depose_if_stuck():
                 self._lead(loop)
             parts.pool.close_idle()
-            renewer.keep_running()
+            self._renewer.keep_running()
             if isinstance(heartbeat.error, SchemaMismatchError):
                 raise heartbeat.error
             if not heartbeat.thread.is_alive():

@@ -164,7 +164,8 @@ def test_a_worker_whose_heartbeat_cannot_reconnect_waits_before_it_reaps_again(h
             "where usename = %s and application_name = 'dtpg heartbeat'",
             role,
         )
-        eventually(lambda: hub.value("select not listening from dtpg._workers"))
+        cut_at = hub.now
+        eventually(lambda: hub.value("select seen_at from dtpg._workers") > cut_at)
         assert hub.value("select steady_since from dtpg._workers") > before
 
 

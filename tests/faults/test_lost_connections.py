@@ -177,14 +177,15 @@ def test_a_call_and_a_shutdown_give_up_on_a_server_that_has_vanished(proxy, serv
     assert not any(thread.name == "dtpg-worker" for thread in threading.enumerate())
 
 
+@pytest.mark.parametrize("application", ["dtpg worker", "dtpg heartbeat"])
 def test_work_that_comes_while_the_listener_is_down_runs_and_wake_ups_return(
-    hub, serve, monkeypatch
+    hub, serve, monkeypatch, application
 ):
     monkeypatch.setenv("DTPG_POLL_INTERVAL", "600")
     serve()
     listeners = """select pid from pg_stat_activity
-                   where datname = current_database() and application_name = 'dtpg heartbeat'"""
-    [(pid,)] = hub.rows(listeners)
+                   where datname = current_database() and application_name = %s"""
+    [(pid,)] = hub.rows(listeners, application)
     with hub.db.transaction():
         in_the_gap = hub.value("select dtpg.start_orchestration('flow')")
         hub.rows("select pg_terminate_backend(%s)", pid)

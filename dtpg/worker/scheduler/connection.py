@@ -7,6 +7,7 @@ import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from queue import SimpleQueue
 
 from dtpg.model.errors import DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
@@ -52,8 +53,10 @@ class SchedulerConnection:
         filtered: bool,
         declared: Declared,
         operations: dict[str, list[str]] | None = None,
+        on_renewal_attempt: Callable[[Lease], object] = lambda _: None,
     ) -> None:
-        self.name = name
+        """`on_renewal_attempt` hears that the lease was made or renewed, or could not be."""
+        self.name, self.on_renewal_attempt = name, on_renewal_attempt
         self.outage = Outage(f'Worker "{name}"')
         self.settings = settings
         self._registration = Registration(
@@ -64,10 +67,10 @@ class SchedulerConnection:
         self._has_opening_failed = False
         self._lease: Lease | None = None
         self.answered_at = 0.0
-        self.on_renewal_attempt: Callable[[Lease], object] = lambda _: None
-        """Called when the worker has made its lease, renewed it, or been unable to."""
-        self.pending_call: Callable[[Session], object] | None = None
-        """A call that another thread wants made on this connection, between two exchanges."""
+        self.is_direct = False
+        """Its last session had no pooler in between, so the loop listens on it."""
+        self.looks: SimpleQueue[float] = SimpleQueue()
+        """The times at which the heartbeat is asked for a full look."""
 
     @property
     def lease(self) -> Lease:
@@ -85,13 +88,15 @@ class SchedulerConnection:
                 self.settings.conninfo, self.settings.hub_schema, "dtpg worker", opening
             )
             self._session.timeout, self._has_opening_failed = timeout, False
-            self._session.ignore_notifications()
+            self.is_direct = self._session.is_direct
+            if not self.is_direct:
+                self._session.ignore_notifications()
             self.answered_at = time.monotonic()
         return self._session
 
     @property
-    def is_connected(self) -> bool:
-        return self._session is not None
+    def open_session(self) -> Session | None:
+        return self._session
 
     def disconnect(self) -> None:
         session, self._session = self._session, None
@@ -111,17 +116,12 @@ class SchedulerConnection:
         registration.succeeds, registration.request_id = registration.request_id, str(uuid.uuid4())
         self.on_renewal_attempt(self._lease)
 
-    def run_pending_call(self) -> None:
-        call, self.pending_call = self.pending_call, None
-        if call is not None:
-            call(self.session)
-            self.answered_at = time.monotonic()
+    def lend(self, call: Callable[[Session], object]) -> None:
+        call(self.session)
+        self.answered_at = time.monotonic()
 
     def send(self, batch: Batch) -> None:
         scheduler.send_batch(self.session, self.lease, batch)
-
-    def has_reply(self) -> bool:
-        return self.session.has_answer()
 
     def receive(self) -> Reply:
         reply = scheduler.receive_reply(self.session)

@@ -1,4 +1,4 @@
-"""A worker's second connection: its heartbeat, and the notifications that wake it.
+"""A worker's second connection: its heartbeat, and the full looks for work.
 
 It has a thread of its own, which runs no user code. When user code keeps the GIL from it, the
 worker's renewer keeps the lease.
@@ -7,67 +7,66 @@ worker's renewer keeps the lease.
 import logging
 import math
 import random
-import re
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from queue import Empty
 
 from dtpg.model.errors import ConfigurationError, DtpgError
-from dtpg.model.exchange import Cursor
 from dtpg.model.leases import Beat, BeatReply, Lease
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.renewing import WARN_SECONDS
 from dtpg.store.session import Session
 from dtpg.worker.log_limit import LogLimit
-from dtpg.worker.messages import BeatAnswered, Listening, LoopHandle, MailAnnounced, Signal
+from dtpg.worker.messages import BeatAnswered, Borrow, LoopHandle, Signal
 from dtpg.worker.scheduler.connection import Outage, SchedulerConnection
+from dtpg.worker.scheduler.listener import Listener
 from dtpg.worker.scheduler.unhosted import UnhostedWork
 
 logger = logging.getLogger("dtpg.worker")
 
 _BEAT_SECONDS = 1.0
 _BEAT_TIMEOUT = 3.0
-_FLOOD_SECONDS = 0.05
-"""See `dtpg.join_flood`."""
 _STAND_IN_SECONDS = 30.0
 
 
 class Heartbeat:
-    """Renews the lease, and tells the loop what it hears from the scheduler."""
+    """Renews the lease, and looks for the work that no notification has told of."""
 
     def __init__(
         self,
         connection: SchedulerConnection,
         loop: LoopHandle,
         after_beat: Callable[[Session, Lease], object],
+        interrupt_others: Callable[[], object] = lambda: None,
     ) -> None:
         self._settings, self._connection = connection.settings, connection
-        self._loop, self._after_beat = loop, after_beat
+        self._loop, self._after_beat, self._interrupt_others = loop, after_beat, interrupt_others
         self._outage = Outage(f'The heartbeat of worker "{connection.name}"')
         self._session: Session | None = None
         self._borrowed: Session | None = None
         self._look_at = 0.0
         """The first beat from then on has a look in it."""
         self._poll_at = math.inf
-        self._floods: deque[float] = deque()
-        """When each flood that was announced is over, and needs a look."""
+        self._looks: list[float] = []
+        """The times of those that were asked for."""
+        self._listener: Listener | None = None
         self._timeout = _BEAT_TIMEOUT
         self._failed_at: float | None = None
-        self._has_warned = self._is_listening = self._has_timed_out = False
+        self._has_warned = self._is_borrowing = self._has_timed_out = False
         self._busy_log_limit = LogLimit()
         self._unhosted = UnhostedWork()
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
-        self.interrupt_others: Callable[[], object] = lambda: None
         self.is_beating = threading.Event()
         self.error: DtpgError | None = None
         self.thread = threading.Thread(target=self._run, name="dtpg-heartbeat", daemon=True)
 
     def stop(self) -> None:
         self._is_stopping.set()
+        self._connection.looks.put(0)  # ends a wait for one
         if (session := self._session) is not None:
             session.interrupt()
         self.thread.join(1)
@@ -92,7 +91,9 @@ class Heartbeat:
                 if self._session is not None and was_connected:
                     self._has_timed_out |= self._session.has_timed_out
                 elif self.is_beating.is_set():
-                    self._borrow_connection()
+                    # The loop's connection may work though a new one is refused.
+                    self._listener, self._is_borrowing = None, True
+                    self._loop.post(Borrow(self._beat_on_borrowed))
                 # The lease must not run out merely because the direct route is down.
                 is_standing_in = url == listen_url and not was_connected
                 self._is_stopping.wait(self._outage.pause_after(error))
@@ -100,9 +101,8 @@ class Heartbeat:
     def _failed(self, error: DtpgError, *, is_by_listen_url: bool) -> None:
         self.error = error
         self._failed_at = self._failed_at or time.monotonic()
-        self._connection.on_renewal_attempt(
-            self._connection.lease
-        )  # a renewer would fare no better
+        # A renewer would fare no better.
+        self._connection.on_renewal_attempt(self._connection.lease)
         if isinstance(error, LeaseLostError):
             self._failed_at = None
             self._loop.post(Signal.LEASE_LOST)
@@ -111,25 +111,22 @@ class Heartbeat:
                     "DTPG_LISTEN_URL must lead to the same database as the database URL."
                 )
 
-    def _borrow_connection(self) -> None:
-        """Beat on the exchange connection, which may work though a new one is refused."""
-        self._is_listening = False
-        self._loop.post(Listening(False))
-        self._connection.pending_call = self._beat_on_borrowed
-        self._loop.post(Signal.WAKE)
+    @property
+    def _is_listening(self) -> bool:
+        return self._connection.is_direct or self._listener is not None
 
     def _beat_on_borrowed(self, session: Session) -> None:
         # A first beat puts reaping off: the server may have restarted, and others be on their way.
-        self._beat(session, self._connection.lease, is_first=session is not self._borrowed)
-        self._borrowed = session
+        if self._is_borrowing:
+            self._beat(session, self._connection.lease, is_first=session is not self._borrowed)
+            self._borrowed = session
 
     def _serve(self, session: Session, lease: Lease, until: float) -> None:
-        self._connection.pending_call = None
-        # Listening begins before the first look, so that nothing falls between the two.
-        self._is_listening = self._start_listening(session, lease)
-        self._loop.post(Listening(self._is_listening))
+        connection, self._is_borrowing = self._connection, False
+        was_direct = connection.is_direct
+        self._listener = None if was_direct else self._start_listening(session, lease)
         self._look_at, is_first = 0.0, True
-        while not self._is_stopping.is_set() and lease is self._connection.lease:
+        while lease is connection.lease and connection.is_direct == was_direct:
             began = time.monotonic()
             try:
                 self._beat(session, lease, is_first)
@@ -140,31 +137,46 @@ class Heartbeat:
                 self._recovered()
             is_first = False
             next_beat = time.monotonic() + _BEAT_SECONDS * random.uniform(0.85, 1)
-            if next_beat > until:
+            if next_beat > until or not self._pass_time(session, lease, next_beat):
                 return
-            self._pass_time(session, lease, next_beat)
 
-    def _pass_time(self, session: Session, lease: Lease, until: float) -> None:
-        """Listen until the next beat, and make any look that cannot wait for it."""
-        while (now := time.monotonic()) < until and not self._is_stopping.is_set():
-            while self._floods and self._floods[0] <= now:
-                self._poll_at = self._floods.popleft()
-            if now >= self._poll_at:
-                self._poll_at = math.inf
-                self._take_in(session, lease, scheduler.poll(session, lease), now)
-            elif self._is_listening:
-                self._listen(session, lease, min(self._poll_at, until, *self._floods) - now)
-            else:  # the sooner after work, the likelier that more follows
+    def _pass_time(self, session: Session, lease: Lease, until: float) -> bool:
+        """Make the looks that cannot wait for the next beat. Returns False if it must stop."""
+        while not self._is_stopping.is_set():
+            if (now := time.monotonic()) >= until:
+                return True
+            if not self._is_listening:  # the sooner after work, the likelier that more follows
                 quiet_for = now - self._loop.busy_at
                 self._poll_at = min(self._poll_at, now + max(quiet_for / 4, 0.01))
-                self._is_stopping.wait(min(self._poll_at, until) - now)
+            if self._take_due_looks(now) or now >= self._poll_at:
+                self._take_in(lease, scheduler.poll(session, lease), now)
+            else:
+                self._wait(session, lease, min(self._poll_at, until, *self._looks) - now)
+        return False
 
-    def _start_listening(self, session: Session, lease: Lease) -> bool:
+    def _take_due_looks(self, now: float) -> bool:
+        while not self._connection.looks.empty():
+            self._looks.append(self._connection.looks.get())
+        asked, self._looks = self._looks, [due for due in self._looks if due > now]
+        return len(asked) > len(self._looks)
+
+    def _wait(self, session: Session, lease: Lease, seconds: float) -> None:
+        """Until that time is up, or a look is asked for."""
+        looks = self._connection.looks
+        if self._listener is None:
+            with suppress(Empty):
+                self._looks.append(looks.get(timeout=seconds))
+            return
+        self._listener.follow(session, lease)
+        with closing(session.notifications(seconds)) as arriving:
+            while looks.empty() and (notification := next(arriving, None)):
+                self._listener.hear(*notification)
+
+    def _start_listening(self, session: Session, lease: Lease) -> Listener | None:
         if session.can_listen():
-            session.listen(
-                [scheduler.MAINTENANCE_CHANNEL, scheduler.mail_channel(lease), *lease.channels]
-            )
-            return True
+            listener = Listener(self._loop.post, self._connection.looks.put)
+            listener.follow(session, lease)
+            return listener
         session.ignore_notifications()
         if not self._has_warned:
             self._has_warned = True
@@ -174,13 +186,13 @@ class Heartbeat:
                 "connection.",
                 self._connection.name,
             )
-        return False
+        return None
 
     def _recovered(self) -> None:
         # What left this connection hanging has probably done the same to the others. If it was
         # closed instead, theirs were either closed too or are sound.
         if self._has_timed_out:
-            self.interrupt_others()
+            self._interrupt_others()
         if self._failed_at is not None and self._connection.answered_at < self._failed_at:
             self._connection.interrupt()
         self._failed_at, self._has_timed_out = None, False
@@ -195,7 +207,7 @@ class Heartbeat:
             for one in [attempt.invocation]
             if not attempt.is_cancelled
         }
-        look = began >= self._look_at or self.sees_orphans
+        look = self._take_due_looks(began) or began >= self._look_at or self.sees_orphans
         beat = Beat(lease.request_id, session.backend_pid, is_first, look)
         beat.polling, beat.find_unhosted = (
             not self._is_listening,
@@ -218,49 +230,19 @@ class Heartbeat:
         self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
         if beat.find_unhosted:
             self._unhosted.saw(reply.unhosted or [], began)
-        self._take_in(session, lease, reply, began)
+        self._take_in(lease, reply, began)
 
-    def _take_in(self, session: Session, lease: Lease, reply: BeatReply, began: float) -> None:
+    def _take_in(self, lease: Lease, reply: BeatReply, began: float) -> None:
         cursors = None
         if reply.ready is not None:
-            self._follow(session, lease, reply.ready)
+            # An unfiltered worker learns its names from the work that it finds.
+            found = {channel: (cursor.kind, cursor.name) for cursor, channel in reply.ready}
+            if found.keys() - lease.channels.keys():
+                lease.channels = lease.channels | found
             cursors = [cursor for cursor, _ in reply.ready]
             # An old snapshot makes a look slow, since it starts behind every dead row.
             interval, took = self._settings.poll_interval, time.monotonic() - began
             longest = (30 if self._is_listening else 5) * interval
             self._look_at = began + max(0.8 * interval, min(50 * took, longest))
             self._poll_at = began + interval if interval < _BEAT_SECONDS else math.inf
-        self._loop.post(BeatAnswered(cursors, reply.due_in))
-
-    def _follow(self, session: Session, lease: Lease, ready: list[tuple[Cursor, str]]) -> None:
-        """An unfiltered worker learns its names from the work that it finds."""
-        new = {channel: (c.kind, c.name) for c, channel in ready if channel not in lease.channels}
-        if new and self._is_listening:
-            session.listen(new)
-            lease.channels |= new
-
-    def _listen(self, session: Session, lease: Lease, seconds: float) -> None:
-        """Pass on what arrives, until that time is up or a look is needed sooner."""
-        mail_channel = scheduler.mail_channel(lease)
-        with closing(session.notifications(seconds)) as arriving:
-            for channel, payload in arriving:
-                if channel == mail_channel:
-                    keys = [key for key in payload.split() if key.isdecimal() and len(key) < 20]
-                    self._loop.post(MailAnnounced(list(map(int, keys))))
-                    continue
-                if payload == "flood":
-                    self._floods.append(time.monotonic() + _FLOOD_SECONDS)
-                    return
-                if channel == scheduler.MAINTENANCE_CHANNEL:
-                    self._loop.post(Signal.MAINTENANCE_DUE)
-                elif channel in lease.channels and (found := _CURSOR.fullmatch(payload)):
-                    if found[4] == "t":
-                        self._poll_at = 0.0
-                        return
-                    kind, name = lease.channels[channel]
-                    self._loop.post(
-                        Cursor(int(found[1]), int(found[2]), kind, name, found[3] == "t", False)
-                    )
-
-
-_CURSOR = re.compile(r"([0-9]{1,9}) ([0-9]{1,18}) ([tf]) ([tf])")
+        self._loop.post(BeatAnswered(cursors, reply.due_in, self._is_listening))
