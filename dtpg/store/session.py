@@ -210,10 +210,7 @@ class Session:
     def listen(self, channels: Iterable[str]) -> None:
         named = {renamed_channel(channel, self.schema): channel for channel in channels}
         self._channels |= {name.encode(): channel for name, channel in named.items()}
-        statements = [f"listen {sql.Identifier(name).as_string()}" for name in named]
-        if self.is_direct:  # to the server, a connection that waits for notifications is idle
-            statements.append("set idle_session_timeout = 0")
-        self._execute(";".join(statements))
+        self._execute(";".join(f"listen {sql.Identifier(name).as_string()}" for name in named))
 
     def notifications(self, seconds: float) -> Generator[tuple[str, str]]:
         """Give each channel and payload that arrives in that time."""

@@ -262,6 +262,7 @@ class Loop:
             return 0.0
         if instances.behind or self._is_done():
             return 0.0
+        connection.ping_if_quiet(now)
         return self._idle_time(now, sticky_until)
 
     def _idle_time(self, now: float, sticky_until: float | None) -> float:

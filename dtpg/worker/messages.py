@@ -109,11 +109,11 @@ class InboundQueue:
     def __init__(self) -> None:
         self.messages: deque[Inbound] = deque()
         self._is_awaited = False
-        self._reader, self._writer = pair = socket.socketpair()
+        self._reader, self._writer = socket.socketpair()
         self._selector = _Selector()
         self._wake_up = self._selector.register(self._reader, selectors.EVENT_READ)
         self._watched: int | None = None
-        self.close = weakref.finalize(self, lambda: [end.close() for end in pair])
+        self.close = weakref.finalize(self, _close, self._reader, self._writer)
         self.close.atexit = False  # the loop may still be running then
         forks.reset_in_children(self, lambda queue: queue.close())
 
@@ -142,6 +142,11 @@ class InboundQueue:
             else:
                 is_readable = True
         return is_readable
+
+
+def _close(*sockets: socket.socket) -> None:
+    for one in sockets:
+        one.close()
 
 
 class LoopHandle(Protocol):

@@ -40,7 +40,8 @@ def wait_for_pending(hub, proxy, monkeypatch):
         yield begin
 
 
-def test_a_worker_replaces_its_listener_and_finds_the_work_of_the_gap(hub, proxy):
+def test_a_worker_replaces_its_listener_and_finds_the_work_of_the_gap(hub, proxy, monkeypatch):
+    monkeypatch.setenv("DTPG_CALL_TIMEOUT", "6")  # it also calls on that connection
     with dtpg.Worker(proxy.url) as worker:
         worker.add_orchestrator(echo)
         worker.start()

@@ -21,6 +21,7 @@ from dtpg.worker.log_limit import LogLimit
 logger = logging.getLogger("dtpg.worker")
 
 _OPENING_SECONDS = 5.0
+_PING_SECONDS = 5.0
 
 
 class Outage:
@@ -119,6 +120,13 @@ class SchedulerConnection:
     def lend(self, call: Callable[[Session], object]) -> None:
         call(self.session)
         self.answered_at = time.monotonic()
+
+    def ping_if_quiet(self, now: float) -> None:
+        """Only a call that gets no answer shows that a listening connection is half open."""
+        if self.is_direct and now > self.answered_at + _PING_SECONDS:
+            self.session.timeout = _PING_SECONDS
+            self.lend(lambda session: session.rows(""))
+            self.session.timeout = self.settings.call_timeout
 
     def send(self, batch: Batch) -> None:
         scheduler.send_batch(self.session, self.lease, batch)
