@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from dtpg.gateway import events, operations, wire
@@ -10,7 +11,7 @@ from dtpg.gateway.connection import Route, SdkConnection
 from dtpg.gateway.history_to_proto import instance_of
 from dtpg.gateway.refusals import is_not_registered
 from dtpg.gateway.sdk_history import SdkHistory
-from dtpg.gateway.stream import Offer, Stream, Unanswered
+from dtpg.gateway.stream import Offer, Stream, Subject, Unanswered
 from dtpg.gateway.stubs import pb
 from dtpg.gateway.turns import SdkTurn
 from dtpg.model.errors import InvalidArgumentError, LimitExceededError
@@ -24,12 +25,13 @@ from dtpg.worker.activities.executors import Activities, Finish
 from dtpg.worker.hosting.registry import Hosted, Registry
 from dtpg.worker.ledger import Capacity
 from dtpg.worker.loop import Loop
-from dtpg.worker.messages import Answered, EntityTurnEnded, InboundQueue, Post, Request
+from dtpg.worker.messages import Answered, EntityTurnEnded, InboundQueue, Post
 from dtpg.worker.orchestrations.entities import EntityWork
 from dtpg.worker.orchestrations.instances import Instance, Instances
 
 _NO_CONTEXT = CallContext()
 _Answer = pb.OrchestratorResponse | pb.ActivityResponse | pb.EntityBatchResult
+Callers = dict[int, events.Origin]
 A = TypeVar("A", bound=_Answer)
 
 
@@ -55,8 +57,11 @@ class _Sdk(NamedTuple):
     stream: Stream
     post: Post
 
-    def answer_to(self, request: Request) -> Callable[[object], object]:
-        return lambda answer: self.post(Answered(request, answer))
+    def offer(
+        self, subject: Subject, item: pb.WorkItem, on_answer: Callable[[Any], object]
+    ) -> Offer:
+        """`on_answer` is called in the loop's thread."""
+        return Offer(subject, item, lambda answer: self.post(Answered(on_answer, answer)))
 
     def accepted(self, route: Route, answer: A | Unanswered) -> A | None:
         """None if the item goes back to its queue, with no attempt spent."""
@@ -89,24 +94,16 @@ class _RemoteActivities(NamedTuple):
     sdk: _Sdk
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        self.sdk.stream.offer([_ActivityRequest(self.sdk, one, finish).offer() for one in attempts])
+        self.sdk.stream.offer([self._offer(attempt, finish) for attempt in attempts])
 
-
-class _ActivityRequest(NamedTuple):
-    """An attempt that awaits its answer."""
-
-    sdk: _Sdk
-    attempt: Attempt
-    finish: Finish
-
-    def offer(self) -> Offer:
-        invocation = self.attempt.invocation
+    def _offer(self, attempt: Attempt, finish: Finish) -> Offer:
+        invocation = attempt.invocation
         context = invocation.context or _NO_CONTEXT
         run = execution_id(invocation.request_id, invocation.key, invocation.execution)
         trace = wire.trace_context(context.trace or invocation.trace, context.trace_state)
         request = pb.ActivityRequest(
-            name=self.attempt.hosted.name,
-            version=wire.text(self.attempt.version),
+            name=attempt.hosted.name,
+            version=wire.text(attempt.version),
             input=wire.payload(invocation.input),
             orchestrationInstance=instance_of(invocation.instance_id, run),
             taskId=events.action_of(invocation.task),
@@ -114,24 +111,25 @@ class _ActivityRequest(NamedTuple):
             tags=context.tags,
         )
         invocation.input = None
-        subject = (invocation.instance_id, request.taskId)
-        return Offer(subject, pb.WorkItem(activityRequest=request), self.sdk.answer_to(self))
+        subject, item = (
+            (invocation.instance_id, request.taskId),
+            pb.WorkItem(activityRequest=request),
+        )
+        return self.sdk.offer(
+            subject, item, lambda got: finish(attempt, self._outcome(attempt, got))
+        )
 
-    def on_answer(self, answer: pb.ActivityResponse | Unanswered) -> None:
-        name = self.attempt.hosted.name
-        response = self.sdk.accepted(Route("activity", name, self.attempt.version), answer)
-        outcome = HANDED_BACK if response is None else _outcome_of(response, name)
-        self.finish(self.attempt, outcome)
-
-
-def _outcome_of(response: pb.ActivityResponse, name: str) -> Outcome:
-    if (failure := _failure_in(response)) is not None:
-        ending = Ending.FAILED_FOR_GOOD if failure.isNonRetriable else Ending.FAILED
-        return Outcome(ending, wire.stored_failure(failure))
-    try:
-        return Outcome(Ending.RETURNED, wire.stored_payload(response.result, f'result of "{name}"'))
-    except LimitExceededError as error:
-        return Outcome(Ending.FAILED_FOR_GOOD, encode_failure(error))
+    def _outcome(self, attempt: Attempt, answer: pb.ActivityResponse | Unanswered) -> Outcome:
+        name = attempt.hosted.name
+        if (got := self.sdk.accepted(Route("activity", name, attempt.version), answer)) is None:
+            return HANDED_BACK
+        if (failure := _failure_in(got)) is not None:
+            ending = Ending.FAILED_FOR_GOOD if failure.isNonRetriable else Ending.FAILED
+            return Outcome(ending, wire.stored_failure(failure))
+        try:
+            return Outcome(Ending.RETURNED, wire.stored_payload(got.result, f'result of "{name}"'))
+        except LimitExceededError as error:
+            return Outcome(Ending.FAILED_FOR_GOOD, encode_failure(error))
 
 
 class _RemoteTurns(NamedTuple):
@@ -165,42 +163,36 @@ class _RemoteTurns(NamedTuple):
                     instance.unreplayed = []
                 turn = SdkTurn(instance.execution, started, mail)
                 if (outcome := turn.without_worker(instance.size)) is None:
-                    request = _TurnRequest(self.sdk, instances, instance, turn)
-                    offers.append(request.offer(self.streams_history))
+                    is_streamed = self.streams_history and instance.size > wire.PAGE_BYTES
+                    item = turn.request(streams_history=is_streamed)
+                    end = partial(self._end, instances, instance, turn)
+                    offers.append(self.sdk.offer((instance.claim.instance_id, None), item, end))
                     continue
             except Exception as error:
                 outcome = _stalled(instance, error)
             instances.turned(instance, outcome)
         self.sdk.stream.offer(offers)
 
-
-class _TurnRequest(NamedTuple):
-    """An orchestration's turn that awaits its answer."""
-
-    sdk: _Sdk
-    instances: Instances[SdkHistory]
-    instance: Instance[SdkHistory]
-    turn: SdkTurn
-
-    def offer(self, streams_history: bool) -> Offer:
-        is_long = self.instance.size > wire.PAGE_BYTES
-        item = self.turn.request(streams_history=streams_history and is_long)
-        return Offer((self.instance.claim.instance_id, None), item, self.sdk.answer_to(self))
-
-    def on_answer(self, answer: pb.OrchestratorResponse | Unanswered) -> None:
-        instance, identity = self.instance, self.instance.execution.identity
+    def _end(
+        self,
+        instances: Instances[SdkHistory],
+        instance: Instance[SdkHistory],
+        turn: SdkTurn,
+        answer: pb.OrchestratorResponse | Unanswered,
+    ) -> None:
+        identity = instance.execution.identity
         if isinstance(answer, pb.OrchestratorResponse) and answer.requiresHistory:
             answer = Unanswered.ABANDONED  # it has decided nothing
         route = Route("orchestration", identity.name, identity.version)
         outcome: Turn | str | None = None
         if (response := self.sdk.accepted(route, answer)) is not None:
             try:
-                outcome = self.turn.answered(response)
+                outcome = turn.answered(response)
             except Exception as error:
                 outcome = _stalled(instance, error)
-            if self.turn.unread:
-                instance.leave_unread(self.turn.unread)
-        self.instances.turned(instance, outcome)
+            if turn.unread:
+                instance.leave_unread(turn.unread)
+        instances.turned(instance, outcome)
 
 
 def _stalled(instance: Instance[SdkHistory], error: Exception) -> str:
@@ -216,43 +208,37 @@ class _RemoteEntities(NamedTuple):
     def start(self, works: list[EntityWork]) -> None:
         offers, callers = [], self.sdk.connection.origins
         for work in works:
-            first_batch = work._replace(mail=operations.batch_from(work.mail))
-            request = _EntityRequest(self.sdk, first_batch, callers)
             if work.mail:
-                offers.append(request.offer())
+                offers.append(
+                    self._offer(work._replace(mail=operations.batch_from(work.mail)), callers)
+                )
             else:
-                request.end(Turn(output=work.claim.payload))
+                self._end(work, Turn(output=work.claim.payload))
         self.sdk.stream.offer(offers)
 
+    def _offer(self, work: EntityWork, callers: Callers) -> Offer:
+        item = operations.request(work.claim, work.mail, callers, datetime.now(UTC))
+        on_answer = partial(self._answered, work, callers)
+        return self.sdk.offer((work.claim.instance_id, None), item, on_answer)
 
-class _EntityRequest(NamedTuple):
-    """A batch of an entity's operations that awaits its answer."""
-
-    sdk: _Sdk
-    work: EntityWork
-    callers: dict[int, events.Origin]
-
-    def offer(self) -> Offer:
-        claim = self.work.claim
-        item = operations.request(claim, self.work.mail, self.callers, datetime.now(UTC))
-        return Offer((claim.instance_id, None), item, self.sdk.answer_to(self))
-
-    def on_answer(self, answer: pb.EntityBatchResult | Unanswered) -> None:
-        hosted, claim, _, mail = self.work
+    def _answered(
+        self, work: EntityWork, callers: Callers, answer: pb.EntityBatchResult | Unanswered
+    ) -> None:
+        hosted, claim, _, mail = work
         if (result := self.sdk.accepted(Route("entity", hosted.name, ""), answer)) is None:
-            self.end(None)
+            self._end(work, None)
             return
         if result.HasField("failureDetails") or not result.results:
-            self.end(f"It ran no operation. {result.failureDetails.errorMessage}")
+            self._end(work, f"It ran no operation. {result.failureDetails.errorMessage}")
             return
         try:
-            self.end(operations.answered(claim, mail, result))
+            self._end(work, operations.answered(claim, mail, result))
         except (InvalidArgumentError, LimitExceededError) as error:
             if len(mail) == 1:
-                self.end(operations.rolled_back(claim, mail[0], error))
+                self._end(work, operations.rolled_back(claim, mail[0], error))
             else:  # the operation to blame comes to stand alone
-                half = self.work._replace(mail=mail[: len(mail) // 2])
-                self.sdk.stream.offer([self._replace(work=half).offer()])
+                half = work._replace(mail=mail[: len(mail) // 2])
+                self.sdk.stream.offer([self._offer(half, callers)])
 
-    def end(self, outcome: Turn | str | None) -> None:
-        self.sdk.post(EntityTurnEnded(self.work.claim, self.work.token, outcome))
+    def _end(self, work: EntityWork, outcome: Turn | str | None) -> None:
+        self.sdk.post(EntityTurnEnded(work.claim, work.token, outcome))

@@ -161,7 +161,7 @@ class Loop:
             case messages.EntityTurnEnded():
                 self._end_entity_turn(message)
             case messages.Answered():
-                message.request.on_answer(message.answer)
+                message.on_answer(message.answer)
             case messages.BeatAnswered():
                 self._take_in_beat(message)
             case messages.TransactionEnded():

@@ -70,17 +70,10 @@ class EntityTurnEnded(msgspec.Struct):
     """A string says why it must stall. None hands it back."""
 
 
-class Request(Protocol):
-    """Work that an executor has sent to another process."""
-
-    def on_answer(self, answer: Any) -> None:
-        """Called in the loop's thread."""
-
-
 class Answered(msgspec.Struct):
-    """Another process's answer, which only its request can read."""
+    """Another process's answer, and what reads it in the loop's thread."""
 
-    request: Request
+    on_answer: Callable[[Any], object]
     answer: object
 
 

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
@@ -103,13 +103,12 @@ class Supervisor:
         config: Config,
         *,
         serving: asyncio.Task[Any] | None = None,
-        connect_timeout: float = math.inf,
+        is_patient: bool = True,
         idle_timeout: float = math.inf,
         max_runtime: float = math.inf,
-        on_end: Callable[[], object] = lambda: None,
     ) -> None:
-        self._config, self._on_end = config, on_end
-        self.serving = serving
+        """One that is patient waits for the database for as long as it takes."""
+        self._config, self.serving = config, serving
         self._renewer = Renewer(config.settings.conninfo, config.settings.hub_schema, config.name)
         self._connection = SchedulerConnection(
             config.settings,
@@ -119,7 +118,8 @@ class Supervisor:
             config.registry.operations(),
             self._renewer.postpone,
         )
-        self._connect_timeout, self._idle_timeout = connect_timeout, idle_timeout
+        self._connect_timeout = math.inf if is_patient else config.settings.start_timeout
+        self._idle_timeout = idle_timeout
         self._claim_until = time.monotonic() + max_runtime
         self._drain_by = math.inf
         self._is_nudged = threading.Event()
@@ -128,7 +128,9 @@ class Supervisor:
         self.is_settled = threading.Event()
         """It is serving, or has ended without getting that far."""
         self.has_ended = False
-        self.error: BaseException | None = None
+        self.ended_on_loop = asyncio.Event()
+        """For the task that is `serving`."""
+        self._error: BaseException | None = None
         self.thread = threading.Thread(target=self._run, name="dtpg-worker", daemon=True)
         forks.reset_in_children(self, Supervisor._disown)
 
@@ -139,6 +141,11 @@ class Supervisor:
     def stop(self, drain_timeout: float) -> None:
         self._drain_by = min(self._drain_by, time.monotonic() + drain_timeout)
         self._is_nudged.set()
+
+    def raise_error(self) -> None:
+        if self._error is not None:
+            self.thread.join()
+            raise self._error
 
     def is_stopping(self) -> bool:
         return self._drain_by < math.inf
@@ -151,13 +158,15 @@ class Supervisor:
             with default_signals_in_children(), ExitStack() as cleanup:
                 self._serve(cleanup)
         except BaseException as error:
-            self.error = self.error or error
+            self._error = self._error or error
         finally:
-            if self.error is not None and self.is_settled.is_set():
-                logger.error('Worker "%s" has ended: %s', self._config.name, self.error)
+            if self._error is not None and self.is_settled.is_set():
+                logger.error('Worker "%s" has ended: %s', self._config.name, self._error)
             self.has_ended = True
             self.is_settled.set()
-            self._on_end()
+            if self.serving is not None:
+                with suppress(RuntimeError):  # the loop has closed
+                    self.serving.get_loop().call_soon_threadsafe(self.ended_on_loop.set)
 
     def _serve(self, cleanup: ExitStack) -> None:
         config, connection = self._config, self._connection
@@ -188,7 +197,7 @@ class Supervisor:
             except DeposedError:
                 return
             except BaseException as error:
-                self.error = error
+                self._error = error
             self._has_loop_ended = True
             self._is_nudged.set()
 

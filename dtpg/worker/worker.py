@@ -1,10 +1,9 @@
 """The worker that users configure."""
 
 import asyncio
-import contextlib
 import dataclasses
 import inspect
-import math
+import traceback
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -183,7 +182,7 @@ class Worker:
             supervisor.thread.start()
             while supervisor.thread.is_alive():
                 supervisor.thread.join(1)  # an endless join would keep signals from Windows
-        _raise_error_of(supervisor)
+        supervisor.raise_error()
 
     def start(self) -> None:
         """Serve in the background. Returns once the filters are registered."""
@@ -208,26 +207,20 @@ class Worker:
         self, *, idle_timeout: Seconds | None = None, max_runtime: Seconds | None = None
     ) -> None:
         """Serve until cancelled or stopped, then drain. Async activities run on this event loop."""
-        app_loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
-
-        def on_end() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                app_loop.call_soon_threadsafe(has_ended.set)
-
         supervisor = self._new_supervisor(
-            serving=asyncio.current_task(), on_end=on_end, **_time_limits(idle_timeout, max_runtime)
+            serving=asyncio.current_task(), **_time_limits(idle_timeout, max_runtime)
         )
         supervisor.thread.start()
         try:
-            await has_ended.wait()
+            await supervisor.ended_on_loop.wait()
         except asyncio.CancelledError:
             supervisor.stop(self._drain_timeout)
             try:
-                await has_ended.wait()
+                await supervisor.ended_on_loop.wait()
             finally:
                 supervisor.stop(0)
             raise
-        _raise_error_of(supervisor)
+        supervisor.raise_error()
 
     def __enter__(self) -> Self:
         return self
@@ -253,24 +246,19 @@ class Worker:
         return name
 
     def _start(self, database_url: str | None, schema: str | None) -> None:
-        _check_not_imported_by_child()
-        config = self._config(database_url, schema)
-        supervisor = self._supervisor = Supervisor(
-            config, connect_timeout=config.settings.start_timeout
-        )
+        supervisor = self._new_supervisor(self._config(database_url, schema), is_patient=False)
         supervisor.thread.start()
         try:
             supervisor.is_settled.wait()
         except BaseException:
             supervisor.stop(0)
             raise
-        if supervisor.error is not None:
-            supervisor.thread.join()
-            raise supervisor.error
+        supervisor.raise_error()
 
-    def _new_supervisor(self, **options: Any) -> Supervisor:
+    def _new_supervisor(self, config: Config | None = None, **options: Any) -> Supervisor:
         _check_not_imported_by_child()
-        self._supervisor = Supervisor(self._config(self._database_url, self._schema), **options)
+        config = config or self._config(self._database_url, self._schema)
+        self._supervisor = Supervisor(config, **options)
         return self._supervisor
 
     def _config(self, database_url: str | None, schema: str | None) -> Config:
@@ -316,30 +304,23 @@ def _decorate(add: Callable[..., str], given: tuple[Any, ...], options: dict[str
     return register if fn is None else register(fn)
 
 
-def _raise_error_of(supervisor: Supervisor) -> None:
-    if supervisor.error is not None:
-        raise supervisor.error
-
-
 def _check_not_imported_by_child() -> None:
     """A child that multiprocessing spawns imports the main module again, under another name."""
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__mp_main__":
             raise RuntimeError(
                 f"A child of multiprocessing imported {frame.f_code.co_filename}, which would "
                 'start another worker. Start the worker under `if __name__ == "__main__":`.'
             )
-        frame = frame.f_back
 
 
 def _calling_module() -> str:
-    frame = inspect.currentframe()
-    while frame is not None and (
-        frame.f_globals is globals() or isinstance(frame.f_locals.get("self"), Worker)
-    ):
-        frame = frame.f_back
-    found = frame.f_globals if frame is not None else {}
+    callers = (
+        frame.f_globals
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_globals is not globals() and not isinstance(frame.f_locals.get("self"), Worker)
+    )
+    found: dict[str, Any] = next(callers, {})
     name = str(found.get("__name__", "worker"))
     if name not in ("__main__", "__mp_main__"):
         return name
@@ -361,8 +342,6 @@ def _seconds(what: str, given: Seconds) -> float:
     return seconds
 
 
-def _time_limits(idle_timeout: Seconds | None, max_runtime: Seconds | None) -> dict[str, float]:
+def _time_limits(idle_timeout: Seconds | None, max_runtime: Seconds | None) -> dict[str, Any]:
     given = {"idle_timeout": idle_timeout, "max_runtime": max_runtime}
-    return {
-        what: math.inf if value is None else _seconds(what, value) for what, value in given.items()
-    }
+    return {what: _seconds(what, value) for what, value in given.items() if value is not None}

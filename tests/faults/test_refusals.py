@@ -82,12 +82,13 @@ def test_an_item_that_cannot_be_claimed_is_shown_and_those_behind_it_run(hub):
     assert hub.output(refused) == 13
 
 
-def test_a_refused_job_is_logged_and_timers_still_fire(hub, caplog):
+@pytest.mark.parametrize("how", [TIME_OUT, HANG_UP], ids=["refused", "hung up"])
+def test_a_refused_job_is_logged_and_timers_still_fire(hub, caplog, how):
     async def nap(ctx, _):
         await ctx.create_timer(timedelta(milliseconds=100))
         return "awake"
 
-    refuse(hub, "delete on dtpg._instances", "true")
+    refuse(hub, "delete on dtpg._instances", "true", how)
     hub.serve(nap)
     hub.output(old := hub.start(nap))
     hub.rows("update dtpg._instances set updated_at = updated_at - interval '2 days'")

@@ -9,8 +9,6 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
 
 from dtpg.model import history, tracing
 from dtpg.model.errors import NonDeterminismError
@@ -25,9 +23,6 @@ from dtpg.worker.orchestrations.instances import Instance, Instances
 from dtpg.worker.orchestrations.spans import TurnSpan
 
 logger = logging.getLogger("dtpg.orchestration")
-
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
 
 _TAKEOVER_SECONDS = 0.2
 _MOST_STUCK = 200
@@ -44,7 +39,7 @@ class DeposedError(Exception):
 
 
 class LocalTurns:
-    """Runs orchestrators in this process. Their code is entered only through a `Watchdog`."""
+    """Runs orchestrators in this process. Their code is entered only under a `Watchdog`."""
 
     def __init__(self, post: Post, warn_after: float) -> None:
         self._post, self.unloader = post, Unloader(warn_after)
@@ -75,10 +70,9 @@ class LocalTurns:
                 identity, mail = instance.execution.identity, instance.begin_turn(now)
                 if tracer is not None:
                     instance.span = TurnSpan(tracer, identity, instance.claim)
-                outcome, is_deposed = self._watchdog.run(
-                    identity, now, _take_turn, instance, started, mail
-                )
-                if is_deposed:
+                call = self._watchdog.current = (identity, now)
+                outcome = _take_turn(instance, started, mail)
+                if self._watchdog.was_deposed(call):
                     self._post(TurnEnded(instance, outcome))
                     raise DeposedError
                 instances.turned(instance, outcome)
@@ -121,31 +115,28 @@ class Watchdog:
         """`warning` is formatted with the orchestrator's name, the id, and the seconds."""
         self._warning, self._warn_after = warning, warn_after
         self._lock = threading.Lock()
-        self._current: tuple[Identity, float] | None = None
+        self.current: tuple[Identity, float] | None = None
+        """The call that is under way, and when it began. The watched thread sets it."""
         self.overrunning: set[tuple[Identity, float]] = set()
         """The calls that have kept a thread."""
         self._log_limit = LogLimit()
 
-    def run(
-        self, identity: Identity, now: float, code: Callable[[*Arguments], T], *given: *Arguments
-    ) -> tuple[T, bool]:
-        """Return the result of code that never raises, and whether this thread was deposed."""
-        self._current = call = (identity, now)
-        result = code(*given)
+    def was_deposed(self, call: tuple[Identity, float]) -> bool:
+        """For the watched thread, once its call has ended."""
         with self._lock:
-            if self._current is call:
-                self._current = None
-                return result, False
+            if self.current is call:
+                self.current = None
+                return False
             self.overrunning.discard(call)
-            return result, True
+            return True
 
     def depose_if_stuck(self) -> bool:
         """From another thread. Returns True if the work now needs a new one."""
         now, is_stuck = time.monotonic(), False
         with self._lock:
-            if (call := self._current) is not None and now > call[1] + _TAKEOVER_SECONDS:
+            if (call := self.current) is not None and now > call[1] + _TAKEOVER_SECONDS:
                 self.overrunning.add(call)
-                self._current, is_stuck = None, True
+                self.current, is_stuck = None, True
             overdue = [
                 found
                 for found in self.overrunning
@@ -194,10 +185,9 @@ class Unloader:
         with WithoutAsyncio():
             while self._waiting:
                 execution = self._waiting.popleft()
-                _, is_deposed = self._watchdog.run(
-                    execution.identity, time.monotonic(), _close, execution
-                )
-                if is_deposed:
+                call = self._watchdog.current = (execution.identity, time.monotonic())
+                _close(execution)
+                if self._watchdog.was_deposed(call):
                     return
         self._is_working = False
 
