@@ -21,12 +21,16 @@ Activity = str | Callable[..., object] | ActivityRef[Any, Any]
 
 
 class Mock(NamedTuple):
+    """What a test has asked to run in an activity's place."""
+
     activity: Activity
     code: Callable[..., object]
     is_transactional: bool
 
 
 class _StandIn(NamedTuple):
+    """A mock as it is served for one name and version."""
+
     mock: Mock
     input_type: Any
     """That of the real activity, for a mock that has no annotation."""
@@ -34,6 +38,8 @@ class _StandIn(NamedTuple):
 
 
 class Mocks:
+    """Serves a test's mocks, on a worker that is replaced whenever they change."""
+
     def __init__(self, session: Session, serve: Callable[[Worker], object]) -> None:
         self._session, self._serve = session, serve
         self._mocks: list[Mock] = []

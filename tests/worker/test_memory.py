@@ -9,7 +9,7 @@ import pytest
 
 import dtpg
 from dtpg.worker.orchestrations import cache
-from dtpg.worker.orchestrations.sticky import Stickiness
+from dtpg.worker.orchestrations.instances import Stickiness
 from tests.support.programs import eventually
 
 

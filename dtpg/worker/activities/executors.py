@@ -9,6 +9,7 @@ activity they block instead of suspending, so its thread runs them with no event
 
 import asyncio
 import contextlib
+import operator
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future
@@ -63,23 +64,18 @@ class ThreadExecutor(NamedTuple):
     call: Call
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        call = partial(_in_thread, _with_tracing(self.call))
-        if django_connections.is_in_use():
-            call = partial(django_connections.call, call)
-
-        def run(attempt: Attempt) -> None:
-            finish(attempt, call(attempt))
-
-        self.threads.submit([partial(run, attempt) for attempt in attempts])
+        call = _with_tracing(self.call)
+        enter = django_connections.call if django_connections.is_in_use() else operator.call
+        self.threads.submit([partial(_in_thread, enter, call, one, finish) for one in attempts])
 
 
-def _in_thread(call: Call, attempt: Attempt) -> Outcome:
+def _in_thread(enter: Callable[..., object], call: Call, attempt: Attempt, finish: Finish) -> None:
     try:  # in a context of its own, or it would see what its thread's last job had set
-        Context().run(call(attempt).send, None)
+        Context().run(enter, call(attempt).send, None)
     except StopIteration as done:
-        outcome: Outcome = done.value
-        return outcome
-    raise AssertionError("A call in a thread must block, and never suspend.")
+        finish(attempt, done.value)
+    else:
+        raise AssertionError("A call in a thread must block, and never suspend.")
 
 
 class EventLoopExecutor(NamedTuple):
@@ -159,7 +155,7 @@ class Caller:
         invocation, hosted, control = attempt.invocation, attempt.hosted, attempt.control
         if made is None:
             try:
-                value = hosted.decode_input(invocation.input, f'input of "{hosted.name}"')
+                value = hosted.decode_input(invocation.input, hosted.input_label)
             except Exception as error:
                 return attempt.failure(error, retryable=False)
             ctx = ActivityContext(invocation, control, self._resources.get(id(hosted.lifespan)))
@@ -180,8 +176,8 @@ class Caller:
         if os.getpid() != self._pid:
             forks.exit_child(None)
         try:
-            what = f'result of "{hosted.name}"'
-            return Outcome(Ending.RETURNED, payloads.encode(result, what, hosted.result_annotation))
+            payload = payloads.encode(result, hosted.result_label, hosted.result_annotation)
+            return Outcome(Ending.RETURNED, payload)
         except Exception as error:  # a retry would do the work again, and fail again
             return attempt.failure(error, retryable=False)
 

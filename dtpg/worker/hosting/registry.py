@@ -38,6 +38,10 @@ class Hosted:
     code_named: registrations.CodeNamed = lambda _kind, _name: []
     """That of the worker that hosts it."""
 
+    def __post_init__(self) -> None:
+        # For errors about its payloads.
+        self.input_label, self.result_label = f'input of "{self.name}"', f'result of "{self.name}"'
+
     @cached_property
     def is_async(self) -> bool:
         return inspect.iscoroutinefunction(self.code) or inspect.iscoroutinefunction(
@@ -72,8 +76,7 @@ class Hosted:
         execution.input_annotation = self.input_annotation
         execution.result_annotation = self.result_annotation
         journal = execution.journal
-        what = f'input of "{self.name}"'
-        value = journal.decode(self.decode_input, execution.input, what, journal.index)
+        value = journal.decode(self.decode_input, execution.input, self.input_label, journal.index)
         return self.code(OrchestrationContext(execution), value)
 
     def prepare(self) -> None:

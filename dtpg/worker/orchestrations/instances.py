@@ -8,13 +8,7 @@ from operator import attrgetter, countOf
 from typing import Any, Generic, Protocol, TypeVar
 
 from dtpg.model import limits
-from dtpg.model.exchange import (
-    ClaimedTurn,
-    Message,
-    Report,
-    Turn,
-    execution_id,
-)
+from dtpg.model.exchange import ClaimedTurn, Message, Report, Turn, execution_id
 from dtpg.model.history import OrchestratorStartedEvent
 from dtpg.replay.execution import Identity
 from dtpg.worker.activities.attempts import Attempt, Ending
@@ -23,7 +17,6 @@ from dtpg.worker.ledger import SMALL_BYTES, Ledger
 from dtpg.worker.orchestrations.cache import Cache
 from dtpg.worker.orchestrations.failure_log import StallLog, log_failure
 from dtpg.worker.orchestrations.spans import TurnSpan
-from dtpg.worker.orchestrations.sticky import STICKY_SECONDS, Stickiness, awaited_name
 from dtpg.worker.scheduler.outbox import Notice, Outbox, OutcomeEntry, TurnEntry
 from dtpg.worker.scheduler.planner import SlotPlanner
 
@@ -31,6 +24,9 @@ logger = logging.getLogger("dtpg.orchestration")
 
 _MOST_FOLDED_BYTES = limits.PAYLOAD_BYTES
 """A turn takes in all the results that were folded into it, and must fit one call."""
+_STICKY_SECONDS = 0.25
+_FIRMEST = 8
+_MOST_NAMES = 10_000
 _LOADED = 50
 _TURNS_OF = attrgetter("turns")
 
@@ -300,7 +296,7 @@ class Instances(Generic[P]):
         """Note what the instance now waits for, and decide whether to keep it for the answer."""
         if instance.awaits is not None and instance.awaits_since is not None:
             self._stickiness.learn(instance.awaits, instance.turn_began - instance.awaits_since)
-        if (awaits := awaited_name(turn)) is None:
+        if (awaits := _awaited_name(turn)) is None:
             # Unless this worker's own results are coming in, one open task may be only a timeout.
             fewest_open = 1 if instance.folding else 2
             is_gathering = len(instance.execution.open_tasks) >= fewest_open
@@ -331,7 +327,7 @@ class Instances(Generic[P]):
         if turn.sticky and instance.mail:
             self._queue(instance)
         elif turn.sticky:
-            instance.state, self._sticky[instance] = State.STICKY, now + STICKY_SECONDS
+            instance.state, self._sticky[instance] = State.STICKY, now + _STICKY_SECONDS
         else:
             self._let_go(instance)
             self._slots.release(instance)
@@ -384,3 +380,37 @@ class Instances(Generic[P]):
     def _unload(self, instance: Instance[P]) -> None:
         instance.state = State.UNLOADED
         self._executor.unload(instance.execution)
+
+
+def _awaited_name(turn: Turn) -> str | None:
+    """The first activity, child or entity that the turn asks for an answer."""
+    if turn.calls:
+        return turn.calls[0].name
+    if turn.actions is None:
+        return None
+    if turn.actions.starts:
+        return turn.actions.starts[0].name
+    asking = (send for send in turn.actions.sends if send.task is not None)
+    return next((f"@{send.name}" for send in asking), None)
+
+
+class Stickiness:
+    """Learns which names answer soon enough to keep an instance for.
+
+    A sticky instance needs no new work item and no claim for its next turn. But if the answer is
+    slow, letting go costs an empty turn.
+    """
+
+    def __init__(self) -> None:
+        self._quickness: dict[str, int] = {}
+
+    def is_worthwhile(self, name: str, *, if_unknown: bool) -> bool:
+        return self._quickness.get(name, 0) + if_unknown > 0
+
+    def learn(self, name: str, waited: float) -> None:
+        before = self._quickness.get(name, 0)
+        after = before + (1 if waited < _STICKY_SECONDS else -1)
+        if abs(after) <= _FIRMEST:
+            if len(self._quickness) >= _MOST_NAMES:
+                self._quickness.clear()
+            self._quickness[name] = after
