@@ -374,7 +374,7 @@ create type dtpg.turns_outcome as (
 );
 create type dtpg.claims_outcome as (
     claims json[],
-    turn_keys bigint[],
+    with_mail bigint[],
     has_activities boolean,
     has_deadlines boolean,
     drained integer[],
@@ -383,6 +383,7 @@ create type dtpg.claims_outcome as (
 
 alter table dtpg._instances add column eager dtpg.call, add column eager_token bigint, add column eager_worker_id integer;
 alter table dtpg._workers add column has_limits boolean not null default false;
+alter type dtpg.claimed add attribute with_mail bigint[];
 
 -- sql/tables/0_clock.sql
 
@@ -1124,7 +1125,8 @@ begin
         set worker_id = p_worker_id, token = p_token, ready_at = dtpg.now(),
             due_at = dtpg.after(w.options -> 'timeout')
         where w.ctid = any (v_items[:v_count])
-        returning w.key, w.position, w.due_at, w.deaths, (
+        returning w.key, w.position, w.due_at, w.deaths,
+                  w.task = 0 and exists (select from dtpg.inbox where key = w.key offset 0) as has_mail, (
             select case  -- `Invocation` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
                     w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
@@ -1134,15 +1136,15 @@ begin
                     case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
             end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
-           count(due_at) > 0, max(deaths),
+           count(due_at) > 0, max(deaths), array_agg(key) filter (where has_mail),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
-    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.resume_at
+    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at
     from taken;
     return v_claim;
 end $$;
 
 create or replace function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
-language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0)::dtpg.claimed $$;
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create or replace function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -1244,7 +1246,8 @@ begin
         if v_kind = 'activity' then
             v_outcome.has_activities := true;
         else
-            v_outcome.turn_keys := v_outcome.turn_keys || v_claim.keys;
+            -- An entity may have signals that waited for this worker, which are not in its inbox.
+            v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
         exit when v_place = cardinality(p_cursors);
         v_free := v_free - v_taken;
@@ -1667,9 +1670,10 @@ begin
            dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
            nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
            updated_at, updated_at, eager_worker_id, eager_token
-    from dtpg._instances where key = any (p_keys) and (eager).task > 0;
+    from dtpg._instances where key = any (p_keys) and eager_token is not null;
     if found then
-        update dtpg._instances set eager = null where key = any (p_keys) and (eager).task > 0;
+        update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
+        where key = any (p_keys) and eager_token is not null;
     end if;
 end $$;
 
@@ -2258,8 +2262,8 @@ begin
     if v_ready <> '{}' then
         perform dtpg.announce(v_ready, p_except => v_claimed.drained);
     end if;
-    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.turn_keys is not null then
-        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.turn_keys, p_batch -> 'mail');
+    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.with_mail is not null then
+        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.with_mail, p_batch -> 'mail');
     end if;
 
     return json_build_array(  -- `Reply`
@@ -2527,7 +2531,7 @@ language plpgsql as $$
 begin
     perform dtpg.spill_eager(array(
         select i.key from dtpg.work_items w, lateral (
-            select key from dtpg._instances where key = w.key and (eager).task > 0 for no key update skip locked) i
+            select key from dtpg._instances where key = w.key and eager_token is not null for no key update skip locked) i
         where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
@@ -2537,7 +2541,7 @@ begin
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key, (eager).task is not null as has_eager from dtpg._instances where key = h.key
+        from (select key, eager_token is not null as has_eager from dtpg._instances where key = h.key
               for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task
@@ -3020,7 +3024,7 @@ begin
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
         where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
-          and (eager).task > 0
+          and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
     insert into dtpg._limits (kind, name, concurrency, rate, per)
@@ -3614,9 +3618,12 @@ end $$;
 
 create or replace function dtpg.send_notifications(p_collected text) returns void language plpgsql
 set search_path = pg_catalog, pg_temp as $$
+declare
+    v_one text;
 begin
-    perform pg_notify(split_part(n, ':', 1), split_part(n, ':', 2))
-    from string_to_table(btrim(p_collected, ';'), ';') n;
+    foreach v_one in array string_to_array(btrim(p_collected, ';'), ';') loop
+        v_one := pg_notify(split_part(v_one, ':', 1), split_part(v_one, ':', 2));  -- cheaper than `perform`
+    end loop;
 end $$;
 
 create or replace function dtpg.channel(p_kind dtpg.kind, p_name text) returns text language sql stable as $$
@@ -5401,15 +5408,16 @@ begin
             output = t.output, failure = t.failure, rewind = t.rewind,
             custom_status = nullif(coalesce(t.custom_status, i.custom_status), 'null'),
             awaited_events = t.awaited_events, unread_events = t.unread_events,
-            eager = case when t.sticky and t.actions is null and cardinality(t.calls) = 1
-                              and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end,
-            eager_token = case when t.sticky then p_token end,
-            eager_worker_id = case when t.sticky then p_worker.worker_id end,
+            eager = was.next_eager, eager_token = case when (was.next_eager).eager then p_token end,
+            eager_worker_id = case when (was.next_eager).eager then p_worker.worker_id end,
             rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
         from unnest(p_turns) t,
         lateral (select ctid from dtpg.work_items where key = t.key and execution = 0 and task = 0
                    and token = t.token and worker_id + 0 = p_worker.worker_id offset 0) own,
-        lateral (select ctid, turns, status, read_to from dtpg._instances where key = t.key offset 0) was
+        lateral (select ctid, turns, status, read_to,
+                        case when t.sticky and t.actions is null and cardinality(t.calls) = 1
+                                  and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end as next_eager
+                 from dtpg._instances where key = t.key offset 0) was
         where i.ctid = was.ctid and t.number in (was.turns, -1) and t.key <> all (v_stale)
         returning i.key, was.turns as number, t.events, t.sticky, own.ctid as own_item,
                   was.status = 'pending' as has_started, t.status is not null as has_ended,
@@ -5417,7 +5425,7 @@ begin
                   t.status is null and exists (
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when (i.eager).task is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,

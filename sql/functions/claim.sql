@@ -34,7 +34,8 @@ begin
         set worker_id = p_worker_id, token = p_token, ready_at = dtpg.now(),
             due_at = dtpg.after(w.options -> 'timeout')
         where w.ctid = any (v_items[:v_count])
-        returning w.key, w.position, w.due_at, w.deaths, (
+        returning w.key, w.position, w.due_at, w.deaths,
+                  w.task = 0 and exists (select from dtpg.inbox where key = w.key offset 0) as has_mail, (
             select case  -- `Invocation` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
                     w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
@@ -44,15 +45,15 @@ begin
                     case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
             end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
-           count(due_at) > 0, max(deaths),
+           count(due_at) > 0, max(deaths), array_agg(key) filter (where has_mail),
            case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
-    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.resume_at
+    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at
     from taken;
     return v_claim;
 end $$;
 
 create function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
-language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0)::dtpg.claimed $$;
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -154,7 +155,8 @@ begin
         if v_kind = 'activity' then
             v_outcome.has_activities := true;
         else
-            v_outcome.turn_keys := v_outcome.turn_keys || v_claim.keys;
+            -- An entity may have signals that waited for this worker, which are not in its inbox.
+            v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
         exit when v_place = cardinality(p_cursors);
         v_free := v_free - v_taken;

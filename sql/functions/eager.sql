@@ -57,9 +57,10 @@ begin
            dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
            nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
            updated_at, updated_at, eager_worker_id, eager_token
-    from dtpg._instances where key = any (p_keys) and (eager).task > 0;
+    from dtpg._instances where key = any (p_keys) and eager_token is not null;
     if found then
-        update dtpg._instances set eager = null where key = any (p_keys) and (eager).task > 0;
+        update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
+        where key = any (p_keys) and eager_token is not null;
     end if;
 end $$;
 

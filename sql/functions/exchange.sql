@@ -89,8 +89,8 @@ begin
     if v_ready <> '{}' then
         perform dtpg.announce(v_ready, p_except => v_claimed.drained);
     end if;
-    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.turn_keys is not null then
-        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.turn_keys, p_batch -> 'mail');
+    if p_batch ? 'mail' or v_committed.with_mail is not null or v_claimed.with_mail is not null then
+        v_mail := dtpg.read_mail(v_worker, v_committed.with_mail || v_claimed.with_mail, p_batch -> 'mail');
     end if;
 
     return json_build_array(  -- `Reply`

@@ -184,7 +184,7 @@ language plpgsql as $$
 begin
     perform dtpg.spill_eager(array(
         select i.key from dtpg.work_items w, lateral (
-            select key from dtpg._instances where key = w.key and (eager).task > 0 for no key update skip locked) i
+            select key from dtpg._instances where key = w.key and eager_token is not null for no key update skip locked) i
         where w.worker_id = p_worker_id and w.task = 0));
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
@@ -194,7 +194,7 @@ begin
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
         select w.ctid
-        from (select key, (eager).task is not null as has_eager from dtpg._instances where key = h.key
+        from (select key, eager_token is not null as has_eager from dtpg._instances where key = h.key
               for no key update skip locked) o,
         lateral (select ctid, worker_id from dtpg.work_items
                  where key = o.key and execution = h.execution and task = h.task

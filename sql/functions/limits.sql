@@ -209,7 +209,7 @@ begin
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
         where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
-          and (eager).task > 0
+          and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
     insert into dtpg._limits (kind, name, concurrency, rate, per)

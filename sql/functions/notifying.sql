@@ -19,9 +19,12 @@ end $$;
 
 create function dtpg.send_notifications(p_collected text) returns void language plpgsql
 set search_path = pg_catalog, pg_temp as $$
+declare
+    v_one text;
 begin
-    perform pg_notify(split_part(n, ':', 1), split_part(n, ':', 2))
-    from string_to_table(btrim(p_collected, ';'), ';') n;
+    foreach v_one in array string_to_array(btrim(p_collected, ';'), ';') loop
+        v_one := pg_notify(split_part(v_one, ':', 1), split_part(v_one, ':', 2));  -- cheaper than `perform`
+    end loop;
 end $$;
 
 create function dtpg.channel(p_kind dtpg.kind, p_name text) returns text language sql stable as $$

@@ -35,15 +35,16 @@ begin
             output = t.output, failure = t.failure, rewind = t.rewind,
             custom_status = nullif(coalesce(t.custom_status, i.custom_status), 'null'),
             awaited_events = t.awaited_events, unread_events = t.unread_events,
-            eager = case when t.sticky and t.actions is null and cardinality(t.calls) = 1
-                              and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end,
-            eager_token = case when t.sticky then p_token end,
-            eager_worker_id = case when t.sticky then p_worker.worker_id end,
+            eager = was.next_eager, eager_token = case when (was.next_eager).eager then p_token end,
+            eager_worker_id = case when (was.next_eager).eager then p_worker.worker_id end,
             rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
         from unnest(p_turns) t,
         lateral (select ctid from dtpg.work_items where key = t.key and execution = 0 and task = 0
                    and token = t.token and worker_id + 0 = p_worker.worker_id offset 0) own,
-        lateral (select ctid, turns, status, read_to from dtpg._instances where key = t.key offset 0) was
+        lateral (select ctid, turns, status, read_to,
+                        case when t.sticky and t.actions is null and cardinality(t.calls) = 1
+                                  and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end as next_eager
+                 from dtpg._instances where key = t.key offset 0) was
         where i.ctid = was.ctid and t.number in (was.turns, -1) and t.key <> all (v_stale)
         returning i.key, was.turns as number, t.events, t.sticky, own.ctid as own_item,
                   was.status = 'pending' as has_started, t.status is not null as has_ended,
@@ -51,7 +52,7 @@ begin
                   t.status is null and exists (
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when (i.eager).task is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,

@@ -23,7 +23,7 @@ create type dtpg.queue_cursor as (queue_id integer, position bigint);
 -- What a claim on one queue got. `resume_at` is null when the queue has no more.
 create type dtpg.claimed as (
     items json, keys bigint[], bytes bigint, has_deadlines boolean, resume_at bigint, limited_for float8,
-    deaths smallint
+    deaths smallint, with_mail bigint[]
 );
 
 -- An orchestration that is about to be created.
@@ -68,7 +68,7 @@ create type dtpg.turns_outcome as (
 
 create type dtpg.claims_outcome as (
     claims json[],                         -- `Claims` of dtpg/model/exchange.py, a queue each
-    turn_keys bigint[],
+    with_mail bigint[],
     has_activities boolean,
     has_deadlines boolean,
     drained integer[],                     -- the queues that have no more

@@ -30,7 +30,7 @@ create type dtpg.turns_outcome as (
 );
 create type dtpg.claims_outcome as (
     claims json[],
-    turn_keys bigint[],
+    with_mail bigint[],
     has_activities boolean,
     has_deadlines boolean,
     drained integer[],
@@ -39,3 +39,4 @@ create type dtpg.claims_outcome as (
 
 alter table dtpg._instances add column eager dtpg.call, add column eager_token bigint, add column eager_worker_id integer;
 alter table dtpg._workers add column has_limits boolean not null default false;
+alter type dtpg.claimed add attribute with_mail bigint[];
