@@ -116,4 +116,4 @@ _decode = msgspec.json.Decoder(list[_ANY]).decode
 
 
 def decode_turns(turns: Iterable[str]) -> list[history.HistoryEvent]:
-    return [event for turn in turns for event in _decode(turn)]
+    return [event for turn in turns for event in _decode(history.expand_turn(turn))]
