@@ -194,3 +194,10 @@ def test_the_sql_reference_has_every_public_view_and_function(url):
     names = {word for name, parts in public for word in (name, *parts)}
     assert {"backlog", "start_orchestration"} <= names
     assert names - words_in_code(DOCS / "reference/sql.md") == set()
+
+
+def test_the_architecture_names_only_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:dtpg|sql|tests)/[\w/.]+)`", text)
+    assert len(paths) > 25
+    assert [path for path in paths if not (ROOT / path).exists()] == []
