@@ -89,6 +89,8 @@ class Loop:
             self._instances, self._ledger, self._recovery.read_histories
         )
         self._listener = Listener(self._handle, connection.looks.put)
+        self._unstarted: list[Attempt] = []
+        """Held back until a ready batch is sent, or their thread would delay the server."""
         self._borrow: messages.Borrow | None = None
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
@@ -112,7 +114,11 @@ class Loop:
                 self._receive(wait)
                 if self._is_abandoned:
                     return
-                wait = self._round() if self._outbox.in_flight is None else self._await_reply()
+                if self._outbox.in_flight is None:
+                    wait = self._round()
+                    self._start_attempts()
+                else:
+                    wait = self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
                 self._recovery.lose_touch(error)
                 self._forget_turns()
@@ -235,7 +241,8 @@ class Loop:
             # Of many, half are left for while the server is busy with the other half.
             waiting, ready = len(instances.runnable), len(outbox)
             most = waiting if waiting + ready < _WORTH_SPLITTING else (waiting - ready + 1) // 2
-            self._take_turns(_SLICE_SECONDS, most)
+            if most > 0:
+                self._take_turns(_SLICE_SECONDS, most)
             now = time.monotonic()
 
         maintain_at = self._maintenance.due_at if planner.is_open else math.inf
@@ -275,6 +282,7 @@ class Loop:
         return min(wake_at - now, _LONGEST_WAIT)
 
     def _take_turns(self, seconds: float, most: int) -> None:
+        self._start_attempts()
         (then, read_at), connection, now = self._clock, self._connection, time.monotonic()
         started = history.OrchestratorStartedEvent(
             connection.name,
@@ -355,7 +363,9 @@ class Loop:
             attempts += self._take_claims(reply, batch.slots.largest if batch.slots else (), now)
         if attempts:
             self._ledger.started(attempts)
-            self._activities.start(attempts)
+            self._unstarted += attempts
+            if not self._outbox.has_ready():
+                self._start_attempts()
         if batch.maintain:
             self._maintenance.maintained(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (entries or not batch.maintain):
@@ -364,6 +374,11 @@ class Loop:
             self._maintenance.expect(reply.limited_for)  # maintenance offers limited queues again
         if entries or not self._is_empty_handed():
             self.busy_at = now
+
+    def _start_attempts(self) -> None:
+        if attempts := self._unstarted:
+            self._unstarted = []
+            self._activities.start(attempts)
 
     def _take_commits(self, entries: list[Entry], reply: Reply, now: float) -> list[Attempt]:
         """Let go of what has committed. Returns the activities that its turns claimed eagerly."""
