@@ -15,6 +15,7 @@ One thread at a time runs the loop, and owns it and all that it makes. Only this
 
 import math
 import time
+from collections import deque
 from collections.abc import Container
 from datetime import timedelta
 from typing import Any, assert_never
@@ -39,7 +40,7 @@ from dtpg.worker import messages
 from dtpg.worker.activities.attempts import Attempt
 from dtpg.worker.activities.executors import Activities
 from dtpg.worker.hosting.registry import Registry
-from dtpg.worker.ledger import Capacity, Ledger
+from dtpg.worker.ledger import SMALL_BYTES, Capacity, Ledger
 from dtpg.worker.messages import InboundQueue, Signal
 from dtpg.worker.orchestrations.entities import EntityExecutor, EntityWork
 from dtpg.worker.orchestrations.failure_log import log_unconfirmed_failure
@@ -91,6 +92,9 @@ class Loop:
         self._listener = Listener(self._handle, connection.looks.put)
         self._unstarted: list[Attempt] = []
         """Held back until a ready batch is sent, or their thread would delay the server."""
+        self._ended: deque[object] = deque()
+        """Instances that are freed one by one as others are claimed. Made and freed in batches
+        instead, they set off the cycle collector, which took a tenth of a busy worker's time."""
         self._borrow: messages.Borrow | None = None
         self._clock = (history.UNSTAMPED, 0.0)
         """The database's time at a monotonic one."""
@@ -198,6 +202,7 @@ class Loop:
         if beat.cursors is not None:
             self._cursors.saw(beat.cursors)
         self._maintenance.notice(beat.due_in)
+        self._ended.clear()
         self._instances.note_listening(beat.is_listening)
         self._instances.cache.expire(time.monotonic())
         for report in filter(None, map(Attempt.unsaved_progress, self.running_attempts())):
@@ -356,7 +361,8 @@ class Loop:
         now = time.monotonic()
         self._clock = (reply.now, now)
         self._recovery.committed(entries)
-        attempts = self._take_commits(entries, reply, now)
+        attempts, has_reported = self._take_commits(entries, reply, now), bool(entries)
+        entries.clear()  # they refer to the ended instances too
         if self._instances.stalls.reasons:
             self._instances.stalls.forget(turn.key for turn in batch.turns)
         if reply.claims or reply.mail:
@@ -368,11 +374,11 @@ class Loop:
                 self._start_attempts()
         if batch.maintain:
             self._maintenance.maintained(reply.due_in or 0, bool(reply.progressed))
-        if reply.due_in is not None and (entries or not batch.maintain):
+        if reply.due_in is not None and (has_reported or not batch.maintain):
             self._maintenance.expect(reply.due_in)
         if reply.limited_for is not None:
             self._maintenance.expect(reply.limited_for)  # maintenance offers limited queues again
-        if entries or not self._is_empty_handed():
+        if has_reported or not self._is_empty_handed():
             self.busy_at = now
 
     def _start_attempts(self) -> None:
@@ -391,6 +397,8 @@ class Loop:
                     continue
                 self._add_eager_calls(entry, reply, attempts)
                 self._instances.committed(entry, now)
+                if entry.turn.status and entry.instance.size <= SMALL_BYTES:
+                    self._ended.append(entry.instance)
             for attempt in entry.finished:
                 self._ledger.recorded(attempt)
         return attempts
@@ -435,8 +443,10 @@ class Loop:
                 claim.is_suspect = claims.cursor.is_suspect
                 if claims.cursor.kind == "entity":
                     entities[claim.key] = EntityWork(hosted, claim, reply.token, [])
-                else:
-                    self._instances.claimed(hosted, claims.version, claim, reply.token, is_small)
+                    continue
+                if self._ended:
+                    self._ended.popleft()
+                self._instances.claimed(hosted, claims.version, claim, reply.token, is_small)
         for message in reply.mail or ():
             if message.key in entities:
                 entities[message.key].mail.append(message)

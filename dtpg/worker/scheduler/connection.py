@@ -64,7 +64,7 @@ class SchedulerConnection:
             str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
         )
         self._registration.operations = operations or {}
-        self._session: Session | None = None
+        self.open_session: Session | None = None
         self._has_opening_failed = False
         self._lease: Lease | None = None
         self.answered_at = 0.0
@@ -80,33 +80,29 @@ class SchedulerConnection:
 
     @property
     def session(self) -> Session:
-        if self._session is None:
+        if self.open_session is None:
             timeout = self.settings.call_timeout
             # Nothing can interrupt the opening, so it gets the whole time only at a second try.
             opening = timeout if self._has_opening_failed else min(timeout, _OPENING_SECONDS)
             self._has_opening_failed = True
-            self._session = Session(
+            self.open_session = Session(
                 self.settings.conninfo, self.settings.hub_schema, "dtpg worker", opening
             )
-            self._session.timeout, self._has_opening_failed = timeout, False
-            self.is_direct = self._session.is_direct
+            self.open_session.timeout, self._has_opening_failed = timeout, False
+            self.is_direct = self.open_session.is_direct
             if not self.is_direct:
-                self._session.ignore_notifications()
+                self.open_session.ignore_notifications()
             self.answered_at = time.monotonic()
-        return self._session
-
-    @property
-    def open_session(self) -> Session | None:
-        return self._session
+        return self.open_session
 
     def disconnect(self) -> None:
-        session, self._session = self._session, None
+        session, self.open_session = self.open_session, None
         if session is not None:
             session.close()
 
     def interrupt(self) -> None:
         """From another thread, make the call in progress fail."""
-        if (session := self._session) is not None:
+        if (session := self.open_session) is not None:
             session.interrupt()
 
     def register(self) -> None:
