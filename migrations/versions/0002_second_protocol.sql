@@ -136,136 +136,10 @@ begin
     end if;
 end $$;
 
--- migrations/changes/0002/0_protocol.sql
+-- migrations/changes/0002/1_table_names.sql
 
--- A worker of 0.1 would go on until its next heartbeat. This refuses its very next exchange, so it
--- reconnects, finds the new schema and ends.
-update dtpg.leases set epoch = epoch + 1;
-
--- migrations/changes/0002/1_dead_letters.sql
-
-alter table dtpg.leases add column operations jsonb not null default '{}';
-
-create table dtpg.undelivered (
-    id bigint generated always as identity primary key,
-    created_at timestamptz not null default dtpg.now(),
-    awaits_operation boolean not null default false,  -- a signal that its worker had no code for
-    type text not null check (type in ('signal', 'event', 'start')),
-    target_id text collate "C" not null,
-    name text collate "C" not null,
-    version text collate "C" not null default '',
-    sender_id text collate "C",
-    payload text,
-    failure text not null
-);
-
-create index undelivered_waiting_by_target on dtpg.undelivered (target_id, id) where awaits_operation;
-create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
-    where awaits_operation;
-
--- migrations/changes/0002/1_instances.sql
-
-alter table dtpg.orchestrations
-    add column former_id text collate "C",
-    add column all_at_once_to bigint,
-    add column unread_events jsonb,
-    add column cancelled_at timestamptz,
-    add column first_execution integer,
-    add column rejected_endings integer,
-    add column senders_wait_until timestamptz;
-
-create table dtpg.saved_events (
-    key bigint,
-    id bigint,
-    casefolded_name text collate "C",
-    name text not null,
-    payload text,
-    primary key (key, casefolded_name, id)
-);
-
-update dtpg.orchestrations set cancelled_at = updated_at
-where cancelled and status in ('pending', 'running', 'suspended');
-
-create index orchestrations_retired on dtpg.orchestrations (former_id) where former_id is not null;
-create index orchestrations_cancelled on dtpg.orchestrations (cancelled_at) where cancelled_at is not null;
-
-alter table dtpg.receipts add column answer text;
-
--- migrations/changes/0002/1_policies.sql
-
-alter table dtpg.admitted add column reserved_by bigint;
-
-alter table dtpg.timetable
-    add column live_ids text[] not null default '{}',
-    add column seed uuid not null default gen_random_uuid();
-
-update dtpg.timetable t set live_ids = r.ids
-from (select tags ->> 'schedule' as schedule_id, array_agg(instance_id) as ids from dtpg.orchestrations
-      where status in ('pending', 'running', 'suspended') and parent_key is null
-        and starts_with(instance_id, (tags ->> 'schedule') || ':')
-      group by 1) r
-where t.schedule_id = r.schedule_id;
-
--- migrations/changes/0002/1_routes.sql
-
-alter table dtpg.routes
-    add column declaration uuid,
-    add column superseded boolean not null default false;
-
--- The rows that one registration wrote share its time.
-update dtpg.routes r
-set declaration = encode(substr(sha256(timestamptz_send(declared_at)), 1, 16), 'hex')::uuid,
-    superseded = declared_at < (select max(declared_at) from dtpg.routes where worker_name = r.worker_name);
-
-alter table dtpg.routes
-    drop constraint routes_pkey,
-    add primary key (kind, name, worker_name, declaration);
-
--- migrations/changes/0002/2_leases.sql
-
-alter table dtpg.leases add column busy_since timestamptz;
-
-create table dtpg.lost_leases (
-    request_id uuid not null,
-    lost_at timestamptz not null,
-    items jsonb not null
-);
-create index lost_leases_by_request on dtpg.lost_leases (request_id);
-create index lost_leases_by_time on dtpg.lost_leases (lost_at);
-
--- migrations/changes/0002/2_stuck.sql
-
-create table dtpg.stuck_work (
-    worker_id integer not null references dtpg.leases on delete cascade,
-    kind dtpg.kind not null,
-    since timestamptz not null,
-    name text collate "C" not null,
-    version text collate "C" not null,
-    instance_id text not null,
-    reason text not null                   -- see `StuckWork` in dtpg/model/states.py
-);
-
-create index stuck_work_by_worker on dtpg.stuck_work (worker_id);
-
--- migrations/changes/0002/3_absent_inputs.sql
-
--- Schema 1 stored an input of None as no input, and the code got None for both. No input now means
--- the parameter's default, so what may still run or replay is given the None that it was promised.
--- Microsoft's SDKs keep their own rule.
-update dtpg.orchestrations
-   set input = coalesce(input, 'null'),
-       retry = case when retry -> 'input' = 'null' then retry || '{"input": "null"}' else retry end
- where kind = 'orchestration' and status not in ('completed', 'terminated') and sdk is not true
-   and (input is null or retry -> 'input' = 'null');
-
-update dtpg.work_items w
-   set input = 'null'
-  from dtpg.orchestrations o
- where w.kind = 'activity' and w.input is null and o.key = w.key and o.sdk is not true;
-
--- migrations/changes/0002/4_table_names.sql
-
--- A table that a public view shows is named after that view.
+-- A table that a public view shows is named after that view, and so are its constraints,
+-- indexes and sequences.
 do $$
 declare
     v_table record;
@@ -273,8 +147,7 @@ declare
 begin
     for v_table in
         select * from (values ('orchestrations', '_instances'), ('leases', '_workers'), ('fleet_limits', '_limits'),
-                              ('timetable', '_schedules'), ('undelivered', '_dead_letters'),
-                              ('retention_ages', '_retention')) t (old, new)
+                              ('timetable', '_schedules'), ('retention_ages', '_retention')) t (old, new)
     loop
         execute format('alter table dtpg.%I rename to %I', v_table.old, v_table.new);
         for v_statement in
@@ -292,7 +165,177 @@ begin
     end loop;
 end $$;
 
--- migrations/changes/0002/5_queues.sql
+-- migrations/changes/0002/2_types.sql
+
+-- The types of the new exchange. sql/tables/1_types.sql explains them.
+drop type dtpg.head, dtpg.turn_actions;
+alter type dtpg.claimed add attribute with_mail bigint[];
+
+create type dtpg.queue_cursor as (queue_id integer, position bigint);
+create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
+create type dtpg.call as (
+    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+);
+create type dtpg.turn as (
+    key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],
+    status dtpg.status, output text, failure text, custom_status text,
+    rewind jsonb, awaited_events jsonb, unread_events jsonb, actions jsonb
+);
+create type dtpg.bulk as (
+    are_steps boolean,
+    keys bigint[],
+    turns dtpg.turn[],
+    folded dtpg.report[],
+    results dtpg.report[]
+);
+create type dtpg.committed_turn as (
+    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
+);
+create type dtpg.turns_outcome as (
+    ready dtpg.queue_cursor[],
+    rejected json,
+    refused json,
+    with_mail bigint[],
+    needs_maintenance boolean
+);
+create type dtpg.claims_outcome as (
+    claims json[],
+    with_mail bigint[],
+    has_activities boolean,
+    has_deadlines boolean,
+    drained integer[],
+    limited_for float8
+);
+
+-- migrations/changes/0002/3_workers.sql
+
+alter table dtpg._workers
+    add column operations jsonb not null default '{}',
+    add column busy_since timestamptz,
+    add column has_limits boolean not null default false;
+
+-- A worker of 0.1 would go on until its next heartbeat. A new epoch refuses its very next exchange,
+-- so it reconnects, finds the new schema and ends.
+update dtpg._workers set epoch = epoch + 1, has_limits = exists (select from dtpg._limits);
+
+create table dtpg.lost_leases (
+    request_id uuid not null,
+    lost_at timestamptz not null,
+    items jsonb not null
+);
+create index lost_leases_by_request on dtpg.lost_leases (request_id);
+create index lost_leases_by_time on dtpg.lost_leases (lost_at);
+
+create table dtpg.stuck_work (
+    worker_id integer not null references dtpg._workers on delete cascade,
+    kind dtpg.kind not null,
+    since timestamptz not null,
+    name text collate "C" not null,
+    version text collate "C" not null,
+    instance_id text not null,
+    reason text not null                   -- see `StuckWork` in dtpg/model/states.py
+);
+
+create index stuck_work_by_worker on dtpg.stuck_work (worker_id);
+
+-- migrations/changes/0002/4_routes.sql
+
+alter table dtpg.routes
+    add column declaration uuid,
+    add column superseded boolean not null default false;
+
+-- The rows that one registration wrote share its time.
+update dtpg.routes r
+set declaration = encode(substr(sha256(timestamptz_send(declared_at)), 1, 16), 'hex')::uuid,
+    superseded = declared_at < (select max(declared_at) from dtpg.routes where worker_name = r.worker_name);
+
+alter table dtpg.routes
+    drop constraint routes_pkey,
+    add primary key (kind, name, worker_name, declaration);
+
+-- migrations/changes/0002/5_instances.sql
+
+alter table dtpg._instances
+    add column former_id text collate "C",
+    add column all_at_once_to bigint,
+    add column unread_events jsonb,
+    add column cancelled_at timestamptz,
+    add column first_execution integer,
+    add column rejected_endings integer,
+    add column senders_wait_until timestamptz,
+    add column eager dtpg.call,
+    add column eager_token bigint,
+    add column eager_worker_id integer;
+
+update dtpg._instances set cancelled_at = updated_at
+where cancelled and status in ('pending', 'running', 'suspended');
+
+create index _instances_retired on dtpg._instances (former_id) where former_id is not null;
+create index _instances_cancelled on dtpg._instances (cancelled_at) where cancelled_at is not null;
+
+-- migrations/changes/0002/6_messages.sql
+
+alter table dtpg.receipts add column answer text;
+
+create table dtpg.saved_events (
+    key bigint,
+    id bigint,
+    casefolded_name text collate "C",
+    name text not null,
+    payload text,
+    primary key (key, casefolded_name, id)
+);
+
+create table dtpg._dead_letters (
+    id bigint generated always as identity primary key,
+    created_at timestamptz not null default dtpg.now(),
+    awaits_operation boolean not null default false,  -- a signal that its worker had no code for
+    type text not null check (type in ('signal', 'event', 'start')),
+    target_id text collate "C" not null,
+    name text collate "C" not null,
+    version text collate "C" not null default '',
+    sender_id text collate "C",
+    payload text,
+    failure text not null
+);
+
+create index _dead_letters_waiting_by_target on dtpg._dead_letters (target_id, id) where awaits_operation;
+create index _dead_letters_waiting on dtpg._dead_letters (split_part(target_id, '@', 2), name, target_id)
+    where awaits_operation;
+
+-- migrations/changes/0002/7_policies.sql
+
+alter table dtpg.admitted add column reserved_by bigint;
+
+alter table dtpg._schedules
+    add column live_ids text[] not null default '{}',
+    add column seed uuid not null default gen_random_uuid();
+
+update dtpg._schedules t set live_ids = r.ids
+from (select tags ->> 'schedule' as schedule_id, array_agg(instance_id) as ids from dtpg._instances
+      where status in ('pending', 'running', 'suspended') and parent_key is null
+        and starts_with(instance_id, (tags ->> 'schedule') || ':')
+      group by 1) r
+where t.schedule_id = r.schedule_id;
+
+-- migrations/changes/0002/8_absent_inputs.sql
+
+-- Schema 1 stored an input of None as no input, and the code got None for both. No input now means
+-- the parameter's default, so what may still run or replay is given the None that it was promised.
+-- Microsoft's SDKs keep their own rule.
+update dtpg._instances
+   set input = coalesce(input, 'null'),
+       retry = case when retry -> 'input' = 'null' then retry || '{"input": "null"}' else retry end
+ where kind = 'orchestration' and status not in ('completed', 'terminated') and sdk is not true
+   and (input is null or retry -> 'input' = 'null');
+
+update dtpg.work_items w
+   set input = 'null'
+  from dtpg._instances o
+ where w.kind = 'activity' and w.input is null and o.key = w.key and o.sdk is not true;
+
+-- migrations/changes/0002/9_queues.sql
 
 -- Schema 1 kept an item's route and priority in its row, and the rest in the top byte of its position:
 -- three ranks for each priority, by who had written the history, and the suspects from rank 57 on.
@@ -339,51 +382,6 @@ drop function dtpg.former_queue, dtpg.former_history;
 
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
-
--- migrations/changes/0002/6_exchange.sql
-
-drop type dtpg.head, dtpg.turn_actions;
-
-create type dtpg.queue_cursor as (queue_id integer, position bigint);
-create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
-create type dtpg.call as (
-    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
-);
-create type dtpg.turn as (
-    key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],
-    status dtpg.status, output text, failure text, custom_status text,
-    rewind jsonb, awaited_events jsonb, unread_events jsonb, actions jsonb
-);
-create type dtpg.bulk as (
-    are_steps boolean,
-    keys bigint[],
-    turns dtpg.turn[],
-    folded dtpg.report[],
-    results dtpg.report[]
-);
-create type dtpg.committed_turn as (
-    key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
-);
-create type dtpg.turns_outcome as (
-    ready dtpg.queue_cursor[],
-    rejected json,
-    refused json,
-    with_mail bigint[],
-    needs_maintenance boolean
-);
-create type dtpg.claims_outcome as (
-    claims json[],
-    with_mail bigint[],
-    has_activities boolean,
-    has_deadlines boolean,
-    drained integer[],
-    limited_for float8
-);
-
-alter table dtpg._instances add column eager dtpg.call, add column eager_token bigint, add column eager_worker_id integer;
-alter table dtpg._workers add column has_limits boolean not null default false;
-alter type dtpg.claimed add attribute with_mail bigint[];
 
 -- sql/tables/0_clock.sql
 

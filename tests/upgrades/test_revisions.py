@@ -134,7 +134,7 @@ def test_the_comparison_names_each_kind_of_difference(direct_url, template):
         "alter table dtpg.history set (fillfactor = 51)": "fillfactor=51",
         "alter table dtpg.history add constraint odd check (turn > 0)": "constraint odd",
         "alter sequence dtpg.keys cache 9": "sequence dtpg.keys",
-        "drop index dtpg._instances_stalled": "orchestrations_stalled is only in sql/",
+        "drop index dtpg._instances_stalled": "_instances_stalled is only in sql/",
         "alter function dtpg.demand set work_mem = '9MB'": "9MB",
         "comment on view dtpg.instances is 'Another'": "Another",
         "alter type dtpg.status add value 'lost'": "lost",

@@ -1,11 +1,11 @@
 alter table dtpg.admitted add column reserved_by bigint;
 
-alter table dtpg.timetable
+alter table dtpg._schedules
     add column live_ids text[] not null default '{}',
     add column seed uuid not null default gen_random_uuid();
 
-update dtpg.timetable t set live_ids = r.ids
-from (select tags ->> 'schedule' as schedule_id, array_agg(instance_id) as ids from dtpg.orchestrations
+update dtpg._schedules t set live_ids = r.ids
+from (select tags ->> 'schedule' as schedule_id, array_agg(instance_id) as ids from dtpg._instances
       where status in ('pending', 'running', 'suspended') and parent_key is null
         and starts_with(instance_id, (tags ->> 'schedule') || ':')
       group by 1) r

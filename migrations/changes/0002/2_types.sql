@@ -1,4 +1,6 @@
+-- The types of the new exchange. sql/tables/1_types.sql explains them.
 drop type dtpg.head, dtpg.turn_actions;
+alter type dtpg.claimed add attribute with_mail bigint[];
 
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
@@ -36,7 +38,3 @@ create type dtpg.claims_outcome as (
     drained integer[],
     limited_for float8
 );
-
-alter table dtpg._instances add column eager dtpg.call, add column eager_token bigint, add column eager_worker_id integer;
-alter table dtpg._workers add column has_limits boolean not null default false;
-alter type dtpg.claimed add attribute with_mail bigint[];

@@ -1,4 +1,5 @@
--- A table that a public view shows is named after that view.
+-- A table that a public view shows is named after that view, and so are its constraints,
+-- indexes and sequences.
 do $$
 declare
     v_table record;
@@ -6,8 +7,7 @@ declare
 begin
     for v_table in
         select * from (values ('orchestrations', '_instances'), ('leases', '_workers'), ('fleet_limits', '_limits'),
-                              ('timetable', '_schedules'), ('undelivered', '_dead_letters'),
-                              ('retention_ages', '_retention')) t (old, new)
+                              ('timetable', '_schedules'), ('retention_ages', '_retention')) t (old, new)
     loop
         execute format('alter table dtpg.%I rename to %I', v_table.old, v_table.new);
         for v_statement in

@@ -1,6 +1,15 @@
-alter table dtpg.leases add column operations jsonb not null default '{}';
+alter table dtpg.receipts add column answer text;
 
-create table dtpg.undelivered (
+create table dtpg.saved_events (
+    key bigint,
+    id bigint,
+    casefolded_name text collate "C",
+    name text not null,
+    payload text,
+    primary key (key, casefolded_name, id)
+);
+
+create table dtpg._dead_letters (
     id bigint generated always as identity primary key,
     created_at timestamptz not null default dtpg.now(),
     awaits_operation boolean not null default false,  -- a signal that its worker had no code for
@@ -13,6 +22,6 @@ create table dtpg.undelivered (
     failure text not null
 );
 
-create index undelivered_waiting_by_target on dtpg.undelivered (target_id, id) where awaits_operation;
-create index undelivered_waiting on dtpg.undelivered (split_part(target_id, '@', 2), name, target_id)
+create index _dead_letters_waiting_by_target on dtpg._dead_letters (target_id, id) where awaits_operation;
+create index _dead_letters_waiting on dtpg._dead_letters (split_part(target_id, '@', 2), name, target_id)
     where awaits_operation;
