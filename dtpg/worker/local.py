@@ -21,6 +21,7 @@ from dtpg.worker.orchestrations.turns import LocalTurns
 from dtpg.worker.pools import EventLoop, Threads
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
+from dtpg.worker.standby import Standby
 
 
 class LocalParts:
@@ -32,8 +33,10 @@ class LocalParts:
         connection: SchedulerConnection,
         event_loop: EventLoop,
         is_stopping: Callable[[], bool],
+        run_loop: Callable[[Loop], object],
         cleanup: ExitStack,
     ) -> None:
+        self._run_loop = run_loop
         settings, inbound = config.settings, InboundQueue()
         self._event_loop, self._threads, self._is_stopping = event_loop, Threads(), is_stopping
         resources = enter_lifespans(config, event_loop, cleanup)
@@ -41,6 +44,8 @@ class LocalParts:
         cleanup.callback(self.pool.close_idle, all_of_them=True)
         cleanup.callback(event_loop.cancel_spawned)
         cleanup.callback(self._threads.close)
+        self._standby = Standby(self._threads, inbound, self.lead)
+        cleanup.callback(self._standby.close)
 
         self._call = executors.Caller(event_loop, resources, self._may_hand_back).call
         self._transactional = Transactional(
@@ -62,15 +67,20 @@ class LocalParts:
             self.turns,
             executors.Activities(cache(self._executor_for), inbound.put),
             self._entities,
+            self._standby,
         )
         self.heartbeat = Heartbeat(connection, self.loop, self._after_beat, self.pool.interrupt)
+
+    def lead(self) -> None:
+        """Have a thread run the loop. It is one of the activities', since it may run one."""
+        self._threads.submit([lambda: self._run_loop(self.loop)])
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""
         call = self._transactional.call if hosted.is_transactional else self._call
         if hosted.is_async:
             return executors.EventLoopExecutor(self._event_loop, call)
-        return executors.ThreadExecutor(self._threads, call)
+        return executors.ThreadExecutor(self._standby.jobs.extend, call)
 
     def _may_hand_back(self) -> bool:
         if is_stopping := self._is_stopping():

@@ -53,6 +53,7 @@ from dtpg.worker.scheduler.maintenance import Maintenance
 from dtpg.worker.scheduler.outbox import EntityTurn, Entry, InFlight, Notice, Outbox, TurnEntry
 from dtpg.worker.scheduler.planner import SlotPlanner
 from dtpg.worker.scheduler.recovery import Recovery
+from dtpg.worker.standby import Standby
 
 _LONGEST_WAIT = 60.0
 _SLICE_SECONDS = 0.025
@@ -75,7 +76,9 @@ class Loop:
         turns: TurnExecutor[Any],
         activities: Activities,
         entities: EntityExecutor,
+        standby: Standby | None = None,
     ) -> None:
+        self._standby = standby
         self._connection, self._registry = connection, registry
         self._turns, self._activities, self._entities = turns, activities, entities
         self._inbound, self.post = inbound, inbound.put
@@ -90,8 +93,6 @@ class Loop:
             self._instances, self._ledger, self._recovery.read_histories
         )
         self._listener = Listener(self._handle, connection.looks.put)
-        self._unstarted: list[Attempt] = []
-        """Held back until a ready batch is sent, or their thread would delay the server."""
         self._ended: deque[object] = deque()
         """Instances that are freed one by one as others are claimed. Made and freed in batches
         instead, they set off the cycle collector, which took a tenth of a busy worker's time."""
@@ -120,7 +121,7 @@ class Loop:
                     return
                 if self._outbox.in_flight is None:
                     wait = self._round()
-                    self._start_attempts()
+                    self._start_jobs(wait)
                 else:
                     wait = self._await_reply()
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
@@ -147,7 +148,9 @@ class Loop:
     def _receive(self, wait: float) -> None:
         """The loop's only idle wait: up to that long for a message, and then take in all."""
         inbound, session = self._inbound, self._connection.open_session
-        must_wait = wait > 0 and not (session and session.has_notifications)
+        must_wait = (
+            wait > 0 and not inbound.messages and not (session and session.has_notifications)
+        )
         is_readable = must_wait and inbound.wait(wait, session)
         self._is_idle = False
         while inbound.messages:
@@ -237,11 +240,13 @@ class Loop:
             self._borrow = None
             connection.lend(borrow.beat)
         if (put_off := outbox.next_due()) is not None and put_off <= now:
+            self._start_jobs()
             recovery.report_apart([outbox.take_put_off()])
 
         sticky_until = instances.end_sticky_waits(now if planner.is_open else math.inf)
         if (instances.runnable or instances.behind) and outbox.has_room_for_turns():
             if instances.behind:
+                self._start_jobs()
                 self._histories.load()
             # Of many, half are left for while the server is busy with the other half.
             waiting, ready = len(instances.runnable), len(outbox)
@@ -254,6 +259,7 @@ class Loop:
         is_maintenance_due = now >= maintain_at
         if is_maintenance_due and not outbox.may_maintain:
             self._maintenance.maintained(0, progressed=False)  # in case every job is resting
+            self._start_jobs()
             recovery.maintain_apart(now)
             is_maintenance_due, now = False, time.monotonic()
         if (
@@ -287,7 +293,7 @@ class Loop:
         return min(wake_at - now, _LONGEST_WAIT)
 
     def _take_turns(self, seconds: float, most: int) -> None:
-        self._start_attempts()
+        self._start_jobs()
         (then, read_at), connection, now = self._clock, self._connection, time.monotonic()
         started = history.OrchestratorStartedEvent(
             connection.name,
@@ -369,9 +375,7 @@ class Loop:
             attempts += self._take_claims(reply, batch.slots.largest if batch.slots else (), now)
         if attempts:
             self._ledger.started(attempts)
-            self._unstarted += attempts
-            if not self._outbox.has_ready():
-                self._start_attempts()
+            self._activities.start(attempts)
         if batch.maintain:
             self._maintenance.maintained(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (has_reported or not batch.maintain):
@@ -381,10 +385,10 @@ class Loop:
         if has_reported or not self._is_empty_handed():
             self.busy_at = now
 
-    def _start_attempts(self) -> None:
-        if attempts := self._unstarted:
-            self._unstarted = []
-            self._activities.start(attempts)
+    def _start_jobs(self, idle_for: float = 0.0) -> None:
+        """At the end of a round, and before any part of it that may be slow."""
+        if self._standby is not None and self._standby.jobs:
+            self._standby.start_jobs(idle_for, self._connection.open_session)
 
     def _take_commits(self, entries: list[Entry], reply: Reply, now: float) -> list[Attempt]:
         """Let go of what has committed. Returns the activities that its turns claimed eagerly."""

@@ -102,6 +102,8 @@ class InboundQueue:
     def __init__(self) -> None:
         self.messages: deque[Inbound] = deque()
         self._is_awaited = False
+        self.on_put: Post | None = None
+        """Hears of each message while the loop's thread runs an activity: see standby.py."""
         self._reader, self._writer = socket.socketpair()
         self._selector = _Selector()
         self._wake_up = self._selector.register(self._reader, selectors.EVENT_READ)
@@ -113,6 +115,8 @@ class InboundQueue:
     def put(self, message: Inbound) -> None:
         """From any thread."""
         self.messages.append(message)
+        if (on_put := self.on_put) is not None:
+            on_put(message)
         if self._is_awaited:
             self._is_awaited = False
             with contextlib.suppress(OSError):  # the loop has ended

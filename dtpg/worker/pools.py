@@ -1,4 +1,4 @@
-"""What activities and entities run on: threads made on demand, and one event loop."""
+"""What the loop, activities and entities run on: threads made on demand, and one event loop."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ class Threads:
                 self._idle.pop().release()
                 return
         try:
-            threading.Thread(target=self._work, name="dtpg-activity", daemon=True).start()
+            threading.Thread(target=self._work, name="dtpg-pool", daemon=True).start()
         except RuntimeError:  # the system has no more threads; those that exist will get to it
             self._is_summoned = False
 

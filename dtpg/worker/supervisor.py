@@ -123,8 +123,7 @@ class Supervisor:
         self._claim_until = time.monotonic() + max_runtime
         self._drain_by = math.inf
         self._is_nudged = threading.Event()
-        self._has_loop_ended = False
-        self._leader: threading.Thread | None = None
+        self._has_loop_ended = threading.Event()
         self.is_settled = threading.Event()
         """It is serving, or has ended without getting that far."""
         self.has_ended = False
@@ -179,35 +178,33 @@ class Supervisor:
         if not startup.connect():
             return
         event_loop = cleanup.enter_context(closing(EventLoop(self.serving)))
-        parts = LocalParts(config, connection, event_loop, self.is_stopping, cleanup)
+        parts = LocalParts(
+            config, connection, event_loop, self.is_stopping, self._run_loop, cleanup
+        )
         cleanup.callback(self._renewer.close)
         self._renewer.keep_running()
         if not startup.join(parts.heartbeat, cleanup):
             return
         logger.info('Worker "%s" is serving: %s', config.name, _summary(config.declared))
-        self._lead(parts.loop)
+        parts.lead()
         self.is_settled.set()
         cleanup.callback(self._abandon, parts)
         self._supervise(parts)
 
-    def _lead(self, loop: Loop) -> None:
-        def run() -> None:
-            try:
-                loop.run()
-            except DeposedError:
-                return
-            except BaseException as error:
-                self._error = error
-            self._has_loop_ended = True
-            self._is_nudged.set()
-
-        self._leader = threading.Thread(target=run, name="dtpg-loop", daemon=True)
-        self._leader.start()
+    def _run_loop(self, loop: Loop) -> None:
+        try:
+            loop.run()
+        except DeposedError:
+            return
+        except BaseException as error:
+            self._error = error
+        self._has_loop_ended.set()
+        self._is_nudged.set()
 
     def _supervise(self, parts: LocalParts) -> None:
         loop, heartbeat = parts.loop, parts.heartbeat
         is_claiming, was_quiet, began = True, False, time.monotonic()
-        while not self._has_loop_ended and (now := time.monotonic()) < self._drain_by:
+        while not self._has_loop_ended.is_set() and (now := time.monotonic()) < self._drain_by:
             is_quiet = loop.is_idle() and not heartbeat.sees_orphans
             # At two ticks in a row, since news of work that it has just made may be on its way.
             is_idle = is_quiet and was_quiet and now > max(began, loop.busy_at) + self._idle_timeout
@@ -217,7 +214,7 @@ class Supervisor:
                 loop.post(Signal.STOP_CLAIMING)
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)
             if parts.turns.depose_if_stuck():
-                self._lead(loop)
+                parts.lead()
             parts.pool.close_idle()
             self._renewer.keep_running()
             if isinstance(heartbeat.error, SchemaMismatchError):
@@ -230,15 +227,13 @@ class Supervisor:
     def _abandon(self, parts: LocalParts) -> None:
         """What still runs goes to another worker when this one signs off, with no attempt spent."""
         parts.loop.post(Signal.ABANDON)
-        if self._leader is not None:
-            self._leader.join(1)
-            if self._leader.is_alive():
-                self._connection.interrupt()
-                self._leader.join(0.2)
-                self._connection.disconnect()
-            else:
-                parts.loop.close()
-                parts.turns.unloader.finish()
+        if self._has_loop_ended.wait(1):
+            parts.loop.close()
+            parts.turns.unloader.finish()
+        else:
+            self._connection.interrupt()
+            self._has_loop_ended.wait(0.2)
+            self._connection.disconnect()
         for attempt in (running := parts.loop.running_attempts()):
             attempt.control.cancel()
         if running:

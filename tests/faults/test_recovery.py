@@ -5,6 +5,7 @@ from datetime import timedelta
 
 import dtpg
 from dtpg.worker.scheduler.heartbeat import Heartbeat
+from dtpg.worker.scheduler.listener import Listener
 from tests.support.programs import eventually
 
 
@@ -40,7 +41,7 @@ def test_a_short_lived_worker_stays_to_take_over_a_dead_workers_item(hub, direct
     # No notification says that the item is back in the queue, and a heartbeat's news comes late.
     take_in = Heartbeat._take_in
     monkeypatch.setattr(Heartbeat, "_take_in", lambda *beat: time.sleep(0.4) or take_in(*beat))
-    monkeypatch.setattr(Heartbeat, "_listen", lambda *listening: time.sleep(listening[-1]))
+    monkeypatch.setattr(Listener, "hear", lambda *_: None)
     direct.schedule("work")
     dead = direct.worker(activity=["work"])
     assert dead.ask("activity", "work")

@@ -35,7 +35,7 @@ def test_a_stopped_worker_leaves_no_thread_or_connection_and_can_start_again(hub
         return value
 
     def own_threads():
-        names = {f"dtpg-{job}" for job in ("worker", "loop", "pulse", "activity", "asyncio")}
+        names = {f"dtpg-{job}" for job in ("worker", "heartbeat", "pool", "standby", "asyncio")}
         return {thread for thread in threading.enumerate() if thread.name in names}
 
     others = own_threads()

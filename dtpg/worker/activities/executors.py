@@ -26,7 +26,7 @@ from dtpg.worker import django_connections
 from dtpg.worker.activities.attempts import HANDED_BACK, ActivityContext, Attempt, Ending, Outcome
 from dtpg.worker.activities.stopping import is_caused_by_stop
 from dtpg.worker.hosting.registry import Hosted
-from dtpg.worker.pools import EventLoop, Threads, offloaded
+from dtpg.worker.pools import EventLoop, offloaded
 
 Finish = Callable[[Attempt, Outcome], None]
 Call = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
@@ -60,13 +60,13 @@ class Activities(NamedTuple):
 class ThreadExecutor(NamedTuple):
     """Runs `def` activities, each in a thread."""
 
-    threads: Threads
+    submit: Callable[[list[Callable[[], object]]], object]
     call: Call
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
         call = _with_tracing(self.call)
         enter = django_connections.call if django_connections.is_in_use() else operator.call
-        self.threads.submit([partial(_in_thread, enter, call, one, finish) for one in attempts])
+        self.submit([partial(_in_thread, enter, call, one, finish) for one in attempts])
 
 
 def _in_thread(enter: Callable[..., object], call: Call, attempt: Attempt, finish: Finish) -> None:
