@@ -81,9 +81,8 @@ class Clock:
                       and (w.worker_id is not null or not dtpg.is_gated(w.history)
                            or dtpg.room_for(w.kind, w.name) is distinct from 0)
                       and not (w.kind = 'activity' and w.name = any ({ignored}::text[])
-                               and exists (select from dtpg.items
-                                           where (kind, name) = (w.kind, w.name)
-                                             and worker_id is not null))
+                               and exists (select from dtpg.claimed_items
+                                           where (kind, name) = (w.kind, w.name)))
                     limit 1),
                    least(due_at, (select due_at from dtpg.retention_scan)) <= dtpg.now()
                       and exists (select from dtpg._workers),

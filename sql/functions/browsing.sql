@@ -60,7 +60,7 @@ begin
             (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id)) w
              where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
-            (select key from dtpg.items where worker_id is not null and name = p_filter ->> 'activity')
+            (select key from dtpg.claimed_items where name = p_filter ->> 'activity')
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then

@@ -142,7 +142,7 @@ begin
             where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.items where worker_id = l.worker_id offset 0) w
+                select kind, name, version from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
               and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
         'unwanted', (
@@ -189,7 +189,7 @@ begin
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
     into items, skipped
-    from (select key, execution, task, token from dtpg.items where worker_id = p_worker_id
+    from (select key, execution, task, token from dtpg.claimed_items where worker_id = p_worker_id
           except
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (

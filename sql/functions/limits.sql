@@ -208,7 +208,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
-        where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
+        where key = any (array(select key from dtpg.claimed_items where name = p_limit.name))
           and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;

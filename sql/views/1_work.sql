@@ -4,7 +4,7 @@ create view dtpg.work as
 select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued
 from dtpg.queues q, lateral (select ready_at from dtpg.ready_items(q.id)) w
 union all
-select kind, name, version, ready_at, worker_id, history, false from dtpg.items where worker_id is not null
+select kind, name, version, ready_at, worker_id, history, false from dtpg.claimed_items
 union all
 select w.kind, w.name, w.version, w.due_at, null,
        dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false

@@ -17,7 +17,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        dtpg.is_live(l.seen_at) as live, l.filtered,
        (select coalesce(jsonb_agg(f order by f.kind, f.name), '[]') from dtpg.filters_of(l.filters) f)
            as filters,
-       (select count(*) from dtpg.items w where w.worker_id = l.worker_id) as running,
+       (select count(*) from dtpg.claimed_items w where w.worker_id = l.worker_id) as running,
        l.listening, l.sdk,
        (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
             select kind, name, nullif(version, '') as version, instance_id, reason, since

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from dtpg.model.exchange import Call, Report, Slots, Turn
 from dtpg.store.connect import connect
+from dtpg.store.scheduler import as_json
+from tests.sql.test_eager import Held
 
 TABLES = ["_instances", "history", "work_items", "timers", "inbox", "sends", "queues"]
 
@@ -104,6 +106,41 @@ def test_a_backlog_of_one_name_does_not_slow_the_claim_of_another(direct, hub, w
     small = [claim_both() for _ in range(3)][-1]
     load(hub, 30_000)
     assert claim_both() < 2.5 * small
+
+
+@pytest.mark.parametrize("statistics", ["none", "tiny"])
+@pytest.mark.parametrize("crowd", ["waiting", "running"])
+def test_steps_and_looks_at_an_eager_activity_cost_the_same_in_a_crowd(
+    direct, hub, worker, statistics, crowd
+):
+    held = Held(direct)
+    lease = held.worker.lease
+
+    def pages():
+        step = held.worker.buffers(turns=[held.next_turn()])
+        [noted] = hub.rows("select key, execution, task, token from dtpg.items where name = 'Ship'")
+        held.turns, held.running = held.turns + 1, Report(*noted)
+        beat = as_json({"request_id": lease.request_id, "running": [held.running]})
+        looks = [
+            f"dtpg.heartbeat({lease.worker_id}, '{beat}')",
+            f"dtpg.read_states('{as_json([held.id])}', true, null)",
+            f"dtpg.browse_tasks('{held.id}', '[{held.turns}]')",
+            *(["dtpg.demand('activity', 'Ship')"] if crowd == "waiting" else []),
+        ]
+        plans = [hub.value(f"explain (analyze, buffers, format json) select {q}") for q in looks]
+        return [step, *(plan["Plan"]["Shared Hit Blocks"] for [plan] in plans)]
+
+    if statistics == "tiny":
+        hub.rows("vacuum analyze")
+    small = [pages() for _ in range(3)][-1]
+    load(hub, 30_000)
+    if crowd == "running":
+        hub.rows("update dtpg.work_items set worker_id = 0 where worker_id is null")
+    large = pages()
+    assert all(after < 2.5 * before + 20 for before, after in zip(small, large, strict=True)), (
+        small,
+        large,
+    )
 
 
 def count_copies(hub, *functions):

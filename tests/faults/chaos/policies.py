@@ -27,13 +27,13 @@ begin
                   is distinct from 'running'
             for update skip locked));
         insert into public.claims select 'pay', clock_timestamp(), count(*) from (
-            select key from dtpg.items where worker_id is not null and name = 'pay'
+            select key from dtpg.claimed_items where name = 'pay'
             union
             select key from public.begun b
             where (select status from dtpg._instances where key = b.key) = 'running') live;
     elsif v_queue.name in ('book', 'book_async') then
         insert into public.claims select v_queue.name, clock_timestamp(), count(*)
-        from dtpg.items where worker_id is not null and name = v_queue.name;
+        from dtpg.claimed_items where name = v_queue.name;
     end if;
     return null;
 end $$;
