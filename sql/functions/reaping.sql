@@ -77,26 +77,28 @@ create function dtpg.count_deaths(p_items tid[], p_was_alone boolean) returns ti
 language plpgsql as $$
 declare
     v_item record;
+    v_queue dtpg.queues;
     v_survivors tid[] := '{}';
 begin
     for v_item in
-        update dtpg.work_items w
+        update dtpg.work_items
         set deaths = least(deaths + 1, 1000),
             lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
             queue_id = case when deaths >= 1 then dtpg.requeue(queue_id, key, p_is_suspect => true) else queue_id end,
             position = case when deaths >= 1 then nextval('dtpg.positions') else position end
         where ctid = any (p_items)
-        returning ctid, key, deaths, lone_deaths, (select kind from dtpg.queues where id = w.queue_id),
-                  (select name from dtpg.queues where id = w.queue_id)
+        returning ctid, key, deaths, lone_deaths, queue_id
     loop
+        -- The update itself cannot see a queue that it has added.
+        select * into v_queue from dtpg.queues where id = v_item.queue_id;
         if v_item.lone_deaths >= 3 then
-            perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_item.kind, dtpg.failure('PoisonError',
+            perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_queue.kind, dtpg.failure('PoisonError',
                 format('%s workers died while running %s "%s", three of them running nothing else.',
-                       v_item.deaths, v_item.kind, v_item.name)));
+                       v_item.deaths, v_queue.kind, v_queue.name)));
             continue;
         end if;
         v_survivors := v_survivors || v_item.ctid;
-        if v_item.kind = 'entity' and v_item.deaths >= 2 then
+        if v_queue.kind = 'entity' and v_item.deaths >= 2 then
             -- Any operation of its batch may be the cause.
             update dtpg._instances set one_by_one_to = (
                 select max(id) from (select id from dtpg.inbox where key = v_item.key order by id limit 1000) i)

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
-from dtpg.model.exchange import Batch, Call, Report
+from dtpg.model.exchange import Batch, Call, Report, Slots
 from dtpg.model.leases import Registration
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
@@ -185,6 +185,16 @@ def test_only_the_poisonous_operation_of_an_entity_is_given_up(direct, hub):
         die_holding(direct, "entity", "cart", 1)
     assert hub.rows("select name from dtpg.inbox") == [("innocent",)]
     assert hub.route("entity", "cart").pending == 1
+
+
+def test_an_entity_that_has_killed_two_workers_gets_its_operations_one_by_one(direct, hub):
+    for operation in ("first", "second"):
+        hub.client.signal_entity(dtpg.EntityInstanceId("cart", "1"), operation)
+    for _ in range(2):
+        die_holding(direct, "entity", "cart", 1)
+    worker = direct.worker(entity=["cart"])
+    reply = worker.exchange(wanted=worker.look(), slots=Slots(entity=1))
+    assert [message.name for message in reply.mail] == ["first"]
 
 
 def test_a_turn_that_keeps_its_instance_counts_once_too(direct, hub):
