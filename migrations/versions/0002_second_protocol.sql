@@ -202,7 +202,7 @@ create type dtpg.turns_outcome as (
 create type dtpg.claims_outcome as (
     claims json[],
     with_mail bigint[],
-    has_activities boolean,
+    must_be_durable boolean,
     has_deadlines boolean,
     drained integer[],
     limited_for float8
@@ -879,7 +879,7 @@ begin
             (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id)) w
              where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
-            (select key from dtpg.items where worker_id is not null and name = p_filter ->> 'activity')
+            (select key from dtpg.claimed_items where name = p_filter ->> 'activity')
             union all
             (select key from dtpg.work_items where due_at <= dtpg.now() order by due_at limit p_most));
     elsif v_prefix is not null then
@@ -1241,9 +1241,9 @@ begin
         v_taken := cardinality(v_claim.keys);
         continue when v_taken = 0;
         v_outcome.has_deadlines := v_outcome.has_deadlines or v_claim.has_deadlines;
-        if v_kind = 'activity' then
-            v_outcome.has_activities := true;
-        else
+        -- Their code runs on through a crash, after which a lost claim's token could be given out again.
+        v_outcome.must_be_durable := v_outcome.must_be_durable or v_kind in ('activity', 'entity');
+        if v_kind <> 'activity' then
             -- An entity may have signals that waited for this worker, which are not in its inbox.
             v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
@@ -2251,9 +2251,9 @@ begin
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
         v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
-        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.has_activities is true) then
-            -- A worker forgets its turns when it loses the server, so their claims need not outlast
-            -- a crash, and it need not wait for the flush.
+        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.must_be_durable is true) then
+            -- A worker forgets its orchestrations when it loses the server, so their claims need not
+            -- outlast a crash, and it need not wait for the flush.
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
@@ -2487,7 +2487,7 @@ begin
             where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.items where worker_id = l.worker_id offset 0) w
+                select kind, name, version from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
               and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
         'unwanted', (
@@ -2534,7 +2534,7 @@ begin
     select coalesce(array_agg(w.ctid) filter (where w.ctid is not null), '{}'),
            json_agg(h) filter (where w.ctid is null)
     into items, skipped
-    from (select key, execution, task, token from dtpg.items where worker_id = p_worker_id
+    from (select key, execution, task, token from dtpg.claimed_items where worker_id = p_worker_id
           except
           select * from jsonb_to_recordset(p_kept) k (key bigint, execution integer, task integer, token bigint)) h
     left join lateral (
@@ -3021,7 +3021,7 @@ begin
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
-        where key = any (array(select key from dtpg.items where worker_id is not null and name = p_limit.name))
+        where key = any (array(select key from dtpg.claimed_items where name = p_limit.name))
           and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
@@ -4174,26 +4174,28 @@ create or replace function dtpg.count_deaths(p_items tid[], p_was_alone boolean)
 language plpgsql as $$
 declare
     v_item record;
+    v_queue dtpg.queues;
     v_survivors tid[] := '{}';
 begin
     for v_item in
-        update dtpg.work_items w
+        update dtpg.work_items
         set deaths = least(deaths + 1, 1000),
             lone_deaths = lone_deaths + dtpg.is_lone_death(deaths, p_was_alone)::integer,
             queue_id = case when deaths >= 1 then dtpg.requeue(queue_id, key, p_is_suspect => true) else queue_id end,
             position = case when deaths >= 1 then nextval('dtpg.positions') else position end
         where ctid = any (p_items)
-        returning ctid, key, deaths, lone_deaths, (select kind from dtpg.queues where id = w.queue_id),
-                  (select name from dtpg.queues where id = w.queue_id)
+        returning ctid, key, deaths, lone_deaths, queue_id
     loop
+        -- The update itself cannot see a queue that it has added.
+        select * into v_queue from dtpg.queues where id = v_item.queue_id;
         if v_item.lone_deaths >= 3 then
-            perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_item.kind, dtpg.failure('PoisonError',
+            perform dtpg.fail_as_poison(v_item.ctid, v_item.key, v_queue.kind, dtpg.failure('PoisonError',
                 format('%s workers died while running %s "%s", three of them running nothing else.',
-                       v_item.deaths, v_item.kind, v_item.name)));
+                       v_item.deaths, v_queue.kind, v_queue.name)));
             continue;
         end if;
         v_survivors := v_survivors || v_item.ctid;
-        if v_item.kind = 'entity' and v_item.deaths >= 2 then
+        if v_queue.kind = 'entity' and v_item.deaths >= 2 then
             -- Any operation of its batch may be the cause.
             update dtpg._instances set one_by_one_to = (
                 select max(id) from (select id from dtpg.inbox where key = v_item.key order by id limit 1000) i)
@@ -5549,12 +5551,21 @@ select w.key, w.execution, w.task, q.kind, q.name, q.version, q.history, q.prior
        w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure
 from dtpg.work_items w, lateral (select * from dtpg.queues where id = w.queue_id offset 0) q
 union all
-select w.key, i.execution, i.task, 'activity', i.name, i.version, 'none', coalesce(i.priority, i.own_priority), w.position,
-       w.worker_id, i.eager_token, i.updated_at, i.updated_at, null, 1, 0::smallint, false, null
-from dtpg.work_items w, lateral (
-    select execution, priority as own_priority, updated_at, eager_token, (eager).*
-    from dtpg._instances where key = w.key offset 0) i
-where w.execution = 0 and w.task = 0 and w.worker_id is not null and i.task is not null;
+select key, execution, (eager).task, 'activity', (eager).name, (eager).version, 'none',
+       coalesce((eager).priority, priority), 0::bigint,
+       eager_worker_id, eager_token, updated_at, updated_at, null, 1, 0::smallint, false, null
+from dtpg._instances where eager_token is not null;
+
+-- Private. Those that workers hold, for a search with no key. No index leads to an eager activity, so
+-- it is found through its instance's own item.
+create or replace view dtpg.claimed_items as
+select w.worker_id, w.key, i.* from dtpg.work_items w, lateral (
+    select w.execution, w.task, w.token, w.ready_at, kind, name, version, history from dtpg.queues where id = w.queue_id
+    union all
+    select execution, (eager).task, eager_token, updated_at, 'activity', (eager).name, (eager).version, 'none'
+    from dtpg._instances where w.task = 0 and key = w.key and eager_token is not null
+    offset 0) i
+where w.worker_id is not null;
 
 -- sql/views/1_work.sql
 
@@ -5564,7 +5575,7 @@ create or replace view dtpg.work as
 select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued
 from dtpg.queues q, lateral (select ready_at from dtpg.ready_items(q.id)) w
 union all
-select kind, name, version, ready_at, worker_id, history, false from dtpg.items where worker_id is not null
+select kind, name, version, ready_at, worker_id, history, false from dtpg.claimed_items
 union all
 select w.kind, w.name, w.version, w.due_at, null,
        dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false
@@ -5616,7 +5627,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        dtpg.is_live(l.seen_at) as live, l.filtered,
        (select coalesce(jsonb_agg(f order by f.kind, f.name), '[]') from dtpg.filters_of(l.filters) f)
            as filters,
-       (select count(*) from dtpg.items w where w.worker_id = l.worker_id) as running,
+       (select count(*) from dtpg.claimed_items w where w.worker_id = l.worker_id) as running,
        l.listening, l.sdk,
        (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
             select kind, name, nullif(version, '') as version, instance_id, reason, since

@@ -152,9 +152,9 @@ begin
         v_taken := cardinality(v_claim.keys);
         continue when v_taken = 0;
         v_outcome.has_deadlines := v_outcome.has_deadlines or v_claim.has_deadlines;
-        if v_kind = 'activity' then
-            v_outcome.has_activities := true;
-        else
+        -- Their code runs on through a crash, after which a lost claim's token could be given out again.
+        v_outcome.must_be_durable := v_outcome.must_be_durable or v_kind in ('activity', 'entity');
+        if v_kind <> 'activity' then
             -- An entity may have signals that waited for this worker, which are not in its inbox.
             v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;

@@ -80,9 +80,9 @@ begin
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
         v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
-        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.has_activities is true) then
-            -- A worker forgets its turns when it loses the server, so their claims need not outlast
-            -- a crash, and it need not wait for the flush.
+        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.must_be_durable is true) then
+            -- A worker forgets its orchestrations when it loses the server, so their claims need not
+            -- outlast a crash, and it need not wait for the flush.
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;

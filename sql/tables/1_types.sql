@@ -69,7 +69,7 @@ create type dtpg.turns_outcome as (
 create type dtpg.claims_outcome as (
     claims json[],                         -- `Claims` of dtpg/model/exchange.py, a queue each
     with_mail bigint[],
-    has_activities boolean,
+    must_be_durable boolean,
     has_deadlines boolean,
     drained integer[],                     -- the queues that have no more
     limited_for float8                     -- seconds until a limit that held something back may allow more

@@ -7,8 +7,12 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import dtpg
+from dtpg.model.exchange import Slots, Turn
+from dtpg.store import scheduler
 from dtpg.store.connect import connect
 from dtpg.store.sandbox import changed_url
+from dtpg.store.session import Session
+from tests.support.direct import DirectWorker
 from tests.support.fleet import Fleet
 from tests.support.hub import Hub
 from tests.support.postgres import apply_source
@@ -74,6 +78,28 @@ def test_nothing_is_lost_or_repeated_when_the_server_goes_down(own_server, endin
         own_server.start()
 
     under_load(own_server.tcp_url, restart)
+
+
+def test_an_entitys_turn_from_before_a_crash_cannot_pass_for_a_later_one(own_server):
+    """Its thread runs on through the crash, and only its token fences it."""
+    url = own_server.url
+    apply_source(url)
+    worker = DirectWorker(url, entity=["cart"])
+    with Hub(url) as hub:
+        hub.rows("alter system set wal_writer_delay = '10s'")  # what is not flushed at once is lost
+        hub.rows("select pg_reload_conf()")
+        hub.client.signal_entity(dtpg.EntityInstanceId("cart", "1"), "add")
+        wanted = worker.look()
+        hub.rows("checkpoint")
+        [stale] = worker.claim(wanted, Slots(entity=1))
+        own_server.crash()
+    worker.session.close()
+    own_server.start()
+
+    with Session(url, "dtpg", "test", 30) as worker.session:
+        scheduler.reconcile(worker.session, worker.lease, [])
+        assert worker.claim(wanted, Slots(entity=1))
+        assert worker.exchange(turns=[Turn(stale.key, stale.token, output="1")]).rejected
 
 
 def test_after_an_outage_longer_than_any_lease_no_worker_is_taken_for_dead(own_server):

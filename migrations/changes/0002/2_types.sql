@@ -33,7 +33,7 @@ create type dtpg.turns_outcome as (
 create type dtpg.claims_outcome as (
     claims json[],
     with_mail bigint[],
-    has_activities boolean,
+    must_be_durable boolean,
     has_deadlines boolean,
     drained integer[],
     limited_for float8
