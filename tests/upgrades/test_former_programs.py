@@ -1,19 +1,16 @@
 """The real workers and clients of 0.1, taken from the git history, meet the current schema."""
 
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
 
 import dtpg
 from dtpg.store.connect import connect
-from dtpg.store.migrate import migrate
-from tests.support import ROOT, unavailable
-from tests.support.fleet import Fleet
+from dtpg.store.migrate import migrate, migration_sql
 from tests.support.hub import Hub
-from tests.support.programs import eventually, run
+from tests.support.programs import eventually
 
-RELEASE = "b672d70"
 WORKER = """
 @worker.orchestrator
 async def order(ctx, number):
@@ -41,27 +38,15 @@ with psycopg.connect(os.environ["DATABASE_URL"]) as connection:
 """
 
 
-@pytest.fixture
-def former(tmp_path):
-    """The environment in which a process imports 0.1."""
-    archive = tmp_path / "former.zip"
-    if run("git", "-C", ROOT, "archive", "--output", archive, RELEASE, "dtpg").returncode:
-        if run("git", "-C", ROOT, "rev-parse", "--is-shallow-repository").stdout.strip() == "true":
-            pytest.skip("a shallow clone lacks the history of 0.1")
-        unavailable(f"this checkout lacks commit {RELEASE}, the release of 0.1")
-    shutil.unpack_archive(archive, tmp_path / "former")
-    return {"PYTHONPATH": str(tmp_path / "former")}
+def wait_until_blocking(connection):
+    blocked = """select from pg_locks
+        where not granted and pg_backend_pid() = any (pg_blocking_pids(pid))"""
+    eventually(lambda: connection.execute(blocked).rowcount)
 
 
-@pytest.fixture
-def fleet(empty_url, tmp_path):
-    migrate(empty_url, until="0001")
-    made = Fleet(empty_url, tmp_path)
-    yield made
-    made.close()
+def test_they_stop_with_the_fix_and_lose_nothing(former, first_fleet):
+    fleet = first_fleet
 
-
-def test_they_stop_with_the_fix_and_lose_nothing(former, fleet):
     def noted(word):
         return {int(line.split()[1]) for line in fleet.ledger() if line.startswith(word)}
 
@@ -95,3 +80,32 @@ def test_they_stop_with_the_fix_and_lose_nothing(former, fleet):
             client.raise_orchestration_event(str(number), "shipped", data=-number)
         states = client.wait_for_many(map(str, placed))
     assert [state.get_output() for state in states] == [[number, -number] for number in placed]
+
+
+def test_a_start_that_waited_for_the_migration_is_refused_with_the_fix(former, first_fleet):
+    client = first_fleet.start(CLIENT, run="", env=former, wait=False)
+    eventually(lambda: len(first_fleet.ledger()) > 10)
+    with connect(first_fleet.url) as connection, connection.transaction():
+        connection.execute(migration_sql())
+        wait_until_blocking(connection)
+    assert client.wait(30) != 0
+    assert "upgrade the dtpg package" in client.log()
+    with Hub(first_fleet.url) as hub:
+        assert hub.count("instances") == len(first_fleet.ledger())
+
+
+@pytest.mark.parametrize(
+    "call", ["start_orchestration('order')", "raise_event('early', 'shipped')"]
+)
+def test_an_applications_sql_that_waited_for_the_migration_may_try_again(call, empty_url):
+    migrate(empty_url, until="0001")
+    with ThreadPoolExecutor() as pool, connect(empty_url) as application:
+        application.execute("select dtpg.start_orchestration('order', instance_id => 'early')")
+        application.execute(f"select dtpg.{call}")
+        with connect(empty_url) as connection, connection.transaction():
+            connection.execute(migration_sql())
+            first_try = pool.submit(application.execute, f"select dtpg.{call}")
+            wait_until_blocking(connection)
+        with pytest.raises(psycopg.errors.SerializationFailure, match="Try it again"):
+            first_try.result()
+        application.execute(f"select dtpg.{call}")
