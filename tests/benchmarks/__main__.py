@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.benchmarks import scale, wide
+from tests.benchmarks import scale, upgrade, wide
 from tests.benchmarks.chart import chart
 from tests.benchmarks.processes import environment
 from tests.benchmarks.report import conditions, describe, report
@@ -96,6 +96,9 @@ def parse_arguments():
     add("--minutes", type=positive, default=20, help="default: 20")
     add("--fraction", **fraction)
     add("-r", "--rounds", **rounds)
+    add = command("upgrade", run_upgrade, "how long migrating locks a large hub of release 0.1")
+    add("--fraction", **fraction)
+    add("--profile", **profile)
     add = command("chart", draw_chart, "draw a saved run")
     add("results", type=Path, help="written by --save")
     add("svg", type=Path)
@@ -207,6 +210,11 @@ def run_scale(arguments):
 def run_soak(arguments):
     with own_server() as server:
         scale.soak(server, arguments.minutes, arguments.rounds, arguments.fraction)
+
+
+def run_upgrade(arguments):
+    with own_server(arguments.profile) as server:
+        upgrade.upgrade(server, arguments.fraction)
 
 
 def draw_chart(arguments):

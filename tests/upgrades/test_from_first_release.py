@@ -24,6 +24,20 @@ create function shop.on_order() returns trigger language plpgsql
 create trigger placed after insert on shop.orders for each row
     when (dtpg.demand('orchestration', 'order') < 100) execute function shop.on_order();
 """
+SCHEDULED = """
+import psycopg
+client = dtpg.Client()
+client.create_schedule("yearly", "report", cron="0 0 1 1 *", overlap="allow")
+runs = [client.trigger_schedule("yearly") for _ in range(2)]
+client.terminate_orchestration(runs[0])
+for run in runs:
+    note(run)
+
+client.schedule_new_orchestration("report", instance_id="cancelled", tags={"schedule": "yearly"})
+with psycopg.connect(os.environ["DATABASE_URL"]) as connection:  # as after its first turn
+    connection.execute("update dtpg.orchestrations set status = 'running' where status = 'pending'")
+client.cancel_orchestration("cancelled")
+"""
 
 
 def execute(url, sql):
@@ -67,3 +81,12 @@ def test_roles_grants_and_an_applications_own_sql_survive(migrator, empty_url, d
         assert execute(client_url, "select * from shop.demand") == [(1, 0)]
         for view in VIEWS.split():
             execute(client_url, f"select * from shop.{view}")
+
+
+def test_a_schedule_knows_its_live_runs_and_a_cancellation_its_time(former, first_fleet):
+    assert first_fleet.start(SCHEDULED, run="", env=former, wait=False).wait(30) == 0
+    _, live = first_fleet.ledger()
+    migrate(first_fleet.url)
+    assert execute(first_fleet.url, "select live_ids from dtpg._schedules") == [([live],)]
+    cancelled = "select instance_id from dtpg.instances where cancelled_at = updated_at"
+    assert execute(first_fleet.url, cancelled) == [("cancelled",)]

@@ -1,5 +1,6 @@
--- Schema 1 kept an item's route and priority in its row, and the rest in the top byte of its position:
--- three ranks for each priority, by who had written the history, and the suspects from rank 57 on.
+-- Schema 1 kept an item's route and priority in its row, and the rest in its rank, the top byte of its
+-- position: three ranks for each priority, by who had written the history, and the suspects from 57 on.
+-- The other bytes come from one sequence, so they alone keep the order within a queue.
 create table dtpg.queues (
     id integer generated always as identity primary key,
     kind dtpg.kind not null,
@@ -13,33 +14,34 @@ create index queues_by_route on dtpg.queues (name, kind, version, priority);
 
 drop view dtpg.work;
 drop index dtpg.work_items_ready;
+alter table dtpg.work_items add column queue_id integer, set (fillfactor = 50);
 
--- A parked item has no rank, and gets its queue anew when it becomes ready.
-create function dtpg.former_history(p_kind dtpg.kind, p_rank bigint) returns text language sql immutable as $$
-    select coalesce(case when p_kind = 'orchestration' then (array['native', 'sdk'])[p_rank % 3 + 1] end, 'none')
-$$;
-
-insert into dtpg.queues (kind, priority, is_suspect, name, version, history)
-select distinct kind, priority, coalesce(position >> 56 >= 57, false), name, version,
-       dtpg.former_history(kind, position >> 56)
-from dtpg.work_items;
-
-create function dtpg.former_queue(p_kind dtpg.kind, p_priority smallint, p_name text, p_version text, p_rank bigint)
-returns integer language plpgsql stable as $$
+do $$
+declare
+    v_queue_ids jsonb;  -- by route, priority and rank
 begin
-    return (select id from dtpg.queues
-            where name = p_name and kind = p_kind and version = p_version and priority = p_priority
-              and is_suspect = coalesce(p_rank >= 57, false) and history = dtpg.former_history(p_kind, p_rank));
+    -- A parked item has no rank, and gets its queue anew when it becomes ready.
+    with ranks as (
+        select *, coalesce(rank >= 57, false) as is_suspect,
+               coalesce(case when kind = 'orchestration' then (array['native', 'sdk'])[rank % 3 + 1] end, 'none') as history
+        from (select distinct kind, name, version, priority, position >> 56 as rank from dtpg.work_items) w),
+    added as (
+        insert into dtpg.queues (kind, name, version, priority, is_suspect, history)
+        select distinct kind, name, version, priority, is_suspect, history from ranks
+        returning *)
+    select jsonb_object_agg((kind, name, version, priority, rank)::text, id) into v_queue_ids
+    from ranks join added using (kind, name, version, priority, is_suspect, history);
+
+    -- Changing a type writes the table once, where an update would leave a dead copy of each row.
+    -- It allows no subquery, so the ids go in as a constant.
+    execute format('
+        alter table dtpg.work_items
+            alter column queue_id type integer
+                using (%L::jsonb -> (kind, name, version, priority, position >> 56)::text)::integer,
+            alter column queue_id set not null,
+            alter column position type bigint using position & ((1::bigint << 56) - 1)', v_queue_ids);
 end $$;
 
--- Changing a type writes the table once, where an update would leave a dead copy of each row.
-alter table dtpg.work_items add column queue_id integer, set (fillfactor = 50);
-alter table dtpg.work_items
-    alter column queue_id type integer using dtpg.former_queue(kind, priority, name, version, position >> 56),
-    alter column queue_id set not null,
-    alter column position type bigint using position & ((1::bigint << 56) - 1);
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
-drop function dtpg.former_queue, dtpg.former_history;
-
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
