@@ -5707,7 +5707,7 @@ comment on view dtpg.retention is 'How long ended instances are kept. A status w
 create or replace function dtpg.refuse_outdated_call() returns boolean language plpgsql stable as $$
 begin
     raise exception 'dtpg''s schema was migrated while this call waited. Try it again.'
-        using errcode = 'serialization_failure';
+        using errcode = 'serialization_failure', hint = 'If you query dtpg.orchestrations yourself, use dtpg.instances.';
 end $$;
 
 create or replace view dtpg.orchestrations as

@@ -4,7 +4,7 @@
 create function dtpg.refuse_outdated_call() returns boolean language plpgsql stable as $$
 begin
     raise exception 'dtpg''s schema was migrated while this call waited. Try it again.'
-        using errcode = 'serialization_failure';
+        using errcode = 'serialization_failure', hint = 'If you query dtpg.orchestrations yourself, use dtpg.instances.';
 end $$;
 
 create view dtpg.orchestrations as

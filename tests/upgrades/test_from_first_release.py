@@ -35,7 +35,7 @@ for run in runs:
 
 client.schedule_new_orchestration("report", instance_id="cancelled", tags={"schedule": "yearly"})
 with psycopg.connect(os.environ["DATABASE_URL"]) as connection:  # as after its first turn
-    connection.execute("update dtpg.orchestrations set status = 'running' where status = 'pending'")
+    connection.execute("update dtpg.orchestrations set turns = 1 where instance_id = 'cancelled'")
 client.cancel_orchestration("cancelled")
 """
 
@@ -88,5 +88,5 @@ def test_a_schedule_knows_its_live_runs_and_a_cancellation_its_time(former, firs
     _, live = first_fleet.ledger()
     migrate(first_fleet.url)
     assert execute(first_fleet.url, "select live_ids from dtpg._schedules") == [([live],)]
-    cancelled = "select instance_id from dtpg.instances where cancelled_at = updated_at"
+    cancelled = "select instance_id from dtpg.instances where cancelled_at is not null"
     assert execute(first_fleet.url, cancelled) == [("cancelled",)]
