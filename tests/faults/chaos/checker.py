@@ -1,13 +1,23 @@
 """Reads the database, the ledger and the server's log, and names every broken promise."""
 
 from collections import defaultdict
+from itertools import pairwise
 
 import dtpg
 from tests.faults.chaos import policies
 from tests.faults.chaos.losses import losses
-from tests.faults.chaos.workflows import ACCOUNTS, HOSTED, OUTSIDE_THE_LOAD, account_id, worker_for
+from tests.faults.chaos.workflows import (
+    ACCOUNTS,
+    HOSTED,
+    LINKS,
+    OUTSIDE_THE_LOAD,
+    STEPPER,
+    account_id,
+    chain,
+    worker_for,
+)
 
-_NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0}
+_NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS}
 
 _NEEDLESS_FORMER_RUNS = """_instances o where former_id is not null
     and not exists (select from dtpg.work_items where key = o.key)
@@ -24,9 +34,10 @@ _MUST_BE_EMPTY = {
         where type <> 'OrchestratorStarted'
           and (type, name) is distinct from ('EventRaised', 'number')
         group by instance_id, type, task_id having count(*) > 1""",
-    "a step on a worker that did not declare it": """
+    "a step on a worker that did not declare it": f"""
         select instance_id, worker from dtpg.history_events
-        where type = 'OrchestratorStarted' and worker <> 'orchestrator'""",
+        where type = 'OrchestratorStarted' and worker is distinct from
+              case when instance_id ^@ 'chain-' then '{STEPPER}' else 'orchestrator' end""",
     "an instance that has not ended": """
         select instance_id, status from dtpg.instances
         where status not in ('completed', 'terminated')""",
@@ -35,7 +46,7 @@ _MUST_BE_EMPTY = {
         select entity_id from dtpg.entities where locked_by is not null""",
     **{
         f"a row left in {table}": f"select key from dtpg.{table}"
-        for table in ("work_items", "inbox", "timers", "critical_sections")
+        for table in ("work_items", "items", "inbox", "timers", "critical_sections")
     },
     "a row left in sends": "select target_id from dtpg.sends",
     "an earlier run that is kept for nothing": f"select key from dtpg.{_NEEDLESS_FORMER_RUNS}",
@@ -87,6 +98,7 @@ def _check_ledger(ledger, problems):
 
 def _check_instances(db, load, ledger, problems):
     by_nonce = {run.nonce: (run.instance_id, run.key) for run in ledger}
+    inputs = {run.nonce: run.details for run in ledger if run.name == "link"}
     rows = db.execute(
         "select instance_id, status, output from dtpg.instances "
         "where parent_instance_id is null and name <> all (%s)",
@@ -110,6 +122,7 @@ def _check_instances(db, load, ledger, problems):
                 and all(ran_for.partition(":")[0] == instance_id for ran_for, _ in runs)
                 and output.get("paid", instance_id) == instance_id
                 and output.get("is_isolated", True)
+                and all(inputs.get(b, a) == a for a, b in pairwise(output["nonces"]))
                 and keys.isdisjoint(key for _, key in runs)
             )
             keys.update(key for _, key in runs)
@@ -139,7 +152,9 @@ def _check_accounts(client, load, problems):
 def _check_replay(client, load, expected, problems):
     ids = sorted(load.started.keys() - load.purged)
     sample = [*ids[:: max(len(ids) // 500, 1)], *{found for found, _ in expected.events}]
+    worker = worker_for("orchestrator")
+    worker.add_orchestrator(chain)
     try:
-        worker_for("orchestrator").check_replay(map(client.get_orchestration_history, sample))
+        worker.check_replay(map(client.get_orchestration_history, sample))
     except dtpg.DtpgError as error:
         problems["a history that does not replay"].append(str(error)[:500])

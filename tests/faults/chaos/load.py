@@ -7,7 +7,7 @@ from contextlib import suppress
 import dtpg
 from tests.faults.chaos.workflows import ACCOUNTS, account_id
 
-ROUND = {"order": 60, "fan": 215, "pay": 16, "transfer": 6, "victim": 3}
+ROUND = {"order": 60, "fan": 215, "pay": 16, "transfer": 6, "victim": 3, "chain": 4}
 _SENDERS = 6
 _ROUNDS_IN_FLIGHT = 6
 _LATE_ROUNDS = 50
@@ -32,6 +32,8 @@ class Load:
             for place, _ in enumerate(senders.map(self._pay, ids["order"])):
                 if place % 10 == 0 and self._victims and self._random.random() < 0.7:
                     self._end_victim()
+                if place % 20 == 0:
+                    self._interrupt(self._random.choice(ids["chain"]))
         for number in self._random.sample(range(ACCOUNTS), 3):
             self._client.signal_entity(account_id(number), "add", 1)
             self._book(number, 1)
@@ -50,6 +52,11 @@ class Load:
 
     def _pay(self, instance_id):
         self._client.raise_orchestration_event(instance_id, "paid", data=instance_id)
+
+    def _interrupt(self, instance_id):
+        """Takes the instance from its worker, most often in the middle of an eager activity."""
+        self._client.suspend_orchestration(instance_id)
+        self._client.resume_orchestration(instance_id)
 
     def _start(self, name, count):
         ids = [f"{name}-{len(self.started) + i}" for i in range(count)]

@@ -49,6 +49,21 @@ end $$;
 
 create trigger began after update of status on dtpg._instances for each row
 when (new.name = 'pay' and old.status = 'pending') execute function note_beginning();
+
+create table eager_endings (writer text);
+
+create function note_eager_ending() returns trigger language plpgsql as $$
+declare
+    v_stack text;
+begin
+    get diagnostics v_stack = pg_context;
+    insert into public.eager_endings
+    values (substring(v_stack from 'commit_steps|commit_turns|spill_eager'));
+    return null;
+end $$;
+
+create trigger eager_ended after update of eager_token on dtpg._instances for each row
+when (old.eager_token is not null) execute function note_eager_ending();
 """
 
 MUST_BE_EMPTY = {
@@ -62,6 +77,9 @@ MUST_BE_EMPTY = {
         where at - earlier < interval '{PERIOD}'""",
     "a limit that no witness saw": """
         select unnest(array['book', 'book_async', 'pay']) except select name from claims""",
+    "an end of an eager activity that never came about": """
+        select unnest(array['commit_steps', 'commit_turns', 'spill_eager'])
+        except select writer from eager_endings""",
     "a transactional write that is not the recorded one": """
         select instance_id from dtpg.instances i
         left join (select instance_id, array_agg(nonce) as nonces from bookings group by 1) b

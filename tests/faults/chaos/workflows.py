@@ -12,7 +12,11 @@ from tests.faults.chaos import demanding, ledger
 ACCOUNTS = 12
 BUSY = "cruncher"
 """The role that no fault is aimed at."""
+STEPPER = "stepper"
+"""It hosts only `chain` and its activity, since a batch of steps must hold nothing else."""
+LINKS = 30
 HOSTED = {
+    STEPPER: {"link"},
     "orchestrator": {"check"},
     "warehouse": {"reserve", "ship", "flaky", "handle", "receipt", "charge", "pool", "terminate"},
     "bank": {"check"},
@@ -87,6 +91,13 @@ async def pack(ctx, _):
 async def fan(ctx, _):
     calls = [ctx.call_activity(name, retry_policy=RETRY) for name in ("check", "flaky", "ship")]
     return {"nonces": await dtpg.when_all(calls)}
+
+
+async def chain(ctx, _):
+    nonces = [None]
+    for _ in range(LINKS):
+        nonces.append(await ctx.call_activity("link", input=nonces[-1]))
+    return {"nonces": nonces[1:]}
 
 
 async def transfer(ctx, spec):
@@ -169,6 +180,8 @@ def worker_for(role):
     if role == "orchestrator":
         for orchestrator in (*OF_THE_LOAD, *OUTSIDE_THE_LOAD):
             worker.add_orchestrator(orchestrator)
+    if role == STEPPER:
+        worker.add_orchestrator(chain)
     if role == "bank":
         worker.add_entity(Account)
         worker.add_activity(book, transactional=True)
