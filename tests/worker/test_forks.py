@@ -172,3 +172,23 @@ with dtpg.Client() as client:
     ran = run(DTPG[0], program, env={"DATABASE_URL": hub.url})
     assert json.loads(ran.stdout) == [0, 2, 0], ran.stderr
     assert hub.value("select count(*) from dtpg.instances where name = 'child'") == 2
+
+
+def test_a_child_does_not_share_the_loops_wake_up_socket(hub, fleet):
+    fleet.start("""
+        import gc
+        from dtpg.worker.messages import InboundQueue
+
+        @worker.activity
+        def forking(ctx, _):
+            [inbound] = [found for found in gc.get_objects() if type(found) is InboundQueue]
+            if not (pid := os.fork()):
+                os._exit(inbound._reader.fileno() != -1 or inbound._writer.fileno() != -1)
+            return os.waitpid(pid, 0)[1], inbound._reader.fileno() != -1
+    """)
+
+    async def flow(ctx, _):
+        return await ctx.call_activity("forking")
+
+    hub.serve(flow)
+    assert hub.output(hub.start(flow)) == [0, True]
