@@ -143,6 +143,24 @@ def test_steps_and_looks_at_an_eager_activity_cost_the_same_in_a_crowd(
     )
 
 
+def test_a_look_costs_the_same_however_many_versions_a_name_has_had(direct, hub, worker):
+    def pages():
+        query = "explain (analyze, buffers, format json) select dtpg.poll(%s)"
+        return hub.value(query, worker.lease.worker_id)[0]["Plan"]["Shared Hit Blocks"]
+
+    def deploy(versions):
+        query = (
+            "select dtpg.queue_for('activity', 'Ship', v::text, '0') from generate_series(1, %s) v"
+        )
+        hub.rows(query, versions)
+        return [pages() for _ in range(2)][-1]
+
+    direct.schedule("Ship")
+    direct.schedule("Elsewhere")
+    assert deploy(30) * 2.5 > deploy(3000)
+    assert [cursor.name for cursor in worker.look()] == ["Ship"]
+
+
 def count_copies(hub, *functions):
     """Make each assignment to an array in these functions add its length to `public.copied`."""
     hub.rows("create sequence public.copied")

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 import dtpg
+from dtpg.model.exchange import Slots
 from dtpg.store.connect import connect
 from dtpg.store.errors import SCHEMA_VERSION
 from dtpg.store.migrate import migrate
@@ -254,7 +255,7 @@ def test_a_hostile_search_path_changes_nothing(roles, empty_url):
         reply = client.execute(f"select dtpg.request_in_transaction('event', '{event}')")
         assert reply.fetchone() == (None,)
         worker.beat(look=True)
-        [claim] = worker.ask("orchestration", "order")
+        [claim] = worker.claim(worker.look(), Slots(orchestration=1))
         assert not worker.turn(claim).rejected
 
         for source in (*VIEWS, "demand('entity', 'counter')", "schema_version()"):
