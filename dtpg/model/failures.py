@@ -158,7 +158,7 @@ def is_retryable(error: BaseException) -> bool:
 def encode_failure(error: BaseException) -> str:
     try:
         return msgspec.json.encode(describe(error)).decode()
-    except Exception:  # however odd the error, its task must still fail
+    except BaseException:  # however odd the error, its task must still fail
         details = FailureDetails(
             "(it could not be described)", storable_text(_type_name(type(error)))
         )

@@ -1,5 +1,6 @@
 """Runs an entity's operations, one at a time. Each commits or rolls back by itself."""
 
+import contextlib
 import contextvars
 import inspect
 import logging
@@ -47,7 +48,8 @@ def run_operations(
             size += len(answer.payload)
             if message.task is None:
                 is_unknown = known is not None and ctx.operation not in known
-                _log_failed_signal(ctx, error, is_unknown)
+                with contextlib.suppress(BaseException):  # printing an error runs its own code
+                    _log_failed_signal(ctx, error, is_unknown)
                 actions.failed_signals.append(
                     FailedSignal(
                         ctx.operation,

@@ -3894,6 +3894,11 @@ end $$;
 create or replace function dtpg.cursors_of(p_kind dtpg.kind, p_name text) returns dtpg.queue_cursor[]
 language plpgsql stable as $$
 begin
+    -- Each version that was ever called leaves its queues behind, and then it is cheaper to hop.
+    if exists (select from dtpg.queues where name = p_name and kind = p_kind offset 32) then
+        return array(select (id, position)::dtpg.queue_cursor from dtpg.queues_at(dtpg.all_cursors())
+                     where name = p_name and kind = p_kind);
+    end if;
     return array(select (q.id, w.position)::dtpg.queue_cursor
                  from dtpg.queues q, lateral (select position from dtpg.ready_items(q.id) limit 1) w
                  where q.name = p_name and q.kind = p_kind);

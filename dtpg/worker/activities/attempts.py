@@ -118,11 +118,12 @@ class Attempt(msgspec.Struct, eq=False):
             misuse.__cause__, error = error, misuse
         ending = Ending.FAILED if retryable and is_retryable(error) else Ending.FAILED_FOR_GOOD
         if not self.is_cancelled:
-            logger.warning(
-                'Activity "%s" of %r failed, in attempt %d',
-                *(self.hosted.name, self.invocation.instance_id, self.invocation.attempt),
-                exc_info=error,
-            )
+            with contextlib.suppress(BaseException):  # printing an error runs its own code
+                logger.warning(
+                    'Activity "%s" of %r failed, in attempt %d',
+                    *(self.hosted.name, self.invocation.instance_id, self.invocation.attempt),
+                    exc_info=error,
+                )
         return Outcome(ending, encode_failure(error))
 
 

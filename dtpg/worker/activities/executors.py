@@ -74,6 +74,8 @@ def _in_thread(enter: Callable[..., object], call: Call, attempt: Attempt, finis
         Context().run(enter, call(attempt).send, None)
     except StopIteration as done:
         finish(attempt, done.value)
+    except Exception as error:  # an attempt that never finished would keep its claim for ever
+        finish(attempt, attempt.failure(error))
     else:
         raise AssertionError("A call in a thread must block, and never suspend.")
 
@@ -97,7 +99,10 @@ async def _in_task(call: Call, attempt: Attempt) -> Outcome:
     """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
     unfinished: set[Future[Any]] = set()
     offloaded.set(unfinished)
-    outcome = await call(attempt)
+    try:
+        outcome = await call(attempt)
+    except Exception as error:
+        outcome = attempt.failure(error)
     if unfinished and attempt.is_cancelled:
         with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
             waits = map(asyncio.wrap_future, unfinished.copy())
@@ -156,7 +161,7 @@ class Caller:
         if made is None:
             try:
                 value = hosted.decode_input(invocation.input, hosted.input_label)
-            except Exception as error:
+            except BaseException as error:
                 return attempt.failure(error, retryable=False)
             ctx = ActivityContext(invocation, control, self._resources.get(id(hosted.lifespan)))
         is_on_loop = hosted.is_async or made is not None
