@@ -188,7 +188,20 @@ begin
     perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
 end $$;
 
+-- A try holds up every worker, so it is rolled back if it must wait for someone's open transaction.
 create function dtpg.set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
+begin
+    loop
+        begin
+            perform dtpg.try_to_set_limit(p_limit);
+            return;
+        exception when lock_not_available then
+            perform pg_sleep(0.5);
+        end;
+    end loop;
+end $$;
+
+create function dtpg.try_to_set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
 declare
     -- A start that has its key may commit only after the first search, so a second one covers the
     -- latest keys. An older straggler is counted from its next turn.
@@ -206,6 +219,7 @@ begin
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
     perform pg_advisory_xact_lock(hashtext('dtpg lease'), worker_id) from dtpg._workers;
+    perform set_config('lock_timeout', '50ms', true);
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
         where key = any (array(select key from dtpg.claimed_items where name = p_limit.name))

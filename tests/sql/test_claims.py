@@ -114,3 +114,15 @@ def test_only_work_that_is_left_for_others_is_announced(direct, hub):
     assert heard() == []
     shipper.exchange(releases=[Report(first.key, 0, 0, reply.token)])
     assert heard() == list(listener.lease.channels)
+
+
+def test_queues_that_open_transactions_added_twice_are_all_served(direct, hub):
+    with connect(hub.url) as kept, connect(hub.url) as undone:
+        for caller in (undone, kept):
+            caller.execute("begin; select dtpg.start_orchestration('Order')")
+        hub.start("Order")
+        kept.execute("commit")
+        undone.execute("rollback")
+    assert (hub.count("queues"), hub.route("orchestration", "Order").pending) == (2, 2)
+    worker = direct.worker(orchestration=["Order"])
+    assert len(worker.claim(worker.look(), Slots(orchestration=5))) == 2

@@ -1,10 +1,14 @@
 """A sticky turn's only activity has no work item, and is as safe and as visible as any other."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import dtpg
 from dtpg.model.exchange import Call, Report, Turn
 from dtpg.store import scheduler
+from dtpg.store.connect import connect
+from tests.support.programs import eventually
 
 
 class Held:
@@ -132,6 +136,36 @@ def test_it_goes_to_another_worker_with_its_input_and_priority(direct, hub, how)
     query = """select input, priority, deaths from dtpg.work_items
                join dtpg.queues on id = queue_id where task = 1"""
     assert hub.rows(query) == [("1", 5, int(how == "dies"))]
+
+
+@pytest.mark.parametrize("how", ["dies", "never heard of it"])
+def test_it_is_given_back_once_its_locked_instance_is_free(held, direct, hub, how):
+    with connect(hub.url) as other, other.transaction():
+        other.execute("select from dtpg._instances for update")
+        if how == "dies":
+            direct.silence(held.worker)
+            direct.reap()
+        else:
+            skipped = scheduler.reconcile(held.worker.session, held.worker.lease, [])
+    if how == "dies":
+        direct.reap()
+    else:
+        held.worker.exchange(releases=skipped)
+    assert hub.rows("select task, worker_id from dtpg.items order by 1") == [(0, None), (1, None)]
+
+
+def test_a_new_limit_that_waits_for_its_instance_holds_up_no_worker(held, direct, hub):
+    with connect(hub.url) as other, ThreadPoolExecutor(1) as thread:
+        with other.transaction():
+            other.execute("select from dtpg._instances for update")
+            setting = thread.submit(hub.client.set_limit, "activity", "Ship", concurrency=1)
+            waiting = """select from pg_stat_activity where datname = current_database()
+                         and wait_event in ('transactionid', 'PgSleep')"""
+            eventually(lambda: hub.rows(waiting))
+            held.worker.exchange(maintain=True)
+            direct.worker(activity=["Ship"])
+        setting.result()
+    assert hub.value("select in_use from dtpg.limits") == 1
 
 
 def test_a_termination_stops_it(held, hub):
