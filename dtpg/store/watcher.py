@@ -176,6 +176,8 @@ class Watcher:
         self._tell(None)
 
     def _listen(self, session: Session) -> None:
+        if self._channel == "dtpg_started":  # see `dtpg.is_start_awaited`
+            session.rows("select pg_advisory_lock_shared(hashtext('dtpg started'), 0)")
         session.listen([self._channel])
         listener = _Listener(session, time.monotonic() + self._check_seconds)
         self._set_listener(listener)

@@ -3673,6 +3673,12 @@ begin
     end loop;
 end $$;
 
+-- Few clients wait for a start, and a notification wakes every listener of the database. So a
+-- client that listens for starts shares this lock, and cannot have it while one goes unannounced.
+create or replace function dtpg.is_start_awaited() returns boolean language sql as $$
+    select not pg_try_advisory_xact_lock(hashtext('dtpg started'), 0)
+$$;
+
 -- A flood of single starts would wake every listener for each. So in any 50 ms only the first 25
 -- announce themselves, the next tells the workers to look when that time is up, and the rest
 -- stay quiet. Returns until when this request may stay quiet, or null.
@@ -5478,7 +5484,7 @@ begin
     if v_done.callers is not null then
         v_outcome := dtpg.schedule_activities(p_worker, p_token, v_done.callers, v_outcome);
     end if;
-    if v_done.started is not null then
+    if v_done.started is not null and dtpg.is_start_awaited() then
         perform dtpg.announce_instances('dtpg_started', v_done.started);
     end if;
     if v_done.actors is not null then

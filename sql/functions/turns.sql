@@ -82,7 +82,7 @@ begin
     if v_done.callers is not null then
         v_outcome := dtpg.schedule_activities(p_worker, p_token, v_done.callers, v_outcome);
     end if;
-    if v_done.started is not null then
+    if v_done.started is not null and dtpg.is_start_awaited() then
         perform dtpg.announce_instances('dtpg_started', v_done.started);
     end if;
     if v_done.actors is not null then

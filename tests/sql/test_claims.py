@@ -1,10 +1,12 @@
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from dtpg.model.exchange import Report, Slots
 from dtpg.store.connect import connect
+from tests.support.programs import eventually
 
 
 def names_held(hub):
@@ -126,3 +128,18 @@ def test_queues_that_open_transactions_added_twice_are_all_served(direct, hub):
     assert (hub.count("queues"), hub.route("orchestration", "Order").pending) == (2, 2)
     worker = direct.worker(orchestration=["Order"])
     assert len(worker.claim(worker.look(), Slots(orchestration=5))) == 2
+
+
+def test_a_start_is_announced_only_while_a_client_listens_for_starts(direct, hub):
+    listener = direct.worker().session
+    listener.listen(["dtpg_started", "marker"])
+
+    def is_announced():
+        direct.schedule("Ship")
+        hub.rows("notify marker")
+        channels = (channel for channel, _ in listener.notifications(10))
+        return list(takewhile(lambda channel: channel != "marker", channels)) != []
+
+    assert not is_announced()
+    hub.client.wait_for_orchestration_start(direct.schedule("Ship"))
+    assert eventually(is_announced)

@@ -19,6 +19,7 @@ from tests.support import unavailable
 CANNOT_BE_POOLED = {
     "it is about notifications, which a pooler drops": [
         "test_a_flood_of_starts_sends_few_notifications",
+        "test_a_start_is_announced_only_while",
         "test_a_wait_for_the_start_is_woken",
         "test_an_ending_while_the_listener_is_away",
         "test_a_wait_for_many_reads_endings_together",
