@@ -203,7 +203,7 @@ class Journal:
 
 def handled_at(error: BaseException) -> Moment | None:
     """When the code first scheduled something while it was handling this error."""
-    return getattr(error, _HANDLED_AT, None)
+    return vars(error).get(_HANDLED_AT)
 
 
 def differs(step: int, expected: str, actual: str) -> NonDeterminismError:

@@ -111,7 +111,7 @@ RetryableTask = Task
 
 
 def origin_of(error: BaseException) -> Task[Any] | None:
-    return getattr(error, _ORIGIN, None)
+    return vars(error).get(_ORIGIN)
 
 
 def forget_origin(error: BaseException) -> None:

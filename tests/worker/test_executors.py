@@ -1,4 +1,5 @@
 import json
+import logging
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -87,3 +88,13 @@ def test_a_signal_whose_error_cannot_be_logged_is_kept_as_a_dead_letter(hub):
     hub.serve(entities=[cart])
     hub.client.signal_entity(dtpg.EntityInstanceId("cart", "1"), "add")
     eventually(lambda: hub.count("dead_letters"))
+
+
+def test_an_orchestrator_that_raises_an_odd_error_fails_without_stalling(hub, monkeypatch):
+    async def order(ctx, _):
+        raise ApiError
+
+    # Unlike logging's own handlers, pytest's raises what it cannot print.
+    monkeypatch.setattr(logging.getLogger("dtpg.orchestration"), "disabled", True)
+    hub.serve(order)
+    assert hub.wait(hub.start(order)).failure_details.is_caused_by(ApiError)
