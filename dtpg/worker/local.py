@@ -38,13 +38,13 @@ class LocalParts:
     ) -> None:
         self._run_loop = run_loop
         settings, inbound = config.settings, InboundQueue()
-        self._event_loop, self._threads, self._is_stopping = event_loop, Threads(), is_stopping
+        self._event_loop, self.threads, self._is_stopping = event_loop, Threads(), is_stopping
         resources = enter_lifespans(config, event_loop, cleanup)
         self.pool = Transactions(settings.conninfo, settings.hub_schema, settings.call_timeout)
         cleanup.callback(self.pool.close_idle, all_of_them=True)
         cleanup.callback(event_loop.cancel_spawned)
-        cleanup.callback(self._threads.close)
-        self._standby = Standby(self._threads, inbound, self.lead)
+        cleanup.callback(self.threads.close)
+        self._standby = Standby(self.threads, inbound, self.lead)
         cleanup.callback(self._standby.close)
 
         self._call = executors.Caller(event_loop, resources, self._may_hand_back).call
@@ -55,7 +55,7 @@ class LocalParts:
             lambda attempt: inbound.put(TransactionEnded(attempt)),
         )
         self.turns = LocalTurns(inbound.put, settings.turn_warning)
-        self._entities = LocalEntities(self._threads, inbound.put)
+        self._entities = LocalEntities(self.threads, inbound.put)
         self._stuck_reporter = StuckReporter()
         slots, connections = config.slots, settings.transaction_pool_size
         self.loop = Loop(
@@ -73,7 +73,7 @@ class LocalParts:
 
     def lead(self) -> None:
         """Have a thread run the loop. It is one of the activities', since it may run one."""
-        self._threads.submit([lambda: self._run_loop(self.loop)])
+        self.threads.submit([lambda: self._run_loop(self.loop)])
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import threading
 import time
 from collections import deque
@@ -12,6 +13,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from dtpg.worker import django_connections
+from dtpg.worker.log_limit import LogLimit
+
+logger = logging.getLogger("dtpg.worker")
 
 T = TypeVar("T")
 
@@ -33,12 +37,12 @@ class Threads:
         self._jobs: deque[Callable[[], object]] = deque()
         self._lock = threading.Lock()
         self._idle: list[threading.Lock] = []
-        self._is_summoned = False
-        self._is_closed = False
+        self._is_summoned = self._is_closed = False
+        self._log_limit = LogLimit()
 
     def submit(self, jobs: Sequence[Callable[[], object]]) -> None:
         self._jobs.extend(jobs)
-        self._summon()
+        self.summon()
 
     def close(self) -> None:
         with self._lock:
@@ -47,7 +51,8 @@ class Threads:
             while self._idle:
                 self._idle.pop().release()
 
-    def _summon(self) -> None:
+    def summon(self) -> None:
+        """Get a thread for the jobs that wait. If the system refuses one, a later call retries."""
         with self._lock:
             if self._is_summoned or not self._jobs:
                 return
@@ -57,7 +62,9 @@ class Threads:
                 return
         try:
             threading.Thread(target=self._work, name="dtpg-pool", daemon=True).start()
-        except RuntimeError:  # the system has no more threads; those that exist will get to it
+        except RuntimeError as error:
+            if self._log_limit.allows():
+                logger.warning("Work waits, since the system gives no more threads: %s", error)
             self._is_summoned = False
 
     def _work(self) -> None:
@@ -77,7 +84,7 @@ class Threads:
         except IndexError:
             return False
         if self._jobs and not self._is_summoned:
-            self._summon()
+            self.summon()
         job()
         return True
 

@@ -96,7 +96,7 @@ class Startup:
 
 
 class Supervisor:
-    """Its thread supervises the others: the loop, the heartbeat, and those of the activities."""
+    """Supervises a worker's threads: the loop, the heartbeat, and those of the activities."""
 
     def __init__(
         self,
@@ -215,6 +215,7 @@ class Supervisor:
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)
             if parts.turns.depose_if_stuck():
                 parts.lead()
+            parts.threads.summon()
             parts.pool.close_idle()
             self._renewer.keep_running()
             if isinstance(heartbeat.error, SchemaMismatchError):

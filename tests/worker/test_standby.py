@@ -61,3 +61,23 @@ def test_the_worker_stops_and_hands_the_activity_back(hub, blocked):
     worker.stop()
     assert hub.count("workers") == 0
     assert hub.value("select count(*) from dtpg.work_items where worker_id is not null") == 0
+
+
+def test_a_worker_that_was_refused_a_thread_says_so_and_asks_again(hub, monkeypatch, caplog):
+    start, may_start = threading.Thread.start, threading.Event()
+
+    def start_unless_refused(thread):
+        if thread.name == "dtpg-pool" and not may_start.is_set():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    async def greet(ctx, _):
+        return "done"
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_refused)
+    with dtpg.Worker(hub.url, drain_timeout=0) as worker:
+        worker.add_orchestrator(greet)
+        worker.start()
+        eventually(lambda: "the system gives no more threads" in caplog.text)
+        may_start.set()
+        assert hub.output(hub.start(greet)) == "done"
