@@ -48,10 +48,14 @@ class CallContext(_Sent):
 
 
 class SdkOptions(ActivityOptions):
+    """An activity's options, as an SDK's orchestrator gives them."""
+
     context: CallContext | None = None
 
 
 class Call(_Sent):
+    """An activity that a turn schedules."""
+
     task: int
     name: str
     version: str
@@ -63,11 +67,15 @@ class Call(_Sent):
 
 
 class Timer(_Sent):
+    """A timer that a turn sets."""
+
     task: int
     due_at: datetime
 
 
 class Start(_Sent):
+    """An orchestration that a turn starts. It is a child if a `task` awaits it."""
+
     instance_id: str
     name: str
     version: str
@@ -104,6 +112,8 @@ class Section(_Sent):
 
 
 class UnreadEvent(_Sent):
+    """An event that an execution received and never read."""
+
     id: int
     name: str
     payload: str | None = None
@@ -122,6 +132,8 @@ class Unread(_Sent):
 
 
 class Continuation(_Sent):
+    """How the next execution begins after a continue-as-new."""
+
     input: str | None = None
     version: str | None = None
     events: str | None = None
@@ -145,6 +157,8 @@ class Looked(_Sent):
 
 
 class FailedSignal(_Sent):
+    """A signal whose operation failed, or that the entity's class does not have."""
+
     name: str
     failure: str
     payload: str | None = None
@@ -153,6 +167,8 @@ class FailedSignal(_Sent):
 
 
 class Actions(_Sent):
+    """All that a turn asks for besides activities."""
+
     timers: list[Timer] = []
     starts: list[Start] = []
     sends: list[Send] = []
@@ -173,6 +189,8 @@ class RewindInfo(_Sent):
 
 
 class Turn(_Sent):
+    """One run of an orchestrator or an entity, which commits as a whole."""
+
     key: int = 0
     token: int = 0
     read_to: int = 0
@@ -210,6 +228,8 @@ class Cursor(msgspec.Struct, array_like=True, gc=False):
 
 
 class Slots(_Sent):
+    """How much a call may claim."""
+
     orchestration: int = 0
     activity: int = 0
     entity: int = 0
@@ -248,6 +268,8 @@ class Job(_Sent):
 
 
 class Batch(_Sent):
+    """All that one call reports and asks for."""
+
     turns: list[Turn] = []
     results: list[Report] = []
     failures: list[Report] = []
@@ -274,6 +296,8 @@ class _Received(msgspec.Struct, array_like=True, gc=False):
 
 
 class Message(_Received):
+    """One piece of an instance's mail."""
+
     key: int
     id: int
     """0 for a result that is folded into the turn, and was never in the inbox."""
@@ -307,6 +331,8 @@ class Invocation(_Received):
 
 
 class ClaimedTurn(_Received):
+    """An orchestration or an entity whose next turn the worker has claimed."""
+
     key: int
     execution: int
     turns: int
@@ -334,6 +360,8 @@ class Claims(_Received):
 
 
 class Reply(_Received):
+    """The scheduler's answer to a batch."""
+
     token: int
     """The fencing token of every claim in this reply."""
     now: datetime

@@ -10,6 +10,8 @@ Declared = dict[Kind, dict[str, list[str]]]
 
 
 class Registration(msgspec.Struct):
+    """What a worker says of itself to get a lease."""
+
     request_id: str
     name: str
     host: str
@@ -29,6 +31,8 @@ class Registration(msgspec.Struct):
 
 
 class Lease(msgspec.Struct):
+    """A worker's right to hold work, and the channels on which its work is announced."""
+
     worker_id: int
     epoch: int
     request_id: str
@@ -36,6 +40,8 @@ class Lease(msgspec.Struct):
 
 
 class Beat(msgspec.Struct, omit_defaults=True):
+    """One heartbeat: it renews the lease, and may ask for a look for work."""
+
     request_id: str
     backend_pid: int
     """As the connection reports it. A pooler reports one of its own."""
@@ -48,6 +54,8 @@ class Beat(msgspec.Struct, omit_defaults=True):
 
 
 class BeatReply(msgspec.Struct):
+    """The scheduler's answer to a heartbeat or a poll."""
+
     due_in: float
     ready: list[tuple[Cursor, str]] | None
     """After a look: each queue that has work for this worker, and its channel."""

@@ -15,6 +15,7 @@ _ANY = 2**31 - 1
 """Stands for each type's id. The server checks only the ids of its built-in types."""
 _FIELD = Struct("!ii")
 _NULL = _FIELD.pack(_ANY, -1)
+_JSONB_VERSION = b"\x01"
 _ARRAY = Struct("!iiiii")
 _LENGTH = Struct("!i")
 _KEY = Struct("!q")
@@ -93,9 +94,9 @@ def _text(text: str | None) -> bytes:
 
 
 def _jsonb(value: object) -> bytes:
-    return (
-        _NULL if value is None else _FIELD.pack(_ANY, len(data := b"\x01" + _encode(value))) + data
-    )
+    if value is None:
+        return _NULL
+    return _FIELD.pack(_ANY, len(data := _JSONB_VERSION + _encode(value))) + data
 
 
 def _array(elements: list[bytes]) -> bytes:
@@ -103,8 +104,5 @@ def _array(elements: list[bytes]) -> bytes:
     if not elements:
         return _NULL
     data = b"".join([_LENGTH.pack(len(element)) + element for element in elements])
-    return (
-        _FIELD.pack(_ANY, _ARRAY.size + len(data))
-        + _ARRAY.pack(1, 0, _ANY, len(elements), 1)
-        + data
-    )
+    header = _ARRAY.pack(1, 0, _ANY, len(elements), 1)  # one dimension, no nulls, counted from 1
+    return _FIELD.pack(_ANY, _ARRAY.size + len(data)) + header + data

@@ -12,6 +12,8 @@ _IS_REPLAYABLE = "o.kind = 'orchestration' and not o.sdk and o.stalled_reason is
 
 
 class StoredExecution(NamedTuple):
+    """One execution of an orchestration, as the hub has recorded it."""
+
     key: int
     execution: int
     request_id: str

@@ -24,6 +24,8 @@ def misuse(what: str) -> TransactionError:
 
 
 class _Guard:
+    """Keeps an activity's code from ending the transaction that will record its result."""
+
     refusal: TransactionError | None = None
     """The last one, which fails the attempt also if the code has caught it."""
     has_fixed_snapshot = False
@@ -43,6 +45,8 @@ class _Guard:
 
 
 class GuardedSync(_Guard, psycopg.Connection[Any]):
+    """The connection of a transactional `def` activity."""
+
     def commit(self) -> None:
         self.refuse("commit")
 
@@ -54,6 +58,8 @@ class GuardedSync(_Guard, psycopg.Connection[Any]):
 
 
 class GuardedAsync(_Guard, psycopg.AsyncConnection[Any]):
+    """The connection of a transactional `async def` activity."""
+
     async def commit(self) -> None:
         self.refuse("commit")
 
@@ -72,6 +78,8 @@ def _guarded_cursor(base: Any) -> type:
     """Return a subclass of any of psycopg's cursor classes, sync or async."""
 
     class Cursor(base):  # type: ignore[misc]
+        """Checks each statement before it is sent."""
+
         def execute(self, query: Any, *args: Any, **options: Any) -> Any:
             return super().execute(_checked(self.connection, query), *args, **options)
 

@@ -22,6 +22,8 @@ REPEAT_WARNING_SECONDS = 60.0
 
 
 class _Renewing:
+    """Renews the worker's lease whenever its own heartbeat is late."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._name, self._pid = settings["name"], settings["pid"]
         self._conninfo, self._schema = settings["conninfo"], settings["schema"]

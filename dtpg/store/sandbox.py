@@ -42,6 +42,8 @@ def changed_url(url: str, **changes: str | int) -> str:
 
 
 class PendingWork(NamedTuple):
+    """What a test's hub has yet to do."""
+
     is_busy: bool
     """Something runs, is due, or waits for a worker that is there."""
     next_due_in: timedelta | None
@@ -50,6 +52,8 @@ class PendingWork(NamedTuple):
 
 
 class Clock:
+    """Moves the time of a test's hub."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._offset = timedelta(0)

@@ -57,6 +57,7 @@ from dtpg.worker.standby import Standby
 
 _LONGEST_WAIT = 60.0
 _SLICE_SECONDS = 0.025
+"""How long the loop takes turns before it looks at its messages again."""
 _GLANCE_SECONDS = 0.001
 """How often a busy worker looks whether the reply has come."""
 _WORTH_SPLITTING = 40
@@ -114,7 +115,7 @@ class Loop:
     def run(self) -> None:
         """Serve until claiming has stopped and nothing is held."""
         wait = 0.0
-        while self._planner.is_open or not self._is_done():
+        while not self._is_done():
             try:
                 self._receive(wait)
                 if self._is_abandoned:
@@ -137,8 +138,7 @@ class Loop:
         self._inbound.close()
 
     def _is_done(self) -> bool:
-        is_closed = not self._planner.is_open
-        return is_closed and self._outbox.in_flight is None and self._is_empty_handed()
+        return not (self._planner.is_open or self._outbox.in_flight) and self._is_empty_handed()
 
     def _is_empty_handed(self) -> bool:
         return self._ledger.is_empty() and not self._outbox
@@ -191,7 +191,7 @@ class Loop:
     def _obey(self, signal: Signal) -> None:
         match signal:
             case Signal.STOP_CLAIMING:
-                self._planner.stop_claiming()
+                self._planner.is_open = False
             case Signal.ABANDON:
                 self._is_abandoned = True
             case Signal.LEASE_LOST:
@@ -262,20 +262,13 @@ class Loop:
             self._start_jobs()
             recovery.maintain_apart(now)
             is_maintenance_due, now = False, time.monotonic()
-        if (
-            outbox
-            or is_maintenance_due
-            or instances.with_mail
-            or self._cursors
-            or planner.passed_over
-        ):
+        knows_of_work = instances.with_mail or self._cursors or planner.passed_over
+        if outbox or is_maintenance_due or knows_of_work:
             if recovery.throttle.wants_lone_claim and self._send([], Batch(), now):
                 return 0.0
-            if self._call(is_maintenance_due, now):
+            if self._call(is_maintenance_due, now) or outbox.has_ready():
                 return 0.0
-            if outbox.has_ready():
-                return 0.0
-        if instances.runnable:  # their half was rounded to none, by entries that are put off
+        if instances.runnable:  # none was taken above if put-off entries outnumber them
             self._take_turns(_SLICE_SECONDS, len(instances.runnable))
             return 0.0
         if instances.behind or self._is_done():
@@ -348,6 +341,7 @@ class Loop:
                 self._take_turns(_GLANCE_SECONDS, len(instances.runnable))
                 return 0.0
         elif instances.held and len(self._ledger.activities.holders) >= _WORTH_SPLITTING:
+            # Many activities are running, so a result may well bring a turn before the reply comes.
             has_reply = self._inbound.wait(_SLICE_SECONDS, session)
             if self._inbound.messages and not has_reply:
                 return 0.0
@@ -368,7 +362,7 @@ class Loop:
         self._clock = (reply.now, now)
         self._recovery.committed(entries)
         attempts, has_reported = self._take_commits(entries, reply, now), bool(entries)
-        entries.clear()  # they refer to the ended instances too
+        entries.clear()  # so that only `_ended` keeps the ended instances
         if self._instances.stalls.reasons:
             self._instances.stalls.forget(turn.key for turn in batch.turns)
         if reply.claims or reply.mail:
@@ -386,7 +380,7 @@ class Loop:
             self.busy_at = now
 
     def _start_jobs(self, idle_for: float = 0.0) -> None:
-        """At the end of a round, and before any part of it that may be slow."""
+        """Start the threaded activities: after a round, and before any slow part of one."""
         if self._standby is not None and self._standby.jobs:
             self._standby.start_jobs(idle_for, self._connection.open_session)
 

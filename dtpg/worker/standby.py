@@ -42,10 +42,10 @@ class Standby:
         """Raises DeposedError if this thread has run a job, and lost the loop meanwhile."""
         jobs = self.jobs.copy()
         self.jobs.clear()
-        is_idle = idle_for > _TICK_SECONDS and len(jobs) == 1 and not self._is_closed
+        has_time = idle_for > _TICK_SECONDS and len(jobs) == 1 and not self._is_closed
         # Django's connections are closed when their thread ends, which the loop's never does.
-        is_safe = is_idle and not django_connections.is_in_use()
-        if not (is_safe and self._epoll and session) or session.has_notifications:
+        may_run_here = has_time and not django_connections.is_in_use()
+        if not (may_run_here and self._epoll and session) or session.has_notifications:
             self._threads.submit(jobs)
             return
         with self._lock:

@@ -51,7 +51,7 @@ class Heartbeat:
         """The first beat from then on has a look in it."""
         self._poll_at = math.inf
         self._looks: list[float] = []
-        """The times of those that were asked for."""
+        """The times at which a look was asked for."""
         self._listener: Listener | None = None
         self._timeout = _BEAT_TIMEOUT
         self._failed_at: float | None = None
@@ -208,11 +208,8 @@ class Heartbeat:
             if not attempt.is_cancelled
         }
         look = self._take_due_looks(began) or began >= self._look_at or self.sees_orphans
-        beat = Beat(lease.request_id, session.backend_pid, is_first, look)
-        beat.polling, beat.find_unhosted = (
-            not self._is_listening,
-            look and self._unhosted.is_due(began),
-        )
+        beat = Beat(lease.request_id, session.backend_pid, is_first, look, not self._is_listening)
+        beat.find_unhosted = look and self._unhosted.is_due(began)
         beat.running = [attempt.report() for attempt in running.values()]
         reply = scheduler.heartbeat(session, lease, beat)
         self._connection.on_renewal_attempt(self._connection.lease)

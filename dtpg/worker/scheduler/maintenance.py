@@ -5,16 +5,16 @@ import time
 
 
 class Maintenance:
-    """Its next due time. A worker that finds nothing to do backs off, and leaves it to others."""
+    """Keeps the next due time. A worker that finds nothing to do backs off for the others."""
 
     def __init__(self) -> None:
         self.due_at = math.inf
         self._pause = 0.0
 
     def expect(self, due_in: float) -> None:
-        """For maintenance that are this worker's own, or were announced."""
+        """For maintenance that this worker has caused, or that was announced."""
         self._pause = 0.0
-        self.due_at = min(self.due_at, time.monotonic() + due_in)
+        self.notice(due_in)
 
     def notice(self, due_in: float) -> None:
         """For maintenance that every worker knows of."""

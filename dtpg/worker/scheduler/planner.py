@@ -19,14 +19,12 @@ class SlotPlanner:
         self._activities = declared["activity"]
         self._cursors = cursors
         self.is_open = True
+        """False once the worker has stopped claiming."""
         self._quarantine = Quarantine()
         self._starts_need_slots = bool(self._activities)
         self._started_at = 0.0
         self.passed_over: dict[int, Cursor] = {}
         """Where to look again for large items, once their kind has room."""
-
-    def stop_claiming(self) -> None:
-        self.is_open = False
 
     def hosts(self, call: Call) -> bool:
         versions = self._activities.get(call.name)

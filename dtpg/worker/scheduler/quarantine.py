@@ -1,5 +1,7 @@
 """Runs suspects alone, so that the item that kills workers is told from those beside it."""
 
+import math
+
 _FIRST_SECONDS = 3.0
 _CALM_SECONDS = 10.0
 
@@ -12,18 +14,13 @@ class Quarantine:
     """
 
     def __init__(self) -> None:
-        self.ends = 0.0
-        self._began = 0.0
-        self._suspected_at: float | None = None
+        self._began = self.ends = self._suspected_at = -math.inf
         self._is_running_one = False
 
     def is_on(self, has_suspects: bool, is_empty_handed: bool, now: float) -> bool:
         self._is_running_one &= not is_empty_handed
         if has_suspects:
-            if (
-                self._suspected_at is None
-                or now > max(self._suspected_at, self.ends) + _CALM_SECONDS
-            ):
+            if now > max(self._suspected_at, self.ends) + _CALM_SECONDS:
                 self._began, self.ends = now, now + _FIRST_SECONDS
             self._suspected_at = now
         return now < self.ends and (has_suspects or self._is_running_one)

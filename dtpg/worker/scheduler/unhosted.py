@@ -7,13 +7,13 @@ from dtpg.model.filters import Kind
 
 logger = logging.getLogger("dtpg.worker")
 
-_SURVEY_SECONDS = 2.5
+_SEARCH_SECONDS = 2.5
 
 Route = tuple[Kind, str, str]
 
 
 class UnhostedWork:
-    """It takes two searches in a row, so that a fleet that is starting up is not complained of."""
+    """Logs a route that two searches in a row have found, which spares a fleet that is starting."""
 
     def __init__(self) -> None:
         self._due_at = 0.0
@@ -31,5 +31,5 @@ class UnhostedWork:
                 *(kind, name, f" in version {version!r}" if version else ""),
             )
         # An old snapshot makes a search slow, and every worker makes its own.
-        self._due_at = began + min(max(_SURVEY_SECONDS, 200 * (time.monotonic() - began)), 60)
+        self._due_at = began + min(max(_SEARCH_SECONDS, 200 * (time.monotonic() - began)), 60)
         self._last = set(routes)
