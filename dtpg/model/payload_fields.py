@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
 
-_NAMES = ("input", "output", "payload", "failure", "custom_status", "heartbeat", "events")
+_NAMES = ("input", "output", "payload", "failure", "custom_status", "last_heartbeat", "events")
 """A text field with one of these names holds users' data. `events` is one turn of a history."""
 
 _BYTES_AROUND_A_PAYLOAD = 100

@@ -51,8 +51,9 @@ def translate(error: psycopg.Error, schema: str) -> errors.DtpgError:
     if is_lost or is_stale or code.startswith(_UNAVAILABLE):
         return errors.DatabaseUnavailableError(f"The connection to PostgreSQL failed: {message}")
     if code in _MISSING and not error.diag.context:
+        check = "" if schema == DEFAULT_SCHEMA else "check that name, or for a new hub "
         return errors.SchemaMismatchError(
-            f"The database has no {hub_in(schema)}: run `{migrate_command(schema)}`."
+            f"The database has no {hub_in(schema)}: {check}run `{migrate_command(schema)}`."
         )
     if code == "42501":
         return errors.PermissionDeniedError(

@@ -299,8 +299,8 @@ class Loop:
         entries = self._outbox.take()
         if self._ledger.entities.holders:
             self._release_entities(entries)
-        if self._recovery.suspects:
-            entries = self._recovery.without_suspects(entries)
+        if self._recovery.risky:
+            entries = self._recovery.without_risky(entries)
         batch = self._outbox.batch_of(entries)
         batch.maintain |= is_maintenance_due
         if self._instances.with_mail:

@@ -465,12 +465,14 @@ declare
     v_starts dtpg.start[] := array(
         select dtpg.new_start(
                    s.instance_id, s.name,
-                   case when p.key is null then gen_random_uuid() else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                   case when p.key is null then gen_random_uuid()
+                        else dtpg.derived_request_id(p.origin || '.' || s.task) end,
                    version => s.version, input => s.input, priority => coalesce(s.priority, t.priority), tags => s.tags,
-                   start_at => s.start_at, retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
+                   start_at => s.start_at,
+                   retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
-                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task, parent_id => t.instance_id,
-                   trace => coalesce(s.trace, p.trace))
+                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
+                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -1171,11 +1173,11 @@ create or replace function dtpg.serving_order(
 ) language plpgsql as $$
 begin
     select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
-    from (select id, position, dense_rank() over (partition by kind order by turn desc) as names
-          from (select distinct on (id) *, min(place) over (partition by kind, name) as turn
+    from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
+          from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
                 from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
                 order by id, position) q
-          order by kind, turn, is_suspect, priority desc, history = 'none', position) ordered;
+          order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
@@ -1230,7 +1232,8 @@ begin
         if v_slots <= 0 or v_bytes <= 0 then
             v_claim := dtpg.nothing_claimed(v_cursor.position);
         elsif p_worker.has_limits then
-            v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.claim_within_limit(
+                p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
         end if;
@@ -1238,7 +1241,7 @@ begin
             dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),
             v_queue.version, v_claim.resume_at, v_claim.items, v_claim.deaths);
         v_outcome.limited_for := least(v_outcome.limited_for, v_claim.limited_for);
-        if v_claim.resume_at is null and v_largest is null then
+        if v_claim.resume_at is null and v_largest is null then  -- else large items may be left
             v_outcome.drained := v_outcome.drained || v_queue.id;
         end if;
 
@@ -1249,9 +1252,10 @@ begin
         v_outcome.must_be_durable := v_outcome.must_be_durable or v_kind in ('activity', 'entity');
         if v_kind <> 'activity' then
             -- An entity may have signals that waited for this worker, which are not in its inbox.
-            v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
+            v_outcome.with_mail := v_outcome.with_mail
+                || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
-        exit when v_place = cardinality(p_cursors);
+        exit when v_place = cardinality(p_cursors);  -- spares the last queue these sums
         v_free := v_free - v_taken;
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
@@ -1267,27 +1271,6 @@ create or replace function dtpg.describe_cursor(
 ) returns json language sql stable as $$
     select json_build_array(p_queue_id, p_position, p_kind, p_name, p_is_new, p_is_suspect)
 $$;
-
--- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
--- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
-create or replace function dtpg.read_histories(p_wanted jsonb)
-returns table (key bigint, turn integer, events text) language plpgsql security definer as $$
-begin
-    return query
-    select h.key, h.turn, h.events from (
-        select w.key, h.turn, h.events,
-               sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
-        from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
-        lateral (select o.input from dtpg._instances o
-                 where o.key = w.key and o.execution = w.execution offset 0) o,
-        lateral (select -1 as turn, o.input as events where w.turn < 0
-                 union all
-                 (select h.turn, h.events from dtpg.history h
-                  where h.key = w.key and h.turn >= w.turn order by h.turn)
-                 offset 0) h
-        limit 20000) h
-    where h.before < dtpg.batch_bytes();
-end $$;
 
 -- sql/functions/dead_letters.sql
 
@@ -1616,7 +1599,7 @@ end $$;
 -- An eager activity is one that the worker which schedules it runs at once. If it is the only thing
 -- that a sticky turn asks for, it gets no work item. It is noted on the instance's row, in the same
 -- commit, and the next turn usually brings its result. Anything else that concerns it, or that ends
--- the worker's hold on the instance, first spills it into a work item. The view dtpg.items shows both.
+-- the worker's claim on the instance, first spills it into a work item. The view dtpg.items shows both.
 
 -- Only a claim can check a limit.
 create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
@@ -1625,14 +1608,14 @@ returns boolean language sql stable as $$
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout needs a work item, and so does an input that would not fit the instance's row.
+-- A timeout needs a work item, and so does an input of a kilobyte, which would crowd the instance's row.
 create or replace function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
     select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
        and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
 $$;
 
 -- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
--- note is its fence, since it is gone once the worker's hold is. So one update locks, checks and
+-- note is its fence, since it is gone once the worker's claim is. So one update locks, checks and
 -- moves the instance. Returns what is left: the steps that must be committed as any other turn.
 create or replace function dtpg.commit_steps(p_worker dtpg._workers, p_token bigint, p_bulk dtpg.bulk)
 returns dtpg.bulk language plpgsql as $$
@@ -1642,23 +1625,23 @@ declare
 begin
     with moved as (
         update dtpg._instances i
-        set turns = t.number + 1, eager = t.calls[1], eager_token = p_token, updated_at = dtpg.now()
-        from unnest(p_bulk.turns) with ordinality t
-        where i.key between t.key and t.key  -- unlike `=`, this can only be planned as a probe for each step
-          and i.turns = t.number and i.eager_worker_id = p_worker.worker_id
-          and (i.eager).task = (p_bulk.folded[t.ordinality]).task and i.eager_token = (p_bulk.folded[t.ordinality]).token
+        set turns = (turn).number + 1, eager = (turn).calls[1], eager_token = p_token, updated_at = dtpg.now()
+        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
+        where i.key between (turn).key and (turn).key  -- unlike `=`, this can only be planned as a probe
+          and i.turns = (turn).number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = (folded).task and i.eager_token = (folded).token
+          -- Any other turn would clear these, or be sent the mail.
           and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
-          and dtpg.needs_no_item(p_worker, t.calls[1])
-          and not exists (select from dtpg.inbox where key = t.key and id > i.read_to offset 0)
-        returning t.key, t.number, t.events)
+          and not exists (select from dtpg.inbox where key = i.key and id > i.read_to offset 0)
+          and dtpg.needs_no_item(p_worker, (turn).calls[1])
+        returning i.key, (turn).number, (turn).events)
     insert into dtpg.history (key, turn, events) select * from moved;
     get diagnostics v_count = row_count;
 
     if v_count < cardinality(p_bulk.turns) then
-        select array_agg(key), array_agg(p_bulk.turns[place]), array_agg(p_bulk.folded[place])
-        into v_left.keys, v_left.turns, v_left.folded
-        from unnest(p_bulk.turns) with ordinality t, lateral (select t.ordinality as place) p
-        where (select eager_token from dtpg._instances where key = t.key) is distinct from p_token;
+        select array_agg((turn).key), array_agg(turn), array_agg(folded) into v_left.keys, v_left.turns, v_left.folded
+        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
+        where (select eager_token from dtpg._instances where key = (turn).key) is distinct from p_token;
     end if;
     return v_left;
 end $$;
@@ -1677,13 +1660,6 @@ begin
         update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
         where key = any (p_keys) and eager_token is not null;
     end if;
-end $$;
-
--- Takes a locked instance's own item away. A turn that is under way is then rejected.
-create or replace function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
-begin
-    perform dtpg.spill_eager(array[p_key]);
-    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;
 
 -- sql/functions/entities.sql
@@ -2200,13 +2176,13 @@ begin
     end if;
 end $$;
 
--- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
+-- Each statement runs only if its part of the batch is there, so one path serves one item and a thousand.
 create or replace function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb, p_bulk dtpg.bulk)
 returns text language plpgsql security definer as $$
 declare
     v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_has_reports boolean := p_bulk.keys is not null or p_batch ? 'refusals';
+    v_has_reports boolean := p_bulk.keys is not null;
     v_folded dtpg.report[];
     v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
     v_committed dtpg.turns_outcome;
@@ -2227,7 +2203,7 @@ begin
         if p_batch ? 'impatient' then
             perform set_config('lock_timeout', '20ms', true);
         end if;
-        v_folded := dtpg.lock_instances(p_bulk.keys, p_bulk.folded);
+        v_folded := dtpg.lock_and_spill(p_bulk.keys, p_bulk.folded);
         if p_bulk.turns is not null then
             v_committed := dtpg.commit_turns(v_worker, v_token, p_bulk.turns, v_folded, p_batch -> 'looked');
             v_ready := v_committed.ready;
@@ -2245,19 +2221,21 @@ begin
         v_progressed := v_maintained.progressed;
     end if;
     if v_worker.has_limits then
-        -- A report frees slots of this worker's own names. Maintenance may free any.
+        -- Maintenance may free a slot of any name, and a report one of this worker's own.
         v_ready := v_ready || case
-            when v_progressed is not null or v_committed.needs_maintenance or p_bulk.keys is not null and not v_worker.filtered
-                then dtpg.limited_cursors(p_unless_full => true)
-            when p_bulk.keys is not null then dtpg.limited_cursors(v_worker.filters, p_unless_full => true) end;
+            when p_batch ? 'maintain' or v_committed.needs_maintenance then dtpg.limited_cursors(p_unless_full => true)
+            when v_has_reports then dtpg.limited_cursors(
+                case when v_worker.filtered then v_worker.filters end, p_unless_full => true) end;
     end if;
 
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
-        v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
-        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.must_be_durable is true) then
-            -- A worker forgets its orchestrations when it loses the server, so their claims need not
-            -- outlast a crash, and it need not wait for the flush.
+        v_claimed := dtpg.claim(
+            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
+        -- A worker forgets its orchestrations when it loses the server, so a call that only claims
+        -- some need not outlast a crash. Under a limit it must, since the claims are counted.
+        if not (v_has_reports or p_batch ?| '{maintain, refusals}' or v_worker.has_limits
+                or v_claimed.must_be_durable is true) then
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
@@ -2278,20 +2256,22 @@ end $$;
 -- The only place where a call waits for instances, unless it is all steps: once, in key order, so
 -- that calls cannot deadlock. Each later lock on an instance is SKIP LOCKED.
 -- It spills each eager activity that is not in p_folded, and returns the rest of p_folded.
-create or replace function dtpg.lock_instances(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
+create or replace function dtpg.lock_and_spill(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
 language plpgsql as $$
 declare
     v_noted dtpg.report[];
 begin
-    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null) into v_noted
+    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null)
+    into v_noted
     from (select key, execution, (eager).task, eager_token from dtpg._instances
           where key = any (p_keys) order by key for no key update) locked;
     if v_noted is null then
         return p_folded;
-    elsif v_noted = p_folded then
+    elsif v_noted = p_folded then  -- as usual, which spares two statements
         return null;
     end if;
-    perform dtpg.spill_eager(array(select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
+    perform dtpg.spill_eager(array(
+        select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
     return nullif(array(select unnest(p_folded) except select unnest(v_noted)), '{}');
 end $$;
 
@@ -2348,6 +2328,10 @@ $$;
 -- sql/functions/leases.sql
 
 -- A worker's life: it registers, keeps a heartbeat, and leaves or is reaped.
+
+-- Heartbeats come every second.
+create or replace function dtpg.is_live(p_seen_at timestamptz) returns boolean
+language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $$;
 
 -- p_worker is `Registration` of dtpg/model/leases.py. Returns its `Lease`.
 create or replace function dtpg.register_worker(p_worker jsonb) returns text
@@ -3116,13 +3100,13 @@ begin
             select * from dtpg.inbox
             where o.has_mail_ahead is not true and key = k.key and id > o.read_to
               and id < case when o.kind = 'entity' then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
-                            else 9223372036854775807 end
+                            else 9223372036854775807 end  -- no bound
               and dtpg.is_admitted(sender_key, o.locked_by)
             order by id limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
         where o.has_mail_ahead or i.id is not null
         limit 20000
     loop
-        if v_message.id is null then
+        if v_message.id is null then  -- the empty row of an instance that has mail ahead
             v_has_mail_ahead := true;
         elsif v_bytes < dtpg.batch_bytes() then
             v_mail := v_mail || dtpg.as_mail(v_message);
@@ -3155,12 +3139,14 @@ begin
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
+        -- The first ten fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
         select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
               lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
-              lateral (select * from dtpg.waiting_signals(p_worker.operations, o.instance_id, o.locked_by) limit 100) s) s
+              lateral (select * from dtpg.waiting_signals(p_worker.operations, o.instance_id, o.locked_by)
+                       limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;
 
@@ -3651,6 +3637,7 @@ $$;
 create or replace function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
 language plpgsql as $$
 begin
+    -- The condition only spares the statement when it would find nothing.
     if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
         perform dtpg.notify(dtpg.channel(kind, name),
                             concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
@@ -3684,6 +3671,7 @@ $$;
 -- stay quiet. Returns until when this request may stay quiet, or null.
 create or replace function dtpg.join_flood() returns timestamptz language plpgsql security definer as $$
 declare
+    -- The sequence holds the number of the period above its lowest 20 bits, and the count in them.
     v_period bigint := floor(date_part('epoch', clock_timestamp()) * 20);
     v_place bigint := nextval('dtpg.flood') - (v_period << 20);
 begin
@@ -3695,30 +3683,6 @@ begin
         return to_timestamp((v_period + 1) / 20.0);
     end if;
     return null;
-end $$;
-
--- How a client calls `dtpg.request`.
-create or replace procedure dtpg.submit(p_operation text, p_request jsonb, inout reply text default null)
-language plpgsql as $$
-declare
-    v_notifications pg_catalog.text;
-    v_quiet_until pg_catalog.timestamptz;
-begin
-    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
-        commit;
-        set transaction isolation level read committed;
-    end if;
-    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
-    reply := dtpg.request(p_operation, p_request);
-    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
-        v_quiet_until := dtpg.join_flood();
-    end if;
-    v_notifications := pg_catalog.current_setting('dtpg.notifications');
-    commit;
-    if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
-        perform dtpg.send_notifications(v_notifications);
-        commit;
-    end if;
 end $$;
 
 -- sql/functions/purging.sql
@@ -3993,9 +3957,16 @@ begin
     return dtpg.earliest(v_ready);
 end $$;
 
+-- Takes a locked instance's own item away. A turn that is under way is then rejected.
+create or replace function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
+begin
+    perform dtpg.spill_eager(array[p_key]);
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+end $$;
+
 -- sql/functions/reading.sql
 
--- What clients read. Times are in UTC: further east, a distant timer would fall in the year 10000.
+-- What clients read, and histories. Times are in UTC: further east, a distant timer would fall in the year 10000.
 
 -- What a live instance waits for: its first hundred of each sort. It is inlined, so that a page of
 -- instances starts its large plan once.
@@ -4120,6 +4091,27 @@ begin
       and coalesce(o.updated_at >= (p_filter ->> 'modified_from')::timestamptz, true)
       and coalesce(o.updated_at < (p_filter ->> 'modified_to')::timestamptz, true)
     order by o.instance_id limit p_limit;
+end $$;
+
+-- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
+-- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
+create or replace function dtpg.read_histories(p_wanted jsonb)
+returns table (key bigint, turn integer, events text) language plpgsql security definer as $$
+begin
+    return query
+    select h.key, h.turn, h.events from (
+        select w.key, h.turn, h.events,
+               sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
+        from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
+        lateral (select o.input from dtpg._instances o
+                 where o.key = w.key and o.execution = w.execution offset 0) o,
+        lateral (select -1 as turn, o.input as events where w.turn < 0
+                 union all
+                 (select h.turn, h.events from dtpg.history h
+                  where h.key = w.key and h.turn >= w.turn order by h.turn)
+                 offset 0) h
+        limit 20000) h
+    where h.before < dtpg.batch_bytes();
 end $$;
 
 -- sql/functions/reaping.sql
@@ -4330,7 +4322,8 @@ begin
         if v_refusal.claim is not null then
             v_key := (select key from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(v_refusal.claim)));
         else
-            v_key := dtpg.park_first(p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
+            v_key := dtpg.park_first(
+                p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
         end if;
         update dtpg._instances set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
         where ctid = (select ctid from dtpg._instances
@@ -4353,7 +4346,8 @@ begin
               where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
               order by position limit 1 for update skip locked) w,
         lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
-        where (select dtpg.may_take(p_worker, kind, name, version, history) from dtpg.queues where id = p_cursor.queue_id))
+        where (select dtpg.may_take(p_worker, kind, name, version, history)
+               from dtpg.queues where id = p_cursor.queue_id))
     returning key into v_key;
     return v_key;
 end $$;
@@ -4481,6 +4475,30 @@ begin
     return null;
 exception when sqlstate 'DT000' then
     return json_build_array(sqlstate, sqlerrm);
+end $$;
+
+-- How a client calls `dtpg.request`.
+create or replace procedure dtpg.submit(p_operation text, p_request jsonb, inout reply text default null)
+language plpgsql as $$
+declare
+    v_notifications pg_catalog.text;
+    v_quiet_until pg_catalog.timestamptz;
+begin
+    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
+    reply := dtpg.request(p_operation, p_request);
+    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
+        v_quiet_until := dtpg.join_flood();
+    end if;
+    v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    commit;
+    if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
+        perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
 end $$;
 
 -- sql/functions/retention.sql
@@ -4672,10 +4690,6 @@ create or replace function dtpg.filters_of(p_filters jsonb)
 returns table (kind dtpg.kind, name text, versions jsonb) language sql stable as $$
     select k.key::dtpg.kind, n.key, n.value from jsonb_each(p_filters) k, jsonb_each(k.value) n
 $$;
-
--- Heartbeats come every second.
-create or replace function dtpg.is_live(p_seen_at timestamptz) returns boolean
-language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $$;
 
 create or replace function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
 returns setof integer language sql stable as $$
@@ -5441,18 +5455,20 @@ begin
             eager_worker_id = case when (was.next_eager).eager then p_worker.worker_id end,
             rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
         from unnest(p_turns) t,
-        lateral (select ctid from dtpg.work_items where key = t.key and execution = 0 and task = 0
-                   and token = t.token and worker_id + 0 = p_worker.worker_id offset 0) own,
+        lateral (select ctid, worker_id, token from dtpg.work_items
+                 where key = t.key and execution = 0 and task = 0 offset 0) own,
         lateral (select ctid, turns, status, read_to,
                         case when t.sticky and t.actions is null and cardinality(t.calls) = 1
                                   and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end as next_eager
                  from dtpg._instances where key = t.key offset 0) was
-        where i.ctid = was.ctid and t.number in (was.turns, -1) and t.key <> all (v_stale)
+        where i.ctid = was.ctid and own.worker_id = p_worker.worker_id and own.token = t.token
+          and t.number in (was.turns, -1) and t.key <> all (v_stale)
         returning i.key, was.turns as number, t.events, t.sticky, own.ctid as own_item,
                   was.status = 'pending' as has_started, t.status is not null as has_ended,
                   -- It came while the turn ran, and whoever delivered it found the item taken.
                   t.status is null and exists (
-                      select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0) as has_mail,
+                      select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
+                  ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
                    case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
     recorded as (
@@ -5465,8 +5481,9 @@ begin
            array_agg(turn) filter (where (turn).calls is not null) as callers,
            array_agg(turn) filter (where (turn).actions is not null) as actors,
            array_agg(key) filter (where (turn).kind = 'entity') as entities,
-           array_agg(key) filter (where sticky and (has_mail or (turn).actions is not null)) as held,
-           array_agg(key) filter (where has_mail and not sticky and (turn).kind = 'orchestration') as let_go
+           -- An action may be answered within this very call.
+           array_agg(key) filter (where sticky and (has_mail or (turn).actions is not null)) as sticky_with_mail,
+           array_agg(key) filter (where has_mail and not sticky and (turn).kind = 'orchestration') as to_wake
     into v_done from moved;
 
     if cardinality(v_done.keys) is distinct from cardinality(p_turns) then
@@ -5493,8 +5510,8 @@ begin
     if v_done.ended is not null then
         v_has_sends := dtpg.end_instances(v_done.ended);
     end if;
-    if v_done.let_go is not null then
-        v_outcome.ready := v_outcome.ready || dtpg.wake(v_done.let_go);
+    if v_done.to_wake is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake(v_done.to_wake);
     end if;
     if v_done.entities is not null then
         v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_done.entities);
@@ -5503,7 +5520,7 @@ begin
         v_outcome.ready := v_outcome.ready || (dtpg.relay()).ready;
         v_outcome.needs_maintenance := true;
     end if;
-    v_outcome.with_mail := v_done.held;
+    v_outcome.with_mail := v_done.sticky_with_mail;
     return v_outcome;
 end $$;
 
@@ -5530,6 +5547,7 @@ begin
         returning key, task, queue_id, position, worker_id, token, due_at)
     select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
            count(due_at) > 0,
+           -- A token without a worker marks a call that asked to be eager and may not be.
            json_agg(array[key, task]) filter (where worker_id is null and token is not null)
     into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
 end $$;

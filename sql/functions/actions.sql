@@ -68,12 +68,14 @@ declare
     v_starts dtpg.start[] := array(
         select dtpg.new_start(
                    s.instance_id, s.name,
-                   case when p.key is null then gen_random_uuid() else dtpg.derived_request_id(p.origin || '.' || s.task) end,
+                   case when p.key is null then gen_random_uuid()
+                        else dtpg.derived_request_id(p.origin || '.' || s.task) end,
                    version => s.version, input => s.input, priority => coalesce(s.priority, t.priority), tags => s.tags,
-                   start_at => s.start_at, retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
+                   start_at => s.start_at,
+                   retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
-                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task, parent_id => t.instance_id,
-                   trace => coalesce(s.trace, p.trace))
+                   parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
+                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,

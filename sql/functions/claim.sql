@@ -78,11 +78,11 @@ create function dtpg.serving_order(
 ) language plpgsql as $$
 begin
     select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
-    from (select id, position, dense_rank() over (partition by kind order by turn desc) as names
-          from (select distinct on (id) *, min(place) over (partition by kind, name) as turn
+    from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
+          from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
                 from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
                 order by id, position) q
-          order by kind, turn, is_suspect, priority desc, history = 'none', position) ordered;
+          order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
@@ -137,7 +137,8 @@ begin
         if v_slots <= 0 or v_bytes <= 0 then
             v_claim := dtpg.nothing_claimed(v_cursor.position);
         elsif p_worker.has_limits then
-            v_claim := dtpg.claim_within_limit(p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
+            v_claim := dtpg.claim_within_limit(
+                p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
         end if;
@@ -145,7 +146,7 @@ begin
             dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),
             v_queue.version, v_claim.resume_at, v_claim.items, v_claim.deaths);
         v_outcome.limited_for := least(v_outcome.limited_for, v_claim.limited_for);
-        if v_claim.resume_at is null and v_largest is null then
+        if v_claim.resume_at is null and v_largest is null then  -- else large items may be left
             v_outcome.drained := v_outcome.drained || v_queue.id;
         end if;
 
@@ -156,9 +157,10 @@ begin
         v_outcome.must_be_durable := v_outcome.must_be_durable or v_kind in ('activity', 'entity');
         if v_kind <> 'activity' then
             -- An entity may have signals that waited for this worker, which are not in its inbox.
-            v_outcome.with_mail := v_outcome.with_mail || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
+            v_outcome.with_mail := v_outcome.with_mail
+                || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
-        exit when v_place = cardinality(p_cursors);
+        exit when v_place = cardinality(p_cursors);  -- spares the last queue these sums
         v_free := v_free - v_taken;
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
@@ -174,24 +176,3 @@ create function dtpg.describe_cursor(
 ) returns json language sql stable as $$
     select json_build_array(p_queue_id, p_position, p_kind, p_name, p_is_new, p_is_suspect)
 $$;
-
--- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
--- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
-create function dtpg.read_histories(p_wanted jsonb)
-returns table (key bigint, turn integer, events text) language plpgsql security definer as $$
-begin
-    return query
-    select h.key, h.turn, h.events from (
-        select w.key, h.turn, h.events,
-               sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
-        from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
-        lateral (select o.input from dtpg._instances o
-                 where o.key = w.key and o.execution = w.execution offset 0) o,
-        lateral (select -1 as turn, o.input as events where w.turn < 0
-                 union all
-                 (select h.turn, h.events from dtpg.history h
-                  where h.key = w.key and h.turn >= w.turn order by h.turn)
-                 offset 0) h
-        limit 20000) h
-    where h.before < dtpg.batch_bytes();
-end $$;

@@ -1,7 +1,7 @@
 -- An eager activity is one that the worker which schedules it runs at once. If it is the only thing
 -- that a sticky turn asks for, it gets no work item. It is noted on the instance's row, in the same
 -- commit, and the next turn usually brings its result. Anything else that concerns it, or that ends
--- the worker's hold on the instance, first spills it into a work item. The view dtpg.items shows both.
+-- the worker's claim on the instance, first spills it into a work item. The view dtpg.items shows both.
 
 -- Only a claim can check a limit.
 create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
@@ -10,14 +10,14 @@ returns boolean language sql stable as $$
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout needs a work item, and so does an input that would not fit the instance's row.
+-- A timeout needs a work item, and so does an input of a kilobyte, which would crowd the instance's row.
 create function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
     select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
        and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
 $$;
 
 -- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
--- note is its fence, since it is gone once the worker's hold is. So one update locks, checks and
+-- note is its fence, since it is gone once the worker's claim is. So one update locks, checks and
 -- moves the instance. Returns what is left: the steps that must be committed as any other turn.
 create function dtpg.commit_steps(p_worker dtpg._workers, p_token bigint, p_bulk dtpg.bulk)
 returns dtpg.bulk language plpgsql as $$
@@ -27,23 +27,23 @@ declare
 begin
     with moved as (
         update dtpg._instances i
-        set turns = t.number + 1, eager = t.calls[1], eager_token = p_token, updated_at = dtpg.now()
-        from unnest(p_bulk.turns) with ordinality t
-        where i.key between t.key and t.key  -- unlike `=`, this can only be planned as a probe for each step
-          and i.turns = t.number and i.eager_worker_id = p_worker.worker_id
-          and (i.eager).task = (p_bulk.folded[t.ordinality]).task and i.eager_token = (p_bulk.folded[t.ordinality]).token
+        set turns = (turn).number + 1, eager = (turn).calls[1], eager_token = p_token, updated_at = dtpg.now()
+        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
+        where i.key between (turn).key and (turn).key  -- unlike `=`, this can only be planned as a probe
+          and i.turns = (turn).number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = (folded).task and i.eager_token = (folded).token
+          -- Any other turn would clear these, or be sent the mail.
           and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
-          and dtpg.needs_no_item(p_worker, t.calls[1])
-          and not exists (select from dtpg.inbox where key = t.key and id > i.read_to offset 0)
-        returning t.key, t.number, t.events)
+          and not exists (select from dtpg.inbox where key = i.key and id > i.read_to offset 0)
+          and dtpg.needs_no_item(p_worker, (turn).calls[1])
+        returning i.key, (turn).number, (turn).events)
     insert into dtpg.history (key, turn, events) select * from moved;
     get diagnostics v_count = row_count;
 
     if v_count < cardinality(p_bulk.turns) then
-        select array_agg(key), array_agg(p_bulk.turns[place]), array_agg(p_bulk.folded[place])
-        into v_left.keys, v_left.turns, v_left.folded
-        from unnest(p_bulk.turns) with ordinality t, lateral (select t.ordinality as place) p
-        where (select eager_token from dtpg._instances where key = t.key) is distinct from p_token;
+        select array_agg((turn).key), array_agg(turn), array_agg(folded) into v_left.keys, v_left.turns, v_left.folded
+        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
+        where (select eager_token from dtpg._instances where key = (turn).key) is distinct from p_token;
     end if;
     return v_left;
 end $$;
@@ -62,11 +62,4 @@ begin
         update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
         where key = any (p_keys) and eager_token is not null;
     end if;
-end $$;
-
--- Takes a locked instance's own item away. A turn that is under way is then rejected.
-create function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
-begin
-    perform dtpg.spill_eager(array[p_key]);
-    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;

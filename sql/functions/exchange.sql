@@ -25,13 +25,13 @@ begin
     end if;
 end $$;
 
--- Each step runs only if its part of the batch is there, so one path serves one item and a thousand.
+-- Each statement runs only if its part of the batch is there, so one path serves one item and a thousand.
 create function dtpg.apply_batch(p_worker_id integer, p_epoch integer, p_batch jsonb, p_bulk dtpg.bulk)
 returns text language plpgsql security definer as $$
 declare
     v_worker dtpg._workers := dtpg.enter_lease(p_worker_id, p_epoch);
     v_token bigint := nextval('dtpg.tokens');
-    v_has_reports boolean := p_bulk.keys is not null or p_batch ? 'refusals';
+    v_has_reports boolean := p_bulk.keys is not null;
     v_folded dtpg.report[];
     v_ready dtpg.queue_cursor[];  -- the work that this call has made ready
     v_committed dtpg.turns_outcome;
@@ -52,7 +52,7 @@ begin
         if p_batch ? 'impatient' then
             perform set_config('lock_timeout', '20ms', true);
         end if;
-        v_folded := dtpg.lock_instances(p_bulk.keys, p_bulk.folded);
+        v_folded := dtpg.lock_and_spill(p_bulk.keys, p_bulk.folded);
         if p_bulk.turns is not null then
             v_committed := dtpg.commit_turns(v_worker, v_token, p_bulk.turns, v_folded, p_batch -> 'looked');
             v_ready := v_committed.ready;
@@ -70,19 +70,21 @@ begin
         v_progressed := v_maintained.progressed;
     end if;
     if v_worker.has_limits then
-        -- A report frees slots of this worker's own names. Maintenance may free any.
+        -- Maintenance may free a slot of any name, and a report one of this worker's own.
         v_ready := v_ready || case
-            when v_progressed is not null or v_committed.needs_maintenance or p_bulk.keys is not null and not v_worker.filtered
-                then dtpg.limited_cursors(p_unless_full => true)
-            when p_bulk.keys is not null then dtpg.limited_cursors(v_worker.filters, p_unless_full => true) end;
+            when p_batch ? 'maintain' or v_committed.needs_maintenance then dtpg.limited_cursors(p_unless_full => true)
+            when v_has_reports then dtpg.limited_cursors(
+                case when v_worker.filtered then v_worker.filters end, p_unless_full => true) end;
     end if;
 
     -- Last, because from here on nothing waits for a lock.
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
-        v_claimed := dtpg.claim(v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
-        if not (v_has_reports or v_progressed is not null or v_worker.has_limits or v_claimed.must_be_durable is true) then
-            -- A worker forgets its orchestrations when it loses the server, so their claims need not
-            -- outlast a crash, and it need not wait for the flush.
+        v_claimed := dtpg.claim(
+            v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
+        -- A worker forgets its orchestrations when it loses the server, so a call that only claims
+        -- some need not outlast a crash. Under a limit it must, since the claims are counted.
+        if not (v_has_reports or p_batch ?| '{maintain, refusals}' or v_worker.has_limits
+                or v_claimed.must_be_durable is true) then
             perform set_config('synchronous_commit', 'off', true);
         end if;
     end if;
@@ -103,20 +105,22 @@ end $$;
 -- The only place where a call waits for instances, unless it is all steps: once, in key order, so
 -- that calls cannot deadlock. Each later lock on an instance is SKIP LOCKED.
 -- It spills each eager activity that is not in p_folded, and returns the rest of p_folded.
-create function dtpg.lock_instances(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
+create function dtpg.lock_and_spill(p_keys bigint[], p_folded dtpg.report[]) returns dtpg.report[]
 language plpgsql as $$
 declare
     v_noted dtpg.report[];
 begin
-    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null) into v_noted
+    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null)
+    into v_noted
     from (select key, execution, (eager).task, eager_token from dtpg._instances
           where key = any (p_keys) order by key for no key update) locked;
     if v_noted is null then
         return p_folded;
-    elsif v_noted = p_folded then
+    elsif v_noted = p_folded then  -- as usual, which spares two statements
         return null;
     end if;
-    perform dtpg.spill_eager(array(select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
+    perform dtpg.spill_eager(array(
+        select key from (select * from unnest(v_noted) except select * from unnest(p_folded)) n));
     return nullif(array(select unnest(p_folded) except select unnest(v_noted)), '{}');
 end $$;
 

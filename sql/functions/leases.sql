@@ -1,5 +1,9 @@
 -- A worker's life: it registers, keeps a heartbeat, and leaves or is reaped.
 
+-- Heartbeats come every second.
+create function dtpg.is_live(p_seen_at timestamptz) returns boolean
+language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $$;
+
 -- p_worker is `Registration` of dtpg/model/leases.py. Returns its `Lease`.
 create function dtpg.register_worker(p_worker jsonb) returns text
 language plpgsql security definer as $$

@@ -36,13 +36,13 @@ begin
             select * from dtpg.inbox
             where o.has_mail_ahead is not true and key = k.key and id > o.read_to
               and id < case when o.kind = 'entity' then dtpg.next_lock_change(k.key, o.read_to, o.locked_by)
-                            else 9223372036854775807 end
+                            else 9223372036854775807 end  -- no bound
               and dtpg.is_admitted(sender_key, o.locked_by)
             order by id limit case when o.read_to < o.one_by_one_to then 1 else 1000 end) i on true
         where o.has_mail_ahead or i.id is not null
         limit 20000
     loop
-        if v_message.id is null then
+        if v_message.id is null then  -- the empty row of an instance that has mail ahead
             v_has_mail_ahead := true;
         elsif v_bytes < dtpg.batch_bytes() then
             v_mail := v_mail || dtpg.as_mail(v_message);
@@ -75,11 +75,13 @@ begin
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
+        -- The first ten fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
         select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
         from (select k.key, s.id, s.name, s.payload,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
               lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
-              lateral (select * from dtpg.waiting_signals(p_worker.operations, o.instance_id, o.locked_by) limit 100) s) s
+              lateral (select * from dtpg.waiting_signals(p_worker.operations, o.instance_id, o.locked_by)
+                       limit 100) s) s
         where before < dtpg.batch_bytes());
 end $$;

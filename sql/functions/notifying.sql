@@ -36,6 +36,7 @@ $$;
 create function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
 language plpgsql as $$
 begin
+    -- The condition only spares the statement when it would find nothing.
     if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
         perform dtpg.notify(dtpg.channel(kind, name),
                             concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
@@ -69,6 +70,7 @@ $$;
 -- stay quiet. Returns until when this request may stay quiet, or null.
 create function dtpg.join_flood() returns timestamptz language plpgsql security definer as $$
 declare
+    -- The sequence holds the number of the period above its lowest 20 bits, and the count in them.
     v_period bigint := floor(date_part('epoch', clock_timestamp()) * 20);
     v_place bigint := nextval('dtpg.flood') - (v_period << 20);
 begin
@@ -80,28 +82,4 @@ begin
         return to_timestamp((v_period + 1) / 20.0);
     end if;
     return null;
-end $$;
-
--- How a client calls `dtpg.request`.
-create procedure dtpg.submit(p_operation text, p_request jsonb, inout reply text default null)
-language plpgsql as $$
-declare
-    v_notifications pg_catalog.text;
-    v_quiet_until pg_catalog.timestamptz;
-begin
-    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
-        commit;
-        set transaction isolation level read committed;
-    end if;
-    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
-    reply := dtpg.request(p_operation, p_request);
-    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
-        v_quiet_until := dtpg.join_flood();
-    end if;
-    v_notifications := pg_catalog.current_setting('dtpg.notifications');
-    commit;
-    if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
-        perform dtpg.send_notifications(v_notifications);
-        commit;
-    end if;
 end $$;

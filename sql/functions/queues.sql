@@ -144,3 +144,10 @@ begin
     select array(select (queue_id, position)::dtpg.queue_cursor from made where position is not null) into v_ready;
     return dtpg.earliest(v_ready);
 end $$;
+
+-- Takes a locked instance's own item away. A turn that is under way is then rejected.
+create function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
+begin
+    perform dtpg.spill_eager(array[p_key]);
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+end $$;

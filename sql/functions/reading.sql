@@ -1,4 +1,4 @@
--- What clients read. Times are in UTC: further east, a distant timer would fall in the year 10000.
+-- What clients read, and histories. Times are in UTC: further east, a distant timer would fall in the year 10000.
 
 -- What a live instance waits for: its first hundred of each sort. It is inlined, so that a page of
 -- instances starts its large plan once.
@@ -123,4 +123,25 @@ begin
       and coalesce(o.updated_at >= (p_filter ->> 'modified_from')::timestamptz, true)
       and coalesce(o.updated_at < (p_filter ->> 'modified_to')::timestamptz, true)
     order by o.instance_id limit p_limit;
+end $$;
+
+-- History from a given turn on, for each {key, execution, turn}, as much as fits one reply.
+-- Turn -1 is the input. It takes no lock, so a slow reader holds up nobody.
+create function dtpg.read_histories(p_wanted jsonb)
+returns table (key bigint, turn integer, events text) language plpgsql security definer as $$
+begin
+    return query
+    select h.key, h.turn, h.events from (
+        select w.key, h.turn, h.events,
+               sum(dtpg.size(h.events)) over (rows unbounded preceding) - dtpg.size(h.events) as before
+        from jsonb_to_recordset(p_wanted) w (key bigint, execution integer, turn integer),
+        lateral (select o.input from dtpg._instances o
+                 where o.key = w.key and o.execution = w.execution offset 0) o,
+        lateral (select -1 as turn, o.input as events where w.turn < 0
+                 union all
+                 (select h.turn, h.events from dtpg.history h
+                  where h.key = w.key and h.turn >= w.turn order by h.turn)
+                 offset 0) h
+        limit 20000) h
+    where h.before < dtpg.batch_bytes();
 end $$;

@@ -13,7 +13,8 @@ begin
         if v_refusal.claim is not null then
             v_key := (select key from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(v_refusal.claim)));
         else
-            v_key := dtpg.park_first(p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
+            v_key := dtpg.park_first(
+                p_worker, (dtpg.read_cursors(jsonb_build_array(v_refusal.queue)))[1], v_refusal.pause);
         end if;
         update dtpg._instances set stalled_reason = v_refusal.reason, updated_at = dtpg.now()
         where ctid = (select ctid from dtpg._instances
@@ -36,7 +37,8 @@ begin
               where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
               order by position limit 1 for update skip locked) w,
         lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
-        where (select dtpg.may_take(p_worker, kind, name, version, history) from dtpg.queues where id = p_cursor.queue_id))
+        where (select dtpg.may_take(p_worker, kind, name, version, history)
+               from dtpg.queues where id = p_cursor.queue_id))
     returning key into v_key;
     return v_key;
 end $$;

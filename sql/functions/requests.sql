@@ -120,3 +120,27 @@ begin
 exception when sqlstate 'DT000' then
     return json_build_array(sqlstate, sqlerrm);
 end $$;
+
+-- How a client calls `dtpg.request`.
+create procedure dtpg.submit(p_operation text, p_request jsonb, inout reply text default null)
+language plpgsql as $$
+declare
+    v_notifications pg_catalog.text;
+    v_quiet_until pg_catalog.timestamptz;
+begin
+    if pg_catalog.current_setting('transaction_isolation') operator(pg_catalog.<>) 'read committed' then
+        commit;
+        set transaction isolation level read committed;
+    end if;
+    v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
+    reply := dtpg.request(p_operation, p_request);
+    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
+        v_quiet_until := dtpg.join_flood();
+    end if;
+    v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    commit;
+    if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
+        perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
+end $$;

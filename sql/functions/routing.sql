@@ -50,10 +50,6 @@ returns table (kind dtpg.kind, name text, versions jsonb) language sql stable as
     select k.key::dtpg.kind, n.key, n.value from jsonb_each(p_filters) k, jsonb_each(k.value) n
 $$;
 
--- Heartbeats come every second.
-create function dtpg.is_live(p_seen_at timestamptz) returns boolean
-language sql stable as $$ select p_seen_at > dtpg.now() - interval '5 seconds' $$;
-
 create function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
 returns setof integer language sql stable as $$
     select worker_id from dtpg._workers

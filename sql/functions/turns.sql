@@ -39,18 +39,20 @@ begin
             eager_worker_id = case when (was.next_eager).eager then p_worker.worker_id end,
             rejected_endings = null, senders_wait_until = null, stalled_reason = null, updated_at = dtpg.now()
         from unnest(p_turns) t,
-        lateral (select ctid from dtpg.work_items where key = t.key and execution = 0 and task = 0
-                   and token = t.token and worker_id + 0 = p_worker.worker_id offset 0) own,
+        lateral (select ctid, worker_id, token from dtpg.work_items
+                 where key = t.key and execution = 0 and task = 0 offset 0) own,
         lateral (select ctid, turns, status, read_to,
                         case when t.sticky and t.actions is null and cardinality(t.calls) = 1
                                   and dtpg.needs_no_item(p_worker, t.calls[1]) then t.calls[1] end as next_eager
                  from dtpg._instances where key = t.key offset 0) was
-        where i.ctid = was.ctid and t.number in (was.turns, -1) and t.key <> all (v_stale)
+        where i.ctid = was.ctid and own.worker_id = p_worker.worker_id and own.token = t.token
+          and t.number in (was.turns, -1) and t.key <> all (v_stale)
         returning i.key, was.turns as number, t.events, t.sticky, own.ctid as own_item,
                   was.status = 'pending' as has_started, t.status is not null as has_ended,
                   -- It came while the turn ran, and whoever delivered it found the item taken.
                   t.status is null and exists (
-                      select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0) as has_mail,
+                      select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
+                  ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
                    case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
     recorded as (
@@ -63,8 +65,9 @@ begin
            array_agg(turn) filter (where (turn).calls is not null) as callers,
            array_agg(turn) filter (where (turn).actions is not null) as actors,
            array_agg(key) filter (where (turn).kind = 'entity') as entities,
-           array_agg(key) filter (where sticky and (has_mail or (turn).actions is not null)) as held,
-           array_agg(key) filter (where has_mail and not sticky and (turn).kind = 'orchestration') as let_go
+           -- An action may be answered within this very call.
+           array_agg(key) filter (where sticky and (has_mail or (turn).actions is not null)) as sticky_with_mail,
+           array_agg(key) filter (where has_mail and not sticky and (turn).kind = 'orchestration') as to_wake
     into v_done from moved;
 
     if cardinality(v_done.keys) is distinct from cardinality(p_turns) then
@@ -91,8 +94,8 @@ begin
     if v_done.ended is not null then
         v_has_sends := dtpg.end_instances(v_done.ended);
     end if;
-    if v_done.let_go is not null then
-        v_outcome.ready := v_outcome.ready || dtpg.wake(v_done.let_go);
+    if v_done.to_wake is not null then
+        v_outcome.ready := v_outcome.ready || dtpg.wake(v_done.to_wake);
     end if;
     if v_done.entities is not null then
         v_outcome.ready := v_outcome.ready || dtpg.wake_entities(v_done.entities);
@@ -101,7 +104,7 @@ begin
         v_outcome.ready := v_outcome.ready || (dtpg.relay()).ready;
         v_outcome.needs_maintenance := true;
     end if;
-    v_outcome.with_mail := v_done.held;
+    v_outcome.with_mail := v_done.sticky_with_mail;
     return v_outcome;
 end $$;
 
@@ -128,6 +131,7 @@ begin
         returning key, task, queue_id, position, worker_id, token, due_at)
     select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
            count(due_at) > 0,
+           -- A token without a worker marks a call that asked to be eager and may not be.
            json_agg(array[key, task]) filter (where worker_id is null and token is not null)
     into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
 end $$;

@@ -21,6 +21,8 @@ def is_on_the_loop():
 def blocked(hub, monkeypatch):
     """Gives a worker whose loop's thread is inside an activity, and the event that ends that."""
     monkeypatch.setenv("DTPG_POLL_INTERVAL", "600")
+    # Another test in this process may have set Django up, which keeps activities off the loop.
+    monkeypatch.setattr("dtpg.worker.django_connections.is_in_use", lambda: False)
     has_begun, release = threading.Event(), threading.Event()
 
     def block(ctx, _):

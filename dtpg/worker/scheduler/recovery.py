@@ -69,7 +69,7 @@ class Recovery:
         self._settle, self._stall = settle, stall
         self.throttle = Throttle()
         self.rejoin_at: float | None = None
-        self.suspects: dict[Subject, _Fault] = {}
+        self.risky: dict[Subject, _Fault] = {}
         """The reports and reads that have lost the connection."""
         self._losses_in_a_row = 0
         self._refused_jobs: dict[JobName, tuple[float, int]] = {}
@@ -92,7 +92,7 @@ class Recovery:
         if not (self.report_apart(call.entries) or is_contention(error)):
             self._of_claims(call, fault)
         elif not call.entries:
-            time.sleep(0.5)
+            time.sleep(0.5)  # or a claim that keeps meeting a lock would be a busy loop
 
     def report_apart(self, entries: list[Entry]) -> bool:
         """Split entries until one that fails stands alone. Returns whether there was one."""
@@ -141,7 +141,7 @@ class Recovery:
                     "has locked. End that transaction."
                 )
         elif isinstance(entry, TurnEntry):
-            self._suspect(entry.subject(), fault, _MOST_LOSSES - 1)
+            self._note_loss(entry.subject(), fault, _MOST_LOSSES - 1)
             self._stall(entry, explain_refusal("record its turn", error))
         elif isinstance(entry, OutcomeEntry):
             self._of_outcome(entry, fault)
@@ -207,7 +207,7 @@ class Recovery:
         """A call can itself end its connection, as by `transaction_timeout` or a pooler's limit."""
         largest = max(call.entries, key=lambda entry: entry.size, default=None)
         if largest is not None and largest.size > SMALL_BYTES:
-            self._suspect(largest.subject(), fault)
+            self._note_loss(largest.subject(), fault)
             return
         self._losses_in_a_row += 1
         if self._losses_in_a_row >= _MOST_LOSSES or call.batch.job is not None:
@@ -222,15 +222,15 @@ class Recovery:
 
     def committed(self, entries: list[Entry]) -> None:
         self._losses_in_a_row = 0
-        for entry in entries if self.suspects else ():
+        for entry in entries if self.risky else ():
             if type(entry) is not Notice:
-                self.suspects.pop(entry.subject(), None)
+                self.risky.pop(entry.subject(), None)
 
-    def without_suspects(self, entries: list[Entry]) -> list[Entry]:
+    def without_risky(self, entries: list[Entry]) -> list[Entry]:
         """Keep out of a batch what is likely to take it down."""
         others = []
         for entry in entries:
-            if entry.subject() not in self.suspects or type(entry) is Notice:
+            if entry.subject() not in self.risky or type(entry) is Notice:
                 others.append(entry)
             elif fault := self._lost_too_often(entry.subject()):
                 self._of_entry(entry, fault)
@@ -248,24 +248,24 @@ class Recovery:
         try:
             rows = self._connection.read_histories(wanted)
         except DatabaseUnavailableError as error:
-            self._suspect(subject, _Fault.of_loss(error, began))
+            self._note_loss(subject, _Fault.of_loss(error, began))
             raise
-        self.suspects.pop(subject, None)
+        self.risky.pop(subject, None)
         return rows
 
     def _lost_too_often(self, subject: Subject) -> _Fault | None:
         """The last loss, if it is time to treat it as a refusal. One more try follows later."""
-        if (fault := self.suspects.get(subject)) is None or fault.losses < _MOST_LOSSES:
+        if (fault := self.risky.get(subject)) is None or fault.losses < _MOST_LOSSES:
             return None
-        self._suspect(subject, fault, _MOST_LOSSES - 1)
+        self._note_loss(subject, fault, _MOST_LOSSES - 1)
         return fault
 
-    def _suspect(self, subject: Subject, fault: _Fault, losses: int = 0) -> None:
+    def _note_loss(self, subject: Subject, fault: _Fault, losses: int = 0) -> None:
         """Count one more loss, unless their number is given."""
-        losses = losses or self.suspects.get(subject, fault).losses + 1
-        self.suspects[subject] = fault._replace(losses=losses)
-        if len(self.suspects) > _MOST_REMEMBERED:
-            del self.suspects[next(iter(self.suspects))]
+        losses = losses or self.risky.get(subject, fault).losses + 1
+        self.risky[subject] = fault._replace(losses=losses)
+        if len(self.risky) > _MOST_REMEMBERED:
+            del self.risky[next(iter(self.risky))]
 
 
 def _split(entries: list[Entry]) -> tuple[list[Entry], list[Entry]]:
