@@ -1,7 +1,7 @@
 """Writes a batch's turns and results as a `dtpg.bulk`, in PostgreSQL's binary form.
 
-Parsing them as JSON took a third of the server's time, and psycopg's own dumpers take five times as
-long as this. The fields are those of sql/tables/1_types.sql, in order.
+Reading them as JSON takes a quarter of the server's instructions for a turn, and psycopg's own
+dumpers take three times as long as this. The fields are those of sql/tables/1_types.sql, in order.
 """
 
 from operator import attrgetter

@@ -33,8 +33,8 @@ create type dtpg.start as (
     parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text
 );
 
--- The parts of a batch that grow with the load. They come in PostgreSQL's binary form, which costs the
--- server a fifth of what JSON does. dtpg/store/bulk.py writes them, field by field.
+-- The parts of a batch that grow with the load. They come in PostgreSQL's binary form, which the server
+-- reads faster than JSON. dtpg/store/bulk.py writes them, field by field.
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
 create type dtpg.call as (
     task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
