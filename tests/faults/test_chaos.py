@@ -69,7 +69,7 @@ def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(
 
 def take_out_fencing(db):
     for function, check, nothing in [
-        ("commit_turns", "token = t.token and worker_id + 0 = p_worker.worker_id", "true"),
+        ("commit_turns", "own.worker_id = p_worker.worker_id and own.token = t.token", "true"),
         ("commit_turns", "t.number in (was.turns, -1)", "true"),
         ("valid_claims", "w.token = r.token and w.worker_id = p_worker_id", "true"),
         ("enter_lease", "if not found or v_worker.epoch <> p_epoch then", "if false then"),
