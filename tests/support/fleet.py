@@ -1,5 +1,6 @@
 """Workers as real processes, which a test can signal."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -80,7 +81,9 @@ def fleet(url, tmp_path):
 def renewer_of(process):
     def find():
         children = psutil.Process(process.pid).children()
-        return [child for child in children if "renewing.py" in "".join(child.cmdline())]
+        with contextlib.suppress(psutil.NoSuchProcess):  # one that is being replaced just now
+            return [child for child in children if "renewing.py" in "".join(child.cmdline())]
+        return []
 
     [renewer] = eventually(find)
     return renewer
