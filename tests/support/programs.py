@@ -47,7 +47,7 @@ class TempRoot:
         found = []
         for process in psutil.process_iter():
             # PostgreSQL writes its process titles over its environment, but stays in its folder.
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, FileNotFoundError):  # an old psutil lets that through
                 in_folder = process.cwd().startswith(str(self.path))
                 if in_folder or process.environ().get("TMPDIR") == str(self.path):
                     found.append(process)
