@@ -1,6 +1,7 @@
 """Settings: arguments, then the environment, then `.env` in the current folder."""
 
 import re
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -14,6 +15,9 @@ from dtpg.model.hubs import DEFAULT_SCHEMA, checked_schema
 EXAMPLE_URL = "postgresql://user:password@host:5432/database"
 
 S = TypeVar("S", bound=BaseSettings)
+
+workers_schema: ContextVar[str] = ContextVar("workers_schema")
+"""Set for code that a worker calls, so that a client made there stays in the worker's hub."""
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _LONGEST_WAIT = 2_000_000  # seconds: a wait on a socket counts milliseconds in 31 bits
@@ -81,10 +85,10 @@ class _Schema(BaseSettings):
 
 
 def load_schema(schema: str | None = None) -> str:
-    """Return the hub's schema: the one given, else that of DTPG_SCHEMA, else the default."""
+    """Return the hub's schema: the one given, else the worker's, DTPG_SCHEMA or the default."""
     if schema is not None:
         return checked_schema(schema)
-    return checked_schema(_read(_Schema).name, "DTPG_SCHEMA")
+    return workers_schema.get(None) or checked_schema(_read(_Schema).name, "DTPG_SCHEMA")
 
 
 def load_settings(

@@ -47,7 +47,8 @@ class LocalParts:
         self._standby = Standby(self.threads, inbound, self.lead)
         cleanup.callback(self._standby.close)
 
-        self._call = executors.Caller(event_loop, resources, self._may_hand_back).call
+        caller = executors.Caller(event_loop, resources, self._may_hand_back, settings.hub_schema)
+        self._call = caller.call
         self._transactional = Transactional(
             self._call,
             self.pool,
@@ -55,7 +56,7 @@ class LocalParts:
             lambda attempt: inbound.put(TransactionEnded(attempt)),
         )
         self.turns = LocalTurns(inbound.put, settings.turn_warning)
-        self._entities = LocalEntities(self.threads, inbound.put)
+        self._entities = LocalEntities(self.threads, inbound.put, settings.hub_schema)
         self._stuck_reporter = StuckReporter()
         slots, connections = config.slots, settings.transaction_pool_size
         self.loop = Loop(

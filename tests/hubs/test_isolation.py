@@ -1,6 +1,7 @@
 """Two hubs in one database, with the same names, ids, keys and worker ids, share nothing."""
 
 import asyncio
+import contextlib
 import json
 import threading
 from datetime import timedelta
@@ -53,6 +54,42 @@ def test_each_hub_runs_only_its_own_work(hub, staging):
     assert staging.output("same") == ["staging", 2]
     staging.client.purge_orchestration("same")
     assert (staging.state("same"), hub.output("same")) == (None, ["dtpg", 1])
+
+
+def test_a_client_made_by_a_workers_code_uses_that_workers_hub(hub, staging, url):
+    def chosen(*_):
+        with dtpg.Client(url) as client:
+            return client.schema
+
+    @contextlib.contextmanager
+    def lifespan():
+        yield chosen()
+
+    @contextlib.asynccontextmanager
+    async def async_lifespan():
+        yield chosen()
+
+    def blocking(ctx, _):
+        return [ctx.resources, chosen()]
+
+    async def awaiting(ctx, _):
+        return await asyncio.to_thread(chosen)
+
+    def counter(ctx, _):
+        return chosen()
+
+    async def ask(ctx, _):
+        found = await ctx.call_activity(blocking)
+        return [*found, await ctx.call_activity(awaiting), await ctx.call_entity(COUNTER, "get")]
+
+    code = {"activities": [blocking, awaiting], "entities": [counter]}
+    for entered in (lifespan, async_lifespan):
+        worker = staging.serve(ask, lifespan=entered, **code)
+        assert staging.output(staging.start(ask)) == ["staging"] * 4
+        worker.stop()
+    hub.serve(ask, lifespan=lifespan, **code)
+    assert hub.output(hub.start(ask)) == ["dtpg"] * 4
+    assert chosen() == "dtpg"
 
 
 def test_a_hub_notifies_and_locks_only_under_its_own_name(staging, direct_url, monkeypatch):

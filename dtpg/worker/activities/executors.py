@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from dtpg.model import payloads, tracing
 from dtpg.model.errors import TaskCancelledError
 from dtpg.model.failures import decode_failure, encode_failure
+from dtpg.settings import workers_schema
 from dtpg.store import forks
 from dtpg.worker import django_connections
 from dtpg.worker.activities.attempts import HANDED_BACK, ActivityContext, Attempt, Ending, Outcome
@@ -150,14 +151,16 @@ class Caller:
         event_loop: EventLoop,
         resources: Mapping[int, object],
         may_hand_back: Callable[[], bool],
+        schema: str,
     ) -> None:
         """`resources` are the lifespans' values, by the ids of the lifespans."""
-        self._event_loop, self._resources = event_loop, resources
+        self._event_loop, self._resources, self._schema = event_loop, resources, schema
         self._may_hand_back, self._pid = may_hand_back, os.getpid()
 
     async def call(self, attempt: Attempt, made: Any = None) -> Outcome:
         """`made` is the coroutine that a `def` has returned, to be awaited in the code's place."""
         invocation, hosted, control = attempt.invocation, attempt.hosted, attempt.control
+        workers_schema.set(self._schema)
         if made is None:
             try:
                 value = hosted.decode_input(invocation.input, hosted.input_label)

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, Exit
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError
+from dtpg.settings import workers_schema
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.pools import EventLoop
 
@@ -21,9 +22,13 @@ def enter_lifespans(config: Config, event_loop: EventLoop, cleanup: ExitStack) -
     """Return each one's value, by its id. An included worker without one shares this worker's."""
     included = [hosted.lifespan for hosted in config.registry if hosted.kind == "activity"]
     resources: dict[int, object] = {}
-    for lifespan in (config.lifespan, *included):
-        if lifespan is not None and id(lifespan) not in resources:
-            resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
+    token = workers_schema.set(config.settings.hub_schema)
+    try:
+        for lifespan in (config.lifespan, *included):
+            if lifespan is not None and id(lifespan) not in resources:
+                resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
+    finally:
+        workers_schema.reset(token)
     resources[id(None)] = resources.get(id(config.lifespan))
     return resources
 

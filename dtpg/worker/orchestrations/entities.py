@@ -12,6 +12,7 @@ from dtpg.model.entities import stored_entity_id
 from dtpg.model.exchange import ClaimedTurn, Message
 from dtpg.replay.entities import EntityContext, Operate
 from dtpg.replay.operations import run_operations
+from dtpg.settings import workers_schema
 from dtpg.store import forks
 from dtpg.store.attempts import Stuck
 from dtpg.worker import django_connections
@@ -43,8 +44,8 @@ class EntityExecutor(Protocol):
 class LocalEntities:
     """Runs each entity's turn in a thread."""
 
-    def __init__(self, threads: Threads, post: Post) -> None:
-        self._threads, self._post = threads, post
+    def __init__(self, threads: Threads, post: Post, schema: str) -> None:
+        self._threads, self._post, self._schema = threads, post, schema
         self._under_way: dict[int, tuple[Hosted, ClaimedTurn, float]] = {}
         """The turns by their threads, and when each began."""
 
@@ -67,7 +68,7 @@ class LocalEntities:
         entity_id = stored_entity_id(claim.instance_id)
         operate = partial(_traced, hosted) if tracing.tracer() else hosted.operate
         turn = run_operations(
-            partial(_contained, operate),
+            partial(_contained, self._schema, operate),
             hosted.operations,
             entity_id,
             claim.payload,
@@ -78,9 +79,10 @@ class LocalEntities:
         self._post(EntityTurnEnded(claim, token, turn))
 
 
-def _contained(operate: Operate, ctx: EntityContext, payload: str | None) -> object:
+def _contained(schema: str, operate: Operate, ctx: EntityContext, payload: str | None) -> object:
     """A child that the operation has forked must not go on as a copy of the worker."""
     pid = os.getpid()
+    workers_schema.set(schema)
     try:
         return django_connections.call(operate, ctx, payload)
     finally:
