@@ -45,6 +45,7 @@ def keda(
     from dtpg.cli import output
     from dtpg.cli.target import load_worker
     from dtpg.store.monitoring import demand_query
+    from dtpg.worker.hosting.slot_groups import slot_groups
     from dtpg.worker.worker import config_of
 
     if kind == "scaled-job" and image is None:
@@ -53,8 +54,7 @@ def keda(
     hosted = [worker.slots[found] for found, names in worker.declared.items() if names]
     if not hosted:
         raise ConfigurationError(f"{target} registers nothing, so no work could ever wake it.")
-    if any(found.is_transactional for found in worker.registry):
-        hosted.append(worker.settings.transaction_pool_size)
+    hosted += [group.slots for group in slot_groups(worker).values()]
     per_replica = per_replica or min(hosted)
     # Counting further would not add a replica.
     schema = worker.settings.hub_schema

@@ -24,7 +24,8 @@ def capacity_of(request: pb.GetWorkItemsRequest) -> Capacity:
         request.maxConcurrentActivityWorkItems,
         request.maxConcurrentEntityWorkItems,
     )
-    return Capacity(*(slots if slots > 0 else _DEFAULT_SLOTS for slots in declared))
+    orchestrations, activities, entities = (n if n > 0 else _DEFAULT_SLOTS for n in declared)
+    return Capacity(orchestrations, activities, entities)
 
 
 def registration_of(

@@ -227,6 +227,13 @@ class Cursor(msgspec.Struct, array_like=True, gc=False):
     """Its items may be what kills their workers."""
 
 
+class SlotGroup(_Sent):
+    """Activities' names that share a number of slots."""
+
+    names: list[str]
+    slots: int
+
+
 class Slots(_Sent):
     """How much a call may claim."""
 
@@ -235,15 +242,12 @@ class Slots(_Sent):
     entity: int = 0
     starts: int | None = None
     """The most new instances among the orchestrations."""
-    transactions: int | None = None
-    """The most activities of the names in `transactional`."""
-    transactional: list[str] = []
     bytes: int | None = None
     """The most payload to claim of each kind. The last item may go past it."""
     largest: dict[Kind, int] = {}
     """For a kind whose budget is used up, the most bytes that an item may bring."""
-    by_name: dict[str, int] = {}
-    """The most activities of these names."""
+    groups: list[SlotGroup] = []
+    """An activity also takes a slot in each of these that has its name."""
 
 
 class Refusal(_Sent):

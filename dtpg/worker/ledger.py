@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from dtpg.model.exchange import SlotGroup
 from dtpg.model.filters import Kind
 from dtpg.worker.activities.attempts import Attempt
 
@@ -20,7 +21,8 @@ class Capacity(msgspec.Struct, frozen=True, gc=False):
     orchestrations: int
     activities: int
     entities: int
-    transactions: int = 0
+    groups: dict[str, SlotGroup] = {}
+    """Fewer slots for some of the activities."""
 
 
 class Room(msgspec.Struct, gc=False):
@@ -29,7 +31,7 @@ class Room(msgspec.Struct, gc=False):
     full: list[Kind]
     """Of these kinds, only small items may be claimed."""
     activity_bytes: int
-    by_name: dict[str, int]
+    groups: list[SlotGroup]
     """For activities whose large results wait to be recorded, how many more would fit."""
 
 
@@ -71,8 +73,12 @@ class Ledger:
         """An attempt, until its outcome has committed, also if its code cannot be stopped."""
         self.entities: Account[tuple[int, int]] = Account()
         """A key and a token, until that turn is sent."""
-        self.transactions: Account[Attempt] = Account()
-        """An attempt, while it may have a connection."""
+        self.groups: dict[str, set[Attempt]] = {key: set() for key in capacity.groups}
+        """An attempt, while its code runs. A slow report then leaves no scarce slot unused."""
+        self._groups_of: dict[str, list[set[Attempt]]] = {}
+        for key, group in capacity.groups.items():
+            for name in group.names:
+                self._groups_of.setdefault(name, []).append(self.groups[key])
         self._large_results: set[Attempt] = set()
 
     def is_empty(self) -> bool:
@@ -83,8 +89,8 @@ class Ledger:
             invocation = attempt.invocation
             size = len(invocation.input or "") + len(invocation.last_heartbeat or "")
             self.activities.hold(attempt, size)
-            if attempt.hosted.is_transactional:
-                self.transactions.hold(attempt)
+            for holders in self._groups_of.get(attempt.hosted.name, ()):
+                holders.add(attempt)
 
     def finished(self, attempt: Attempt) -> None:
         """The result takes the input's place."""
@@ -93,8 +99,8 @@ class Ledger:
         if size > SMALL_BYTES:
             self.activities.large[attempt] = size
             self._large_results.add(attempt)
-        if attempt.hosted.is_transactional:
-            self.transactions.release(attempt)
+        for holders in self._groups_of.get(attempt.hosted.name, ()):
+            holders.discard(attempt)
 
     def recorded(self, attempt: Attempt) -> None:
         self.activities.release(attempt)
@@ -111,13 +117,19 @@ class Ledger:
             most.orchestrations - len(self.orchestrations.holders) + leaving_instances,
             most.activities - len(self.activities.holders) + leaving_attempts,
             most.entities - len(self.entities.holders),
-            most.transactions - len(self.transactions.holders),
+            most.groups and self._free_in_groups(),
         )
+
+    def _free_in_groups(self) -> dict[str, SlotGroup]:
+        return {
+            key: SlotGroup(group.names, group.slots - len(self.groups[key]))
+            for key, group in self._capacity.groups.items()
+        }
 
     def room(self) -> Room:
         activities, entities = self.activities.large, self.entities.large
         if not (activities or entities or len(self.orchestrations.large) > 1):
-            return Room([], self._budget, {})
+            return Room([], self._budget, [])
         left = self._budget - sum(activities.values())
         is_full: dict[Kind, bool] = {
             "orchestration": self.is_full_of_instances(),
@@ -128,7 +140,8 @@ class Ledger:
             attempt.hosted.name: max(left, 0) // activities[attempt]
             for attempt in self._large_results
         }
-        return Room([kind for kind in is_full if is_full[kind]], left, by_name)
+        groups = [SlotGroup([name], fitting) for name, fitting in by_name.items()]
+        return Room([kind for kind in is_full if is_full[kind]], left, groups)
 
     def is_full_of_instances(self, ignored: Container[object] = ()) -> bool:
         """The largest does not count, since a single history may be more than the budget."""

@@ -13,6 +13,7 @@ from dtpg.worker.activities.transactional import Transactional
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import enter_lifespans
 from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.hosting.slot_groups import slot_groups
 from dtpg.worker.ledger import Capacity
 from dtpg.worker.loop import Loop
 from dtpg.worker.messages import InboundQueue, Signal, TransactionEnded
@@ -58,12 +59,12 @@ class LocalParts:
         self.turns = LocalTurns(inbound.put, settings.turn_warning)
         self._entities = LocalEntities(self.threads, inbound.put, settings.hub_schema)
         self._stuck_reporter = StuckReporter()
-        slots, connections = config.slots, settings.transaction_pool_size
+        slots, groups = config.slots, slot_groups(config)
         self.loop = Loop(
             connection,
             config.registry,
             config.declared,
-            Capacity(slots["orchestration"], slots["activity"], slots["entity"], connections),
+            Capacity(slots["orchestration"], slots["activity"], slots["entity"], groups),
             inbound,
             self.turns,
             executors.Activities(cache(self._executor_for), inbound.put),

@@ -40,6 +40,7 @@ from dtpg.worker import messages
 from dtpg.worker.activities.attempts import Attempt
 from dtpg.worker.activities.executors import Activities
 from dtpg.worker.hosting.registry import Registry
+from dtpg.worker.hosting.slot_groups import CONNECTIONS
 from dtpg.worker.ledger import SMALL_BYTES, Capacity, Ledger
 from dtpg.worker.messages import InboundQueue, Signal
 from dtpg.worker.orchestrations.entities import EntityExecutor, EntityWork
@@ -178,7 +179,7 @@ class Loop:
             case messages.BeatAnswered():
                 self._take_in_beat(message)
             case messages.TransactionEnded():
-                self._ledger.transactions.release(message.attempt)
+                self._ledger.groups[CONNECTIONS].discard(message.attempt)
             case messages.TurnEnded():
                 self._instances.turned(message.instance, message.outcome)
             case messages.Borrow():

@@ -81,6 +81,7 @@ class Worker:
         name: str | None = None,
         version: str | None = None,
         transactional: bool = False,
+        max_concurrency: int | None = None,
     ) -> str: ...
     @overload
     def add_activity(
@@ -90,6 +91,7 @@ class Worker:
         name: ActivityRef[In, Out],
         version: str | None = None,
         transactional: bool = False,
+        max_concurrency: int | None = None,
     ) -> str: ...
     def add_activity(
         self,
@@ -98,14 +100,21 @@ class Worker:
         name: Any = None,
         version: str | None = None,
         transactional: bool = False,
+        max_concurrency: int | None = None,
     ) -> str:
         """Host an activity, `def` or `async def`, and return its name.
 
         What a `transactional` one writes through `ctx.connection` commits with its result, once.
+        This worker runs at most `max_concurrency` of that name at once, and claims no more.
         """
-        if isinstance(name, ActivityRef):
-            return self._add("activity", fn, name.name, version, name.types[0], transactional)
-        return self._add("activity", fn, name, version, Any, transactional)
+        return self._add(
+            "activity",
+            fn,
+            name,
+            version,
+            is_transactional=bool(transactional),
+            max_concurrency=_optional_slots("max_concurrency", max_concurrency),
+        )
 
     def add_entity(self, fn: Callable[..., Any], name: str | None = None) -> str:
         """Host an entity, a function or a DurableEntity class. Returns its name in lower case."""
@@ -132,6 +141,7 @@ class Worker:
         name: str | ActivityRef[Any, Any] | None = None,
         version: str | None = None,
         transactional: bool = False,
+        max_concurrency: int | None = None,
     ) -> Callable[[Code], Code]: ...
     def activity(self, *fn: Any, **options: Any) -> Any:
         """`add_activity` as a decorator."""
@@ -232,17 +242,17 @@ class Worker:
         self,
         kind: Kind,
         fn: Any,
-        name: str | None,
+        name: str | ActivityRef[Any, Any] | None,
         version: str | None,
-        input_type: Any = Any,
-        transactional: bool = False,
+        **options: Any,
     ) -> str:
+        """`options` are fields of `Hosted`."""
         self._check_not_serving()
+        if kind == "activity" and isinstance(name, ActivityRef):
+            options["input_type"], name = name.types[0], name.name
         name = own_name(kind, fn) if name is None else limits.checked_name(f"{kind} name", name)
         version = None if version is None else limits.checked_version(version)
-        self._registry.add(
-            Hosted(kind, name, version, fn, self._lifespan, input_type, bool(transactional))
-        )
+        self._registry.add(Hosted(kind, name, version, fn, self._lifespan, **options))
         return name
 
     def _start(self, database_url: str | None, schema: str | None) -> None:
@@ -330,9 +340,13 @@ def _calling_module() -> str:
 
 
 def _slots(what: str, count: int) -> int:
-    if not isinstance(count, int) or not 1 <= count <= 1_000_000:
+    if type(count) is bool or not isinstance(count, int) or not 1 <= count <= 1_000_000:
         raise ConfigurationError(f"{what} is {count!r}, and must be from 1 to 1000000.")
     return count
+
+
+def _optional_slots(what: str, count: int | None) -> int | None:
+    return None if count is None else _slots(what, count)
 
 
 def _seconds(what: str, given: Seconds) -> float:

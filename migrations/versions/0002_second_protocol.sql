@@ -1180,6 +1180,25 @@ begin
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
+-- How much of its share of the slots a name may use: no more than any of its groups has left.
+create or replace function dtpg.items_that_fit(p_slots jsonb, p_kind dtpg.kind, p_name text, p_share integer)
+returns integer language plpgsql immutable as $$
+begin
+    return least(p_share, (
+        select min((g -> 'slots')::integer) from jsonb_array_elements(p_slots -> 'groups') g
+        where p_kind = 'activity' and g -> 'names' ? p_name));
+end $$;
+
+-- What is left of the slots once a name has taken so many items.
+create or replace function dtpg.slots_after(p_slots jsonb, p_kind dtpg.kind, p_name text, p_items integer)
+returns jsonb language plpgsql immutable as $$
+begin
+    return jsonb_set(p_slots, '{groups}', (
+        select jsonb_agg(case when p_kind = 'activity' and g -> 'names' ? p_name
+                              then jsonb_set(g, '{slots}', to_jsonb((g -> 'slots')::integer - p_items)) else g end)
+        from jsonb_array_elements(p_slots -> 'groups') g));
+end $$;
+
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
 -- dtpg/model/exchange.py.
 create or replace function dtpg.claim(
@@ -1198,9 +1217,7 @@ declare
     v_slots integer;
     v_taken integer;
     v_is_new boolean;
-    v_is_transactional boolean;
     v_starts integer := p_slots -> 'starts';
-    v_transactions integer := p_slots -> 'transactions';
     v_bytes bigint;
     v_largest integer;
 begin
@@ -1222,12 +1239,13 @@ begin
         end if;
         if v_queue.name is distinct from v_name then
             v_name := v_queue.name;
-            v_share := least(ceil(v_free::float8 / coalesce(v_names_left[v_place], 1)),
-                             case when v_kind = 'activity' then (p_slots -> 'by_name' -> v_name)::integer end);
-            v_is_transactional := v_kind = 'activity' and p_slots -> 'transactional' ? v_name;
+            v_share := ceil(v_free::float8 / coalesce(v_names_left[v_place], 1));
+            if p_slots ? 'groups' then
+                v_share := dtpg.items_that_fit(p_slots, v_kind, v_name, v_share);
+            end if;
         end if;
         v_is_new := dtpg.is_new(v_kind, v_queue.history);
-        v_slots := least(v_share, case when v_is_new then v_starts when v_is_transactional then v_transactions end);
+        v_slots := least(v_share, case when v_is_new then v_starts end);
 
         if v_slots <= 0 or v_bytes <= 0 then
             v_claim := dtpg.nothing_claimed(v_cursor.position);
@@ -1260,7 +1278,9 @@ begin
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
         v_starts := v_starts - v_taken * v_is_new::integer;
-        v_transactions := v_transactions - v_taken * (v_is_transactional is true)::integer;
+        if p_slots ? 'groups' then
+            p_slots := dtpg.slots_after(p_slots, v_kind, v_name, v_taken);
+        end if;
     end loop;
     return v_outcome;
 end $$;

@@ -35,6 +35,7 @@ class Hosted:
     input_type: Any = Any
     """Where an ActivityRef gives one."""
     is_transactional: bool = False
+    max_concurrency: int | None = None
     code_named: registrations.CodeNamed = lambda _kind, _name: []
     """That of the worker that hosts it."""
 
@@ -104,6 +105,8 @@ class Registry:
             raise ConfigurationError(
                 f'The {hosted.kind} "{hosted.name}" is already registered{version}.'
             )
+        for other in versions.values():
+            _check_same_slots(hosted, other)
         versions[hosted.version] = hosted
         hosted.code_named = self._code_named
         if hosted.kind != "entity":
@@ -194,6 +197,14 @@ def _read_filter(kind: Kind, given: object) -> tuple[Kind, str, tuple[str, ...]]
         entity_name(name) if kind == "entity" else names.target_of(kind, name).name,
         tuple(map(limits.checked_version, [versions] if isinstance(versions, str) else versions)),
     )
+
+
+def _check_same_slots(hosted: Hosted, other: Hosted) -> None:
+    if hosted.max_concurrency != other.max_concurrency:
+        raise ConfigurationError(
+            f'The versions of the activity "{hosted.name}" share its slots, so give them the same '
+            f"max_concurrency, not {other.max_concurrency} and {hosted.max_concurrency}."
+        )
 
 
 def _check_callable(hosted: Hosted) -> None:

@@ -1,7 +1,6 @@
 """Where a worker believes that ready work begins. It probes nothing else."""
 
 from collections.abc import Iterable
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -53,14 +52,16 @@ class Cursors:
         return next(iter(self._suspects.values()), None)
 
     def wanted(self, slots: Slots) -> list[Cursor]:
-        return [
-            cursor
-            for names in self._names.values()
-            if names
-            for queues in islice(names.values(), _NAMES_A_CALL)
-            for cursor in queues.values()
-            if has_room(slots, cursor)
-        ]
+        wanted: list[Cursor] = []
+        for names in self._names.values():
+            count = 0
+            for queues in names.values():
+                # A name with no room is not counted, or enough of them would hide all the others.
+                if with_room := [cursor for cursor in queues.values() if has_room(slots, cursor)]:
+                    wanted += with_room
+                    if (count := count + 1) == _NAMES_A_CALL:
+                        break
+        return wanted
 
     def has_new_instances(self) -> bool:
         names = self._names["orchestration"]
@@ -95,5 +96,9 @@ def has_room(slots: Slots, cursor: Cursor) -> bool:
         return slots.orchestration > 0 and not (cursor.is_new and slots.starts == 0)
     if cursor.kind == "entity":
         return slots.entity > 0
-    lacks_connection = slots.transactions == 0 and cursor.name in slots.transactional
-    return slots.activity > 0 and slots.by_name.get(cursor.name) != 0 and not lacks_connection
+    return slots.activity > 0 and not is_full(slots, cursor.name)
+
+
+def is_full(slots: Slots, name: str) -> bool:
+    """Whether an activity of that name must wait, however many of the worker's slots are free."""
+    return bool(slots.groups) and any(g.slots <= 0 and name in g.names for g in slots.groups)

@@ -3,7 +3,7 @@
 from dtpg.model.exchange import Batch, Call, Claims, Cursor, Slots, Turn
 from dtpg.model.leases import Declared
 from dtpg.worker.ledger import SMALL_BYTES, Capacity, Room
-from dtpg.worker.scheduler.cursors import Cursors, has_room
+from dtpg.worker.scheduler.cursors import Cursors, has_room, is_full
 from dtpg.worker.scheduler.quarantine import Quarantine
 
 _TURNS_A_CALL = 500
@@ -58,42 +58,46 @@ class SlotPlanner:
                 setattr(batch.slots, suspect.kind, 1)
             return
 
-        activities = self._mark_eager(batch.turns, free.activities, room)
-        batch.slots = Slots(min(free.orchestrations, _TURNS_A_CALL), activities, free.entities)
-        batch.slots.starts = self._starts(activities - unbegun, now)
-        if self._transactional:
-            batch.slots.transactions = max(free.transactions, 0)
-            batch.slots.transactional = self._transactional
-        if room.full or room.by_name:
-            batch.slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
-            batch.slots.by_name = room.by_name
-        batch.wanted = cursors.wanted(batch.slots)
-        if suspect is not None and has_room(batch.slots, suspect):
+        slots = batch.slots = Slots(
+            min(free.orchestrations, _TURNS_A_CALL), free.activities, free.entities
+        )
+        if free.groups or room.groups:
+            slots.groups = [*free.groups.values(), *room.groups]
+        # What waits for a slot of its own group is not overtaken by giving the others away.
+        has_backlog = bool(cursors.activities) and any(
+            not is_full(slots, name) for name in cursors.activities
+        )
+        if self._activities and not has_backlog:
+            self._mark_eager(batch.turns, slots, room)
+        slots.starts = self._starts(0 if has_backlog else slots.activity - unbegun, now)
+        if room.full:
+            slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
+        batch.wanted = cursors.wanted(slots)
+        if suspect is not None and has_room(slots, suspect):
             batch.wanted.append(suspect)
 
-    def _mark_eager(self, turns: list[Turn], free: int, room: Room) -> int:
-        """Ask for new activities already claimed, unless older ones wait. Returns slots left."""
-        if not self._activities or self._cursors.activities:
-            return free
-        bytes_left, by_name = room.activity_bytes, room.by_name
+    def _mark_eager(self, turns: list[Turn], slots: Slots, room: Room) -> None:
+        """Ask for new activities already claimed, and take their slots."""
+        bytes_left = room.activity_bytes
         for turn in turns:
             cancelled = set(turn.actions.cancels) if turn.actions is not None else ()
             for call in turn.calls:
-                if free <= 0:
-                    return 0
-                if not self.hosts(call) or call.task in cancelled or by_name.get(call.name) == 0:
+                if slots.activity <= 0:
+                    return
+                if not self.hosts(call) or call.task in cancelled:
+                    continue
+                if slots.groups and is_full(slots, call.name):
                     continue
                 if (size := len(call.input or "")) > SMALL_BYTES:
                     if bytes_left <= 0:
                         continue
                     bytes_left -= size
-                if call.name in by_name:
-                    by_name[call.name] -= 1
                 call.eager = True
-                free -= 1
+                slots.activity -= 1
+                for group in slots.groups:
+                    group.slots -= call.name in group.names
         if bytes_left <= 0 and "activity" not in room.full:
             room.full.append("activity")
-        return free
 
     def _starts(self, free_activities: int, now: float) -> int | None:
         """Begin instances no faster than their activities can run here, so that none queues.
@@ -102,7 +106,7 @@ class SlotPlanner:
         """
         if not self._starts_need_slots:
             return None
-        starts = 0 if self._cursors.activities else max(free_activities, 0)
+        starts = max(free_activities, 0)
         return max(starts, _STARTS_A_PACE) if now >= self._started_at + _PACE_SECONDS else starts
 
     def began(self, turn: Turn) -> None:

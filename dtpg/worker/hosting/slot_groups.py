@@ -1,0 +1,25 @@
+"""Which activities share a number of slots on a worker, within `max_activities`."""
+
+from collections.abc import Callable
+
+from dtpg.model.exchange import SlotGroup
+from dtpg.worker.hosting.config import Config
+from dtpg.worker.hosting.registry import Hosted
+
+CONNECTIONS = "connections"
+
+
+def slot_groups(config: Config) -> dict[str, SlotGroup]:
+    """Each under a key of its own. An activity needs a slot in every group that has its name."""
+    activities = [hosted for hosted in config.registry if hosted.kind == "activity"]
+
+    def shared(slots: int, is_member: Callable[[Hosted], bool]) -> SlotGroup:
+        return SlotGroup(sorted({one.name for one in activities if is_member(one)}), slots)
+
+    groups = {
+        CONNECTIONS: shared(config.settings.transaction_pool_size, lambda one: one.is_transactional)
+    }
+    for hosted in activities:
+        if hosted.max_concurrency is not None:
+            groups[f"name {hosted.name}"] = SlotGroup([hosted.name], hosted.max_concurrency)
+    return {key: group for key, group in groups.items() if group.names}
