@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _IDLE_SECONDS = 60.0
 
 offloaded: ContextVar[set[Future[Any]]] = ContextVar("offloaded")
-"""The unfinished calls that the current activity has made through `asyncio.to_thread`."""
+"""The unfinished calls that the current activity has handed to an executor."""
 
 
 class Threads:
@@ -102,15 +102,54 @@ class Threads:
         return bell.acquire()  # it rang just now
 
 
-class _Offloading(ThreadPoolExecutor):
-    """The default executor of the worker's own loop. Cancelling a task does not stop its thread."""
+class _DefaultExecutor(ThreadPoolExecutor):
+    """The default executor of the worker's own loop, which looks after Django's connections."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future = super().submit(django_connections.call, partial(fn, *args, **kwargs))
-        if (unfinished := offloaded.get(None)) is not None:
-            unfinished.add(future)
-            future.add_done_callback(unfinished.discard)
-        return future
+        return super().submit(django_connections.call, partial(fn, *args, **kwargs))
+
+
+class _Offloading:
+    """A loop's `run_in_executor` that notes an activity's calls, and passes all others on.
+
+    Cancelling a task does not stop its thread, and asyncio does not say when that has ended. An
+    application's default executor can be replaced but not read, so that cannot be wrapped instead.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._run = loop, loop.run_in_executor
+
+    @classmethod
+    def install(cls, loop: asyncio.AbstractEventLoop) -> None:
+        if not isinstance(loop.run_in_executor, cls):
+            vars(loop)["run_in_executor"] = cls(loop)
+
+    def __call__(
+        self, executor: Executor | None, func: Callable[..., T], *args: Any
+    ) -> asyncio.Future[T]:
+        if (unfinished := offloaded.get(None)) is None:
+            return self._run(executor, func, *args)
+        call: Future[Any]
+        if executor is None:
+            call = Future()
+            awaited = self._run(None, _run_as, call, func, *args)
+            awaited.add_done_callback(lambda _: call.cancel())  # in case it never began
+        else:
+            call = executor.submit(func, *args)
+            awaited = asyncio.wrap_future(call, loop=self._loop)
+        unfinished.add(call)
+        call.add_done_callback(unfinished.discard)
+        return awaited
+
+
+def _run_as(call: Future[None], func: Callable[..., Any], *args: Any) -> Any:
+    """Run the function unless `call` was cancelled, and have `call` end when it does."""
+    if not call.set_running_or_notify_cancel():
+        return None
+    try:
+        return func(*args)
+    finally:
+        call.set_result(None)
 
 
 class EventLoop:
@@ -120,6 +159,8 @@ class EventLoop:
         """`serving` is the application's task that runs `Worker.serve`."""
         self._serving = serving
         self._loop = None if serving is None else serving.get_loop()
+        if self._loop is not None:
+            _Offloading.install(self._loop)
         self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
         self._tasks: list[asyncio.Task[Any]] = []
@@ -182,7 +223,8 @@ class EventLoop:
         with self._starting:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                self._loop.set_default_executor(_Offloading(thread_name_prefix="asyncio"))
+                self._loop.set_default_executor(_DefaultExecutor(thread_name_prefix="asyncio"))
+                _Offloading.install(self._loop)
                 self._thread = threading.Thread(
                     target=_serve, args=[self._loop], name="dtpg-asyncio", daemon=True
                 )

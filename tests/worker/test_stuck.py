@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -71,6 +72,53 @@ def test_an_attempt_that_runs_on_keeps_its_slot_and_is_shown(hub, may_end, caplo
     eventually(lambda: stuck(hub) == [])
     assert hub.route("activity", "hangs").stuck_since is None
     assert caplog.text.count("keeps its slot") == 3
+
+
+def test_an_attempts_threads_keep_its_slot_on_the_applications_loop(hub, url, may_end):
+    threads, own = [], ThreadPoolExecutor(thread_name_prefix="own")
+
+    def hangs():
+        threads.append(threading.current_thread().name)
+        may_end.wait()
+
+    async def in_default(ctx, _):
+        await asyncio.to_thread(hangs)
+
+    async def in_own(ctx, _):
+        await asyncio.get_running_loop().run_in_executor(own, hangs)
+
+    async def healthy(ctx, _):
+        return await asyncio.to_thread(may_end.is_set)
+
+    worker = dtpg.Worker(url, max_activities=2)
+    for activity in (in_default, in_own, healthy):
+        worker.add_activity(activity)
+    names = ["in_default", "in_own"]
+
+    def interrupt():
+        for name in names:
+            hub.start(call, name, instance_id=name)
+        eventually(lambda: len(threads) == 2)
+        hub._clock.advance(timedelta(seconds=61))
+        waiting = hub.start(call, "healthy")
+        eventually(lambda: stuck(hub) == [(name, name, "not_stopping") for name in names])
+        may_end.set()
+        return hub.output(waiting)
+
+    async def application():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(4, "application"))
+        serving = asyncio.create_task(worker.serve())
+        try:
+            return await asyncio.to_thread(interrupt)
+        finally:
+            may_end.set()
+            worker.stop()
+            await serving
+
+    hub.serve(call)
+    with own:
+        assert asyncio.run(application()) is True
+    assert sorted(name.partition("_")[0] for name in threads) == ["application", "own"]
 
 
 def test_the_activity_that_blocks_the_loop_is_named(hub, may_end):
