@@ -1,6 +1,8 @@
 """Settings: arguments, then the environment, then `.env` in the current folder."""
 
 import re
+import weakref
+from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -18,6 +20,7 @@ S = TypeVar("S", bound=BaseSettings)
 
 workers_schema: ContextVar[str] = ContextVar("workers_schema")
 """Set for code that a worker calls, so that a client made there stays in the worker's hub."""
+_hubs_of_workers: dict[object, str] = {}
 
 _Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _LONGEST_WAIT = 2_000_000  # seconds: a wait on a socket counts milliseconds in 31 bits
@@ -81,14 +84,40 @@ class _Schema(BaseSettings):
 
     model_config = variables_config("DTPG_") | SettingsConfigDict(env_ignore_empty=False)
 
-    name: str = Field(default=DEFAULT_SCHEMA, validation_alias="DTPG_SCHEMA")
+    name: str | None = Field(default=None, validation_alias="DTPG_SCHEMA")
 
 
 def load_schema(schema: str | None = None) -> str:
     """Return the hub's schema: the one given, else the worker's, DTPG_SCHEMA or the default."""
+    return chosen_schema(schema) or DEFAULT_SCHEMA
+
+
+def chosen_schema(schema: str | None) -> str | None:
+    """Like `load_schema`, but None where nothing has chosen a hub."""
     if schema is not None:
         return checked_schema(schema)
-    return workers_schema.get(None) or checked_schema(_read(_Schema).name, "DTPG_SCHEMA")
+    if (of_worker := workers_schema.get(None)) is not None:
+        return of_worker
+    name = _read(_Schema).name
+    return None if name is None else checked_schema(name, "DTPG_SCHEMA")
+
+
+def note_hub(worker: object, schema: str) -> Callable[[], object]:
+    """Note a worker's hub, until that object is gone or the returned function is called."""
+    _hubs_of_workers[key := object()] = schema
+    return weakref.finalize(worker, _hubs_of_workers.pop, key)
+
+
+def check_default_is_meant() -> None:
+    """Refuse a client that has fallen back on the default hub, beside a worker in another."""
+    of_caller = workers_schema.get(None)
+    for schema in [of_caller] if of_caller else _hubs_of_workers.copy().values():
+        if schema != DEFAULT_SCHEMA:
+            raise ConfigurationError(
+                f'This client names no hub, and would use "{DEFAULT_SCHEMA}", but a worker of this '
+                f'process is in "{schema}". Make the client with schema="{schema}" or '
+                f'schema="{DEFAULT_SCHEMA}", or set DTPG_SCHEMA before it is made.'
+            )
 
 
 def load_settings(

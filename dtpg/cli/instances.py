@@ -94,10 +94,11 @@ def show(
     """Show an instance's steps, and what it waits for."""
     from dtpg.cli import drawing, output
     from dtpg.client.states import not_found
+    from dtpg.model.hubs import name_hub
 
     with connected(database_url) as client:
         if (state := client.get_orchestration_state(instance_id)) is None:
-            raise not_found(instance_id)
+            raise name_hub(not_found(instance_id), client.schema)
         history = client.get_orchestration_history(instance_id)
         findings = findings_for(client, state)
     if as_json:

@@ -197,7 +197,8 @@ def _purge_matching(client: "Client", before: datetime | None, statuses: list[St
 
 def _status(client: "Client", instance_id: str) -> str:
     from dtpg.client.states import not_found
+    from dtpg.model.hubs import name_hub
 
     if (state := client.get_orchestration_state(instance_id, fetch_payloads=False)) is None:
-        raise not_found(instance_id)
+        raise name_hub(not_found(instance_id), client.schema)
     return status_of(state)

@@ -117,7 +117,7 @@ def connected(database_url: str | None, schema: str | None = None) -> Iterator["
 
     settings = load_settings(database_url, schema=schema)
     Session(settings.conninfo, settings.hub_schema, "dtpg command", settings.call_timeout).close()
-    with AdminClient(database_url, schema=schema) as client:
+    with AdminClient(database_url, schema=settings.hub_schema) as client:
         yield client
 
 

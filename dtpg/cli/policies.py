@@ -23,6 +23,7 @@ from dtpg.cli.options import (
 from dtpg.cli.sending import File, Input, Priority, Version
 from dtpg.model.errors import InvalidArgumentError, ScheduleNotFoundError
 from dtpg.model.filters import Kind
+from dtpg.model.hubs import name_hub
 
 if TYPE_CHECKING:
     from dtpg.client.admin import AdminClient
@@ -239,7 +240,8 @@ def delete_schedule(schedule_id: ScheduleId, database_url: DatabaseUrl = None) -
 
     with connected(database_url) as client:
         if schedule_id not in {one.schedule_id for one in client.schedules()}:
-            raise ScheduleNotFoundError(f'No schedule has the id "{schedule_id}".')
+            missing = ScheduleNotFoundError(f'No schedule has the id "{schedule_id}".')
+            raise name_hub(missing, client.schema)
         client.delete_schedule(schedule_id)
     output.say(f"Deleted {schedule_id}.")
 

@@ -9,7 +9,8 @@ from dtpg.client import dead_letters as letters
 from dtpg.client import diagnosis, inspecting, managing, policies, starting, states, waiting
 from dtpg.client.base import BaseClient, as_method
 from dtpg.client.steps import AwaitNews, Join, Pause, Plan, Query, Subscribe
-from dtpg.model.errors import DtpgError
+from dtpg.model.errors import DtpgError, OrchestrationNotFoundError, ScheduleNotFoundError
+from dtpg.model.hubs import name_hub
 from dtpg.store import foreign
 from dtpg.store.pools import AsyncPool
 from dtpg.store.session import Row
@@ -85,6 +86,7 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _run(self, plan: Plan[T]) -> T:
+        self._check_hub()
         answer: object = None
         watch = None
         try:
@@ -111,6 +113,9 @@ class AsyncClient(BaseClient):
                         answer = step.watch.has_news() or await news.wait_for(
                             self._seconds_until_poll(step)
                         )
+        except (OrchestrationNotFoundError, ScheduleNotFoundError) as error:
+            name_hub(error, self.schema)
+            raise
         finally:
             if watch is not None:
                 watcher.remove(watch)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 
 from dtpg.client.steps import AwaitNews, Query, Retries
 from dtpg.model.errors import DtpgError
-from dtpg.settings import load_settings
+from dtpg.settings import check_default_is_meant, chosen_schema, load_settings
 from dtpg.store.deadlines import time_for
 from dtpg.store.watcher import Watch, Watcher
 
@@ -35,6 +35,7 @@ class BaseClient:
         self._settings = load_settings(database_url, schema=schema)
         self.schema = self._settings.hub_schema
         """The schema of its hub."""
+        self._has_chosen_hub = chosen_schema(schema) is not None
         conninfo = self._settings.listen_conninfo or self._settings.conninfo
         self._watchers = {
             name: Watcher(
@@ -47,6 +48,11 @@ class BaseClient:
             for name in ("dtpg_started", "dtpg_ended")
         }
         self._is_closed = False
+
+    def _check_hub(self) -> None:
+        """At each call, since a client that is made at import may be older than the worker."""
+        if not self._has_chosen_hub:
+            check_default_is_meant()
 
     def _check_open(self) -> None:
         if self._is_closed:

@@ -2,7 +2,7 @@
 
 import re
 
-from dtpg.model.errors import ConfigurationError
+from dtpg.model.errors import ConfigurationError, DtpgError
 
 DEFAULT_SCHEMA = "dtpg"
 LONGEST_SCHEMA = 40
@@ -36,6 +36,13 @@ def _nearest(name: str) -> str:
     if plain[0].isdigit() or _OTHERS_SCHEMAS.fullmatch(plain):
         plain = f"dtpg_{plain}"
     return plain[:LONGEST_SCHEMA]
+
+
+def name_hub(error: DtpgError, schema: str) -> DtpgError:
+    """Have an error about something missing say where it was looked for, and return it."""
+    if schema != DEFAULT_SCHEMA:
+        error.args = (f'{error} The hub is "{schema}".',)
+    return error
 
 
 def migrate_command(schema: str) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 
 from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
 from dtpg.model.leases import Declared
+from dtpg.settings import note_hub
 from dtpg.store import forks
 from dtpg.store.errors import LeaseLostError
 from dtpg.worker.hosting.config import Config
@@ -170,6 +171,7 @@ class Supervisor:
     def _serve(self, cleanup: ExitStack) -> None:
         config, connection = self._config, self._connection
         cleanup.enter_context(config.registry.running())
+        cleanup.callback(note_hub(self, config.settings.hub_schema))
         cleanup.callback(connection.disconnect)
         startup = Startup(
             connection, self._connect_timeout, self._must_not_claim, self._is_nudged.wait

@@ -17,7 +17,7 @@ from dtpg.model.filters import Kind, WorkItemFilters
 from dtpg.model.history import HistoryEvent
 from dtpg.model.hubs import checked_schema
 from dtpg.model.names import ActivityRef, own_name
-from dtpg.settings import load_settings
+from dtpg.settings import load_settings, note_hub
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import check_lifespan
 from dtpg.worker.hosting.registry import Hosted, Registry
@@ -56,6 +56,8 @@ class Worker:
         self.name = _calling_module() if name is None else limits.checked_name("worker name", name)
         self._database_url = database_url
         self._schema = None if schema is None else checked_schema(schema)
+        if self._schema is not None:
+            note_hub(self, self._schema)
         self._slots: dict[Kind, int] = {
             "orchestration": _slots("max_orchestrations", max_orchestrations),
             "activity": _slots("max_activities", max_activities),

@@ -8,16 +8,16 @@ from tests.support.postgres import apply_source
 
 
 @pytest.fixture(scope="package")
-def _two_hubs(server_url, template):
+def template(server_url, template):
     with scratch_database(server_url, template) as url:
         apply_source(url, schema="staging")
         yield url
 
 
-@pytest.fixture
-def direct_url(server_url, _two_hubs):
-    with scratch_database(server_url, _two_hubs) as fresh:
-        yield fresh
+@pytest.fixture(autouse=True)
+def _own_workers(monkeypatch):
+    """A worker of another hub that awaits garbage collection would refuse later tests' clients."""
+    monkeypatch.setattr("dtpg.settings._hubs_of_workers", {})
 
 
 @pytest.fixture

@@ -92,6 +92,49 @@ def test_a_client_made_by_a_workers_code_uses_that_workers_hub(hub, staging, url
     assert chosen() == "dtpg"
 
 
+def test_a_client_that_names_no_hub_is_refused_beside_a_worker_of_another(hub, staging, url):
+    with dtpg.Client(url) as unnamed, dtpg.Client(url, schema="dtpg") as named:
+
+        def starts(ctx, _):
+            try:
+                return unnamed.schedule_new_orchestration("next", instance_id="next")
+            except dtpg.ConfigurationError as error:
+                return str(error)
+
+        for each in (hub, staging):
+            each.serve(flow)
+            host(each, starts)
+        assert 'a worker of this process is in "staging"' in staging.output(staging.start(flow))
+        with pytest.raises(dtpg.ConfigurationError, match='schema="staging"'):
+            unnamed.schedule_new_orchestration("next", instance_id="next")
+        assert named.get_orchestration_state("next") is None
+        assert hub.output(hub.start(flow)) == "next"
+
+
+def test_a_client_that_names_no_hub_is_refused_before_that_worker_runs(url, monkeypatch):
+    async def read():
+        async with dtpg.AsyncClient(url) as client:
+            return await client.schedules()
+
+    worker = dtpg.Worker(url, schema="staging")
+    with pytest.raises(dtpg.ConfigurationError, match="names no hub"):
+        asyncio.run(read())
+    with monkeypatch.context() as patch:
+        patch.setenv("DTPG_SCHEMA", "dtpg")
+        assert asyncio.run(read()) == []
+    del worker
+    assert asyncio.run(read()) == []
+
+
+def test_the_error_for_a_missing_id_names_a_hub_other_than_the_default(hub, staging):
+    for each, ending in ((hub, '"x".'), (staging, '"x". The hub is "staging".')):
+        client = each.client
+        for call in (client.get_orchestration_history, client.pause_schedule):
+            with pytest.raises(LookupError) as raised:
+                call("x")
+            assert str(raised.value).endswith(f"has the id {ending}")
+
+
 def test_a_hub_notifies_and_locks_only_under_its_own_name(staging, direct_url, monkeypatch):
     monkeypatch.setenv("DTPG_POLL_INTERVAL", "60")
     with connect(direct_url) as listener, TaskHub(direct_url, schema="staging") as woken:
