@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pydantic_core
@@ -27,7 +28,7 @@ from dtpg.model.core_schemas import (
 CONFIG = CoreConfig(val_json_bytes="base64", ser_json_bytes="base64", ser_json_inf_nan="constants")
 FAILURES = (TypeError, ValueError, OverflowError, RuntimeError)
 """What `write` raises for a value that JSON cannot hold."""
-_AS_TEXT = (PurePath, Fraction, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
+_AS_TEXT = (PurePath, Fraction, ZoneInfo, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 
 
 class Unset(enum.IntEnum):

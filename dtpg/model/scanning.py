@@ -3,6 +3,7 @@
 What it finds also decides whether the value is worth decoding again to see that it arrives whole.
 """
 
+import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -10,8 +11,11 @@ from datetime import UTC, datetime, time
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from dtpg.model import encoding, limits, records
+
+logger = logging.getLogger("dtpg")
 
 _WORTH_REMEMBERING = 1000
 _LONG_LIST = 12
@@ -161,7 +165,22 @@ def _read_time(moment: datetime | time, found: Scan) -> int:
         offset = moment.utcoffset()
         if offset is None or offset.seconds % 60 or offset.microseconds:
             found.loss = moment, _ODD_ZONE
+        elif isinstance(zone, ZoneInfo):
+            _warn_of_daylight_time(zone)
     return 1
+
+
+@lru_cache(maxsize=4096)
+def _warn_of_daylight_time(zone: ZoneInfo) -> None:
+    """Once for each zone. Other languages could not read a time that had its zone's name in it."""
+    year = datetime.now(UTC).year
+    if len({datetime(year, month, 1, tzinfo=zone).utcoffset() for month in range(1, 13)}) > 1:
+        logger.warning(
+            "A payload has a datetime in %s, which arrives with a fixed UTC offset. Adding days "
+            "to it there ignores daylight time. Send it in UTC, with the ZoneInfo beside it if the "
+            "receiver needs local time.",
+            zone,
+        )
 
 
 def _field_reader(kind: Any, names: tuple[str, ...]) -> Callable[[Any, Scan], Iterable[Any]]:

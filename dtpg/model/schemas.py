@@ -240,11 +240,14 @@ class Reader:
             return _after(lambda items: cls(*items), _cs.tuple_schema(list(fields.values())))
         is_record = records.field_names(cls) is not None
         optional = _with_defaults(cls) if is_record else annotations.optional_keys(cls)
+        declared = {} if is_record else getattr(cls, "__pydantic_config__", {})
+        self.has_any |= declared.get("extra") == "allow"
         arguments: Schema = _cs.typed_dict_schema(
             {
                 name: _cs.typed_dict_field(schema, required=name not in optional)
                 for name, schema in fields.items()
             },
+            extra_behavior=declared.get("extra"),
             config={**encoding.CONFIG, "strict": bool(config.get("strict"))},
         )
         if not is_record:

@@ -8,7 +8,7 @@ import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypeVar
@@ -397,6 +397,35 @@ def test_a_time_keeps_its_instant_and_offset_in_a_repeated_hour():
     second = datetime(2030, 10, 27, 2, 30, fold=1, tzinfo=PARIS)
     got = arrived(Box(second), Box[datetime | int | date]).content
     assert (got.astimezone(UTC), got.utcoffset()) == (second.astimezone(UTC), second.utcoffset())
+
+
+def test_a_zone_arrives_beside_its_time_for_calendar_arithmetic():
+    eve = datetime(2030, 3, 30, 9, tzinfo=PARIS)
+    at, zone = arrived((eve.astimezone(UTC), PARIS), tuple[datetime, ZoneInfo])
+    assert (at.astimezone(zone) + timedelta(days=1)).isoformat() == "2030-03-31T09:00:00+02:00"
+
+
+def test_leaving_a_zone_with_daylight_time_behind_is_logged_once(caplog):
+    for key in ("Australia/Hobart", "Asia/Tokyo", "UTC", "Australia/Hobart"):
+        payloads.encode(Box(datetime(2030, 1, 1, tzinfo=ZoneInfo(key))), "input")
+    [warning] = caplog.messages
+    assert "in Australia/Hobart, which arrives with a fixed UTC offset" in warning
+
+
+def test_a_typed_dict_keeps_or_refuses_other_keys_if_it_says_so():
+    def keys(extra):
+        configure = pydantic.with_config(pydantic.ConfigDict(extra=extra))
+        return configure(typing.TypedDict("Keys", {"a": int}))
+
+    sent = {"a": 1, "b": [2]}
+    assert (arrived(sent, keys("allow")), arrived(sent, keys("ignore"))) == (sent, {"a": 1})
+    with pytest.raises(dtpg.PayloadError, match="`b`: Extra inputs"):
+        arrived(sent, keys("forbid"))
+
+
+def test_a_dump_of_the_set_fields_arrives_as_a_model_with_only_those_set():
+    got = arrived(Settings(patches=[]).model_dump(exclude_unset=True), Settings)
+    assert (got.volume, got.model_dump(exclude_unset=True)) == (5, {"patches": []})
 
 
 def test_unset_fields_arrive_unset_and_plain_readers_still_see_defaults():
