@@ -34,6 +34,8 @@ _UNAVAILABLE = ("08", "57P", "53", "25006")
 # A prepared statement is gone, or a migration has outdated it. A new connection prepares anew.
 _STALE_STATEMENT = ("26000", "42P05", "0A000", "XX000")
 _MISSING = ("3F000", "42883", "42P01")
+# dtpg's own refusals, and JSON that cannot be read. The context of the latter quotes users' data.
+_BEFORE_ANY_COMMIT = ("DT", "22P")
 WORK_OF_PROCEDURES = {"exchange": "apply_batch", "submit": "request"}
 """Each procedure that commits midway, and the function that does its work before that."""
 _DO_LESS = "do less in one step, with ctx.map or smaller payloads."
@@ -43,7 +45,8 @@ def refusal(code: str, message: str) -> errors.DtpgError:
     return _OWN[code](message) if code in _OWN else errors.DatabaseError(message, code)
 
 
-def translate(error: psycopg.Error, schema: str) -> errors.DtpgError:
+def translate(error: psycopg.Error, schema: str, *, is_atomic: bool = False) -> errors.DtpgError:
+    """`is_atomic` is for a caller which knows that it called no procedure that commits midway."""
     code = error.sqlstate or ""
     message = error.diag.message_primary or str(error).partition("\n")[0]
     is_lost = not code and isinstance(error, psycopg.OperationalError | psycopg.InterfaceError)
@@ -59,18 +62,26 @@ def translate(error: psycopg.Error, schema: str) -> errors.DtpgError:
         return errors.PermissionDeniedError(
             f"The database refused the call: {message}. Grant this role the rights that it needs."
         )
-    if _may_follow_the_commit(code, error.diag.context or ""):
+    if _may_follow_the_commit(code, error.diag.context or "", is_atomic):
         return OutcomeUnknownError(f"A call to PostgreSQL was interrupted: {message}")
     return refusal(code, message)
 
 
-def _may_follow_the_commit(code: str, call_stack: str) -> bool:
-    """Only an error within the work of a procedure that commits midway has undone that work."""
+def _may_follow_the_commit(code: str, call_stack: str, is_atomic: bool) -> bool:
+    """Only an error within the work of a procedure that commits midway has undone that work.
+
+    A timeout has one code on both sides of that commit, so there the call stack must decide. A code
+    of its own would need an exception block, which is a subtransaction in every call.
+    """
+    if not call_stack:
+        return code == "57014"
+    if is_atomic or code.startswith(_BEFORE_ANY_COMMIT):
+        return False
     # The words around a signature are translated, and the signature is not.
     frames = set(re.findall(r"(\w+)\(", call_stack))
     if frames.intersection(WORK_OF_PROCEDURES.values()):
         return False
-    return not frames.isdisjoint(WORK_OF_PROCEDURES) or (code == "57014" and not call_stack)
+    return not frames.isdisjoint(WORK_OF_PROCEDURES)
 
 
 def is_contention(error: errors.DtpgError) -> bool:

@@ -206,7 +206,7 @@ class Transactions:
         except psycopg.errors.InvalidCursorName:
             raise misuse("end its transaction") from None
         except psycopg.Error as error:
-            translated = translate(error, self._schema)
+            translated = translate(error, self._schema, is_atomic=True)
             # A deferred constraint or a serialization failure is the activity's own error.
             raise (error if type(translated) is DatabaseError else translated) from None
 

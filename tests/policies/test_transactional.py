@@ -253,6 +253,16 @@ def test_a_deferred_constraint_fails_the_attempt(hub):
     assert ledger(hub) == []
 
 
+def test_an_applications_trigger_fails_the_attempt_whatever_it_is_called(hub):
+    hub.rows(
+        "create function submit() returns trigger language plpgsql as "
+        "$$ begin perform 1 / 0; end $$; create constraint trigger checked after insert on ledger "
+        "initially deferred for each row execute function submit()"
+    )
+    serve(hub, lambda ctx, _: ctx.connection.execute(WRITE).rowcount)
+    assert failure_of(hub, hub.start(once)).error_type.endswith("DivisionByZero")
+
+
 def test_the_pool_is_bounded_and_a_slow_activity_blocks_nobody(hub, monkeypatch, paying):
     monkeypatch.setenv("DTPG_TRANSACTION_POOL_SIZE", "2")
     may_end = threading.Event()
