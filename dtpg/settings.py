@@ -61,6 +61,8 @@ class Settings(BaseSettings):
     """An orchestrator's turn that runs longer than this is named in the log."""
     transaction_pool_size: Annotated[int, Field(gt=0)] = 10
     """The most transactional activities that a worker runs at once, each on a connection."""
+    max_processes: Annotated[int | None, Field(gt=0)] = None
+    """How many child processes a worker keeps for its activities. By default, one for each core."""
     payload_budget_mib: Annotated[int, Field(gt=0)] = 128
     """With this much in large payloads of one kind of work, a worker takes only small items."""
     poll_interval: _Seconds = 1.0
@@ -165,7 +167,8 @@ def _explain(problem: ErrorDetails) -> str:
     variable = str(problem["loc"][0])
     if problem["type"] == "less_than_equal":
         return f"{variable} must be at most {problem['ctx']['le']:.0f}."
-    if Settings.model_fields[variable.removeprefix("DTPG_").lower()].annotation is int:
+    annotation = Settings.model_fields[variable.removeprefix("DTPG_").lower()].annotation
+    if annotation in (int, int | None):
         return f"{variable} must be a positive whole number."
     return f"{variable} must be a positive number of seconds, such as 30 or 0.5."
 

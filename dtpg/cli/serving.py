@@ -56,6 +56,10 @@ def worker(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="Stop claiming after this long, then exit."),
     ] = None,
+    max_processes: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="COUNT", help="Child processes for process=True activities."),
+    ] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         typer.Option(case_sensitive=False, help="Unless TARGET sets up logging itself."),
@@ -63,8 +67,11 @@ def worker(
 ) -> None:
     """Run a worker until SIGTERM or Ctrl-C."""
     from dtpg.cli.target import load_worker
+    from dtpg.worker.worker import set_max_processes
 
     found = load_worker(target)
+    if max_processes is not None:
+        set_max_processes(found, max_processes)
     log_to_terminal(log_level)
     found.run(idle_timeout=idle_timeout, max_runtime=max_runtime)
 

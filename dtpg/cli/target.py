@@ -1,15 +1,14 @@
 """Finds the worker that a command's TARGET names."""
 
 import importlib
-import importlib.util
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
 from dtpg import Worker
 from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
+from dtpg.worker.hosting.importing import import_file
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -71,9 +70,4 @@ def _import_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))
     # A file such as queue.py must not replace a module that is in use.
     name = f"{path.stem}_worker" if path.stem in sys.modules else path.stem
-    loader = SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
-    return module
+    return import_file(name, path)

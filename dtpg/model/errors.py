@@ -89,6 +89,10 @@ class PoisonError(DtpgError):
     """The cause of a failure when a work item keeps killing its workers."""
 
 
+class ProcessDiedError(DtpgError):
+    """The cause of a failure when the child process that ran an activity crashed or was killed."""
+
+
 class NonDeterminismError(DtpgError):
     """An orchestrator's code does not do what its history records."""
 

@@ -188,6 +188,8 @@ def _cut(details: FailureDetails, levels: int) -> FailureDetails | None:
 def _type_name(error_type: type) -> str:
     # Stored names must not change when dtpg moves a class between its private modules.
     module = "dtpg" if error_type.__module__.startswith("dtpg.") else error_type.__module__
+    if module == "__mp_main__":  # a child process's name for the worker's script
+        module = "__main__"
     return f"{module}.{error_type.__qualname__}"
 
 

@@ -56,7 +56,7 @@ def begin(using: "Tracer", subject: Subject, start_ns: int | None = None) -> "Sp
     is_start = subject.type == "create_orchestration"
     return using.start_span(
         f"{subject.type}:{subject.name}" + (f"@({subject.version})" if subject.version else ""),
-        context=None if subject.seed is None else _context_of(parent_of(using, subject)),
+        context=None if subject.seed is None else context_of(parent_of(using, subject)),
         kind=SpanKind.PRODUCER if is_start else SpanKind.CONSUMER,
         attributes=attributes,
         start_time=start_ns,
@@ -100,12 +100,12 @@ def parent_of(using: "Tracer", subject: Subject) -> str:
     sampler = getattr(using, "sampler", None)  # the SDK's tracers have one
     is_sampled = (
         sampler is None
-        or sampler.should_sample(_context_of(""), trace_id, subject.name).decision.is_sampled()
+        or sampler.should_sample(context_of(""), trace_id, subject.name).decision.is_sampled()
     )
     return _formatted(trace_id, int.from_bytes(digest[16:24]), is_sampled)
 
 
-def _context_of(parent: str) -> "Context":
+def context_of(parent: str) -> "Context":
     from opentelemetry.context import Context
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

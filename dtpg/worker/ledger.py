@@ -81,6 +81,10 @@ class Ledger:
                 self._groups_of.setdefault(name, []).append(self.groups[key])
         self._large_results: set[Attempt] = set()
 
+    def resize(self, key: str, slots: int) -> None:
+        groups = self._capacity.groups
+        groups[key] = SlotGroup(groups[key].names, slots)
+
     def is_empty(self) -> bool:
         return not (self.activities.holders or self.orchestrations.holders or self.entities.holders)
 

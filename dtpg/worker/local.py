@@ -13,13 +13,15 @@ from dtpg.worker.activities.transactional import Transactional
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.lifespans import enter_lifespans
 from dtpg.worker.hosting.registry import Hosted
-from dtpg.worker.hosting.slot_groups import slot_groups
+from dtpg.worker.hosting.slot_groups import PROCESSES, slot_groups
 from dtpg.worker.ledger import Capacity
 from dtpg.worker.loop import Loop
-from dtpg.worker.messages import InboundQueue, Signal, TransactionEnded
+from dtpg.worker.messages import GroupResized, InboundQueue, Signal, TransactionEnded
 from dtpg.worker.orchestrations.entities import LocalEntities
 from dtpg.worker.orchestrations.turns import LocalTurns
 from dtpg.worker.pools import EventLoop, Threads
+from dtpg.worker.processes.pool import ProcessPool
+from dtpg.worker.processes.protocol import Setup
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 from dtpg.worker.standby import Standby
@@ -31,6 +33,7 @@ class LocalParts:
     def __init__(
         self,
         config: Config,
+        child_setup: Setup | None,
         connection: SchedulerConnection,
         event_loop: EventLoop,
         is_stopping: Callable[[], bool],
@@ -60,6 +63,16 @@ class LocalParts:
         self._entities = LocalEntities(self.threads, inbound.put, settings.hub_schema)
         self._stuck_reporter = StuckReporter()
         slots, groups = config.slots, slot_groups(config)
+        self.processes = None
+        if child_setup is not None:
+            self.processes = ProcessPool(
+                config.process_activities(),
+                child_setup,
+                groups[PROCESSES].slots,
+                self._may_hand_back,
+                lambda ready: inbound.put(GroupResized(PROCESSES, ready)),
+            )
+            cleanup.callback(self.processes.close)
         self.loop = Loop(
             connection,
             config.registry,
@@ -79,6 +92,8 @@ class LocalParts:
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""
+        if hosted.is_process and self.processes is not None:
+            return executors.ThreadExecutor(self._standby.jobs.extend, self.processes.call)
         call = self._transactional.call if hosted.is_transactional else self._call
         if hosted.is_async:
             return executors.EventLoopExecutor(self._event_loop, call)

@@ -180,6 +180,8 @@ class Loop:
                 self._take_in_beat(message)
             case messages.TransactionEnded():
                 self._ledger.groups[CONNECTIONS].discard(message.attempt)
+            case messages.GroupResized():
+                self._ledger.resize(message.key, message.slots)
             case messages.TurnEnded():
                 self._instances.turned(message.instance, message.outcome)
             case messages.Borrow():

@@ -54,6 +54,13 @@ class TransactionEnded(msgspec.Struct):
     attempt: Attempt
 
 
+class GroupResized(msgspec.Struct):
+    """A group of activities now has so many slots."""
+
+    key: str
+    slots: int
+
+
 class TurnEnded(msgspec.Struct):
     """An `Instance`'s turn has ended, which ran so long that another thread took the loop over."""
 
@@ -85,6 +92,7 @@ Inbound = (
     | Answered
     | BeatAnswered
     | TransactionEnded
+    | GroupResized
     | TurnEnded
     | Borrow
     | Signal

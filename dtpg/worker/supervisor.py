@@ -20,6 +20,7 @@ from dtpg.worker.loop import Loop
 from dtpg.worker.messages import Signal
 from dtpg.worker.orchestrations.turns import DeposedError
 from dtpg.worker.pools import EventLoop
+from dtpg.worker.processes.setup import child_setup
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 from dtpg.worker.scheduler.renewer import Renewer
@@ -110,6 +111,7 @@ class Supervisor:
     ) -> None:
         """One that is patient waits for the database for as long as it takes."""
         self._config, self.serving = config, serving
+        self._child_setup = child_setup(config)
         self._renewer = Renewer(config.settings.conninfo, config.settings.hub_schema, config.name)
         self._connection = SchedulerConnection(
             config.settings,
@@ -181,8 +183,16 @@ class Supervisor:
             return
         event_loop = cleanup.enter_context(closing(EventLoop(self.serving)))
         parts = LocalParts(
-            config, connection, event_loop, self.is_stopping, self._run_loop, cleanup
+            config,
+            self._child_setup,
+            connection,
+            event_loop,
+            self.is_stopping,
+            self._run_loop,
+            cleanup,
         )
+        if parts.processes is not None:
+            parts.processes.start(self._must_not_claim)
         cleanup.callback(self._renewer.close)
         self._renewer.keep_running()
         if not startup.join(parts.heartbeat, cleanup):
@@ -219,6 +229,8 @@ class Supervisor:
                 parts.lead()
             parts.threads.summon()
             parts.pool.close_idle()
+            if parts.processes is not None:
+                parts.processes.kill_overdue()
             self._renewer.keep_running()
             if isinstance(heartbeat.error, SchemaMismatchError):
                 raise heartbeat.error

@@ -19,6 +19,7 @@ from dtpg.model.hubs import checked_schema
 from dtpg.model.names import ActivityRef, own_name
 from dtpg.settings import load_settings, note_hub
 from dtpg.worker.hosting.config import Config
+from dtpg.worker.hosting.importing import check_not_imported_by_child
 from dtpg.worker.hosting.lifespans import check_lifespan
 from dtpg.worker.hosting.registry import Hosted, Registry
 from dtpg.worker.hosting.replay_check import check_replay
@@ -49,6 +50,7 @@ class Worker:
         max_activities: int = 100,
         max_orchestrations: int = 1000,
         max_entities: int = 200,
+        max_processes: int | None = None,
         lifespan: object = None,
         drain_timeout: Seconds = 25,
     ) -> None:
@@ -63,6 +65,7 @@ class Worker:
             "activity": _slots("max_activities", max_activities),
             "entity": _slots("max_entities", max_entities),
         }
+        self._max_processes = _optional_slots("max_processes", max_processes)
         self._lifespan = lifespan
         self._drain_timeout = min(_seconds("drain_timeout", drain_timeout), 1e9)
         self._registry = Registry()
@@ -84,6 +87,7 @@ class Worker:
         version: str | None = None,
         transactional: bool = False,
         max_concurrency: int | None = None,
+        process: bool = False,
     ) -> str: ...
     @overload
     def add_activity(
@@ -94,6 +98,7 @@ class Worker:
         version: str | None = None,
         transactional: bool = False,
         max_concurrency: int | None = None,
+        process: bool = False,
     ) -> str: ...
     def add_activity(
         self,
@@ -103,11 +108,13 @@ class Worker:
         version: str | None = None,
         transactional: bool = False,
         max_concurrency: int | None = None,
+        process: bool = False,
     ) -> str:
         """Host an activity, `def` or `async def`, and return its name.
 
         What a `transactional` one writes through `ctx.connection` commits with its result, once.
         This worker runs at most `max_concurrency` of that name at once, and claims no more.
+        With `process` it runs in a child process, which a timeout or a cancellation stops.
         """
         return self._add(
             "activity",
@@ -116,6 +123,7 @@ class Worker:
             version,
             is_transactional=bool(transactional),
             max_concurrency=_optional_slots("max_concurrency", max_concurrency),
+            is_process=bool(process),
         )
 
     def add_entity(self, fn: Callable[..., Any], name: str | None = None) -> str:
@@ -144,6 +152,7 @@ class Worker:
         version: str | None = None,
         transactional: bool = False,
         max_concurrency: int | None = None,
+        process: bool = False,
     ) -> Callable[[Code], Code]: ...
     def activity(self, *fn: Any, **options: Any) -> Any:
         """`add_activity` as a decorator."""
@@ -268,7 +277,7 @@ class Worker:
         supervisor.raise_error()
 
     def _new_supervisor(self, config: Config | None = None, **options: Any) -> Supervisor:
-        _check_not_imported_by_child()
+        check_not_imported_by_child()
         config = config or self._config(self._database_url, self._schema)
         self._supervisor = Supervisor(config, **options)
         return self._supervisor
@@ -279,8 +288,11 @@ class Worker:
             hosted.prepare()
         custom = self._filters if isinstance(self._filters, WorkItemFilters) else None
         declared = self._registry.declared(custom)
+        settings = load_settings(database_url, schema=schema)
+        if self._max_processes is not None:
+            settings = settings.model_copy(update={"max_processes": self._max_processes})
         return Config(
-            load_settings(database_url, schema=schema),
+            settings,
             self.name,
             self._registry,
             self._filters is not None,
@@ -305,6 +317,11 @@ def redirect(worker: Worker, database_url: str, longest_drain: float) -> None:
     worker._drain_timeout = min(worker._drain_timeout, longest_drain)
 
 
+def set_max_processes(worker: Worker, count: int) -> None:
+    """For the command line, whose flag wins over the code."""
+    worker._max_processes = count
+
+
 def _decorate(add: Callable[..., str], given: tuple[Any, ...], options: dict[str, Any]) -> Any:
     def register(code: Code) -> Code:
         add(code, **options)
@@ -314,16 +331,6 @@ def _decorate(add: Callable[..., str], given: tuple[Any, ...], options: dict[str
     if isinstance(fn, str | ActivityRef):
         options["name"], fn = fn, None
     return register if fn is None else register(fn)
-
-
-def _check_not_imported_by_child() -> None:
-    """A child that multiprocessing spawns imports the main module again, under another name."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__mp_main__":
-            raise RuntimeError(
-                f"A child of multiprocessing imported {frame.f_code.co_filename}, which would "
-                'start another worker. Start the worker under `if __name__ == "__main__":`.'
-            )
 
 
 def _calling_module() -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from dtpg.model import payloads
-from dtpg.model.errors import TransactionError
+from dtpg.model.errors import TaskCancelledError, TransactionError
 from dtpg.model.exchange import Invocation, Report, execution_id
 from dtpg.model.failures import encode_failure, is_retryable
 from dtpg.store.guards import GuardedConnection, own_fault_in
@@ -63,6 +63,9 @@ class Control(msgspec.Struct):
         if self.cancelled_at is None:
             self.cancelled_at = time.monotonic()
             self._interrupt_soon()
+
+    def note_progress(self, details: str | None) -> None:
+        self.progress = details
 
     def enter_task(self) -> None:
         self.task = asyncio.current_task()
@@ -126,6 +129,11 @@ class Attempt(msgspec.Struct, eq=False):
                 )
         return Outcome(ending, encode_failure(error))
 
+    def cancellation(self) -> Outcome:
+        """The outcome of code that was stopped because it was cancelled."""
+        reason = f'Activity "{self.hosted.name}" was cancelled while it ran.'
+        return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))
+
 
 class ActivityContext:
     """What an activity is given. It may run twice, so give side effects its idempotency key."""
@@ -174,7 +182,7 @@ class ActivityContext:
 
     def heartbeat(self, details: object = None) -> None:
         """Note progress, for a later attempt to resume from. It is saved about once a second."""
-        self._control.progress = payloads.encode(details, "heartbeat's details")
+        self._control.note_progress(payloads.encode(details, "heartbeat's details"))
 
     @property
     def last_heartbeat(self) -> Any:

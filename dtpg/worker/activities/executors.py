@@ -19,8 +19,7 @@ from types import CoroutineType
 from typing import Any, NamedTuple, Protocol
 
 from dtpg.model import payloads, tracing
-from dtpg.model.errors import TaskCancelledError
-from dtpg.model.failures import decode_failure, encode_failure
+from dtpg.model.failures import decode_failure
 from dtpg.settings import workers_schema
 from dtpg.store import forks
 from dtpg.worker import django_connections
@@ -58,64 +57,7 @@ class Activities(NamedTuple):
         self.post(attempt)
 
 
-class ThreadExecutor(NamedTuple):
-    """Runs `def` activities, each in a thread."""
-
-    submit: Callable[[list[Callable[[], object]]], object]
-    call: Call
-
-    def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        call = _with_tracing(self.call)
-        enter = django_connections.call if django_connections.is_in_use() else operator.call
-        self.submit([partial(_in_thread, enter, call, one, finish) for one in attempts])
-
-
-def _in_thread(enter: Callable[..., object], call: Call, attempt: Attempt, finish: Finish) -> None:
-    try:  # in a context of its own, or it would see what its thread's last job had set
-        Context().run(enter, call(attempt).send, None)
-    except StopIteration as done:
-        finish(attempt, done.value)
-    except Exception as error:  # an attempt that never finished would keep its claim for ever
-        finish(attempt, attempt.failure(error))
-    else:
-        raise AssertionError("A call in a thread must block, and never suspend.")
-
-
-class EventLoopExecutor(NamedTuple):
-    """Runs `async def` activities, each in a task."""
-
-    event_loop: EventLoop
-    call: Call
-
-    def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        call = _with_django(_with_tracing(self.call))
-
-        async def run(attempt: Attempt) -> None:
-            finish(attempt, await _in_task(call, attempt))
-
-        self.event_loop.spawn([run(attempt) for attempt in attempts])
-
-
-async def _in_task(call: Call, attempt: Attempt) -> Outcome:
-    """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
-    unfinished: set[Future[Any]] = set()
-    offloaded.set(unfinished)
-    try:
-        outcome = await call(attempt)
-    except Exception as error:
-        outcome = attempt.failure(error)
-    if unfinished and attempt.is_cancelled:
-        with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
-            waits = map(asyncio.wrap_future, unfinished.copy())
-            await asyncio.gather(*waits, return_exceptions=True)
-    return outcome
-
-
-def _with_django(call: Call) -> Call:
-    return partial(django_connections.call_async, call) if django_connections.is_in_use() else call
-
-
-def _with_tracing(call: Call) -> Call:
+def with_tracing(call: Call) -> Call:
     """Only while the application traces, so that it costs the others nothing."""
     if (tracer := tracing.tracer()) is None:
         return call
@@ -141,6 +83,65 @@ def _with_tracing(call: Call) -> Call:
             return outcome
 
     return traced
+
+
+class ThreadExecutor(NamedTuple):
+    """Runs `def` activities, each in a thread."""
+
+    submit: Callable[[list[Callable[[], object]]], object]
+    call: Call
+    trace: Callable[[Call], Call] = with_tracing
+
+    def start(self, attempts: list[Attempt], finish: Finish) -> None:
+        call = self.trace(self.call)
+        enter = django_connections.call if django_connections.is_in_use() else operator.call
+        self.submit([partial(_in_thread, enter, call, one, finish) for one in attempts])
+
+
+def _in_thread(enter: Callable[..., object], call: Call, attempt: Attempt, finish: Finish) -> None:
+    try:  # in a context of its own, or it would see what its thread's last job had set
+        Context().run(enter, call(attempt).send, None)
+    except StopIteration as done:
+        finish(attempt, done.value)
+    except Exception as error:  # an attempt that never finished would keep its claim for ever
+        finish(attempt, attempt.failure(error))
+    else:
+        raise AssertionError("A call in a thread must block, and never suspend.")
+
+
+class EventLoopExecutor(NamedTuple):
+    """Runs `async def` activities, each in a task."""
+
+    event_loop: EventLoop
+    call: Call
+    trace: Callable[[Call], Call] = with_tracing
+
+    def start(self, attempts: list[Attempt], finish: Finish) -> None:
+        call = _with_django(self.trace(self.call))
+
+        async def run(attempt: Attempt) -> None:
+            finish(attempt, await _in_task(call, attempt))
+
+        self.event_loop.spawn([run(attempt) for attempt in attempts])
+
+
+async def _in_task(call: Call, attempt: Attempt) -> Outcome:
+    """An interrupted attempt keeps its slot until the threads that it was waiting for are done."""
+    unfinished: set[Future[Any]] = set()
+    offloaded.set(unfinished)
+    try:
+        outcome = await call(attempt)
+    except Exception as error:
+        outcome = attempt.failure(error)
+    if unfinished and attempt.is_cancelled:
+        with contextlib.suppress(asyncio.CancelledError):  # the worker is ending
+            waits = map(asyncio.wrap_future, unfinished.copy())
+            await asyncio.gather(*waits, return_exceptions=True)
+    return outcome
+
+
+def _with_django(call: Call) -> Call:
+    return partial(django_connections.call_async, call) if django_connections.is_in_use() else call
 
 
 class Caller:
@@ -197,7 +198,4 @@ class Caller:
             return HANDED_BACK if is_innocent else attempt.failure(error)
         if self._event_loop.is_ending():  # an application that ends cancels all of its tasks
             return HANDED_BACK
-        if not attempt.is_cancelled:
-            return attempt.failure(error)
-        reason = f'Activity "{attempt.hosted.name}" was cancelled while it ran.'
-        return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))
+        return attempt.cancellation() if attempt.is_cancelled else attempt.failure(error)

@@ -21,7 +21,8 @@ _GRACE_SECONDS = 3.0
 def stuck_activities(running: list[Attempt], event_loop: EventLoop) -> list[Stuck]:
     overdue = time.monotonic() - _GRACE_SECONDS
     stuck: list[Stuck] = []
-    on_loop = [found for found in running if found.hosted.is_async or found.control.task]
+    local = [found for found in running if not found.hosted.is_process]
+    on_loop = [found for found in local if found.hosted.is_async or found.control.task]
     if on_loop and (since := event_loop.probe()) is not None and since < overdue:
         # The task that blocks may be one that an activity made, and then it could be any one's.
         task = event_loop.running_task()

@@ -19,17 +19,28 @@ def check_lifespan(lifespan: object) -> None:
 
 
 def enter_lifespans(config: Config, event_loop: EventLoop, cleanup: ExitStack) -> dict[int, object]:
-    """Return each one's value, by its id. An included worker without one shares this worker's."""
-    included = [hosted.lifespan for hosted in config.registry if hosted.kind == "activity"]
+    """Return each one's value, by its id. One that only child processes need is left to them."""
+    users = [one for one in config.registry if config.lifespan_of(one) is config.lifespan]
+    own = None if users and all(one.is_process for one in users) else config.lifespan
+    included = [
+        one.lifespan for one in config.registry if one.kind == "activity" and not one.is_process
+    ]
+    resources = enter_each([own, *included], config.settings.hub_schema, event_loop, cleanup)
+    resources[id(None)] = resources.get(id(config.lifespan))
+    return resources
+
+
+def enter_each(
+    lifespans: list[object], schema: str, event_loop: EventLoop, cleanup: ExitStack
+) -> dict[int, object]:
     resources: dict[int, object] = {}
-    token = workers_schema.set(config.settings.hub_schema)
+    token = workers_schema.set(schema)
     try:
-        for lifespan in (config.lifespan, *included):
+        for lifespan in lifespans:
             if lifespan is not None and id(lifespan) not in resources:
                 resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
     finally:
         workers_schema.reset(token)
-    resources[id(None)] = resources.get(id(config.lifespan))
     return resources
 
 

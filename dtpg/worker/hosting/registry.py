@@ -2,6 +2,8 @@
 
 import difflib
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from dtpg.model.leases import Declared
 from dtpg.replay.context import OrchestrationContext
 from dtpg.replay.entities import Operate, methods_of, operate_with
 from dtpg.replay.execution import Execution
+from dtpg.worker.hosting import importing
 
 _KINDS: tuple[Kind, ...] = ("orchestration", "activity", "entity")
 
@@ -36,12 +39,17 @@ class Hosted:
     """Where an ActivityRef gives one."""
     is_transactional: bool = False
     max_concurrency: int | None = None
+    is_process: bool = False
     code_named: registrations.CodeNamed = lambda _kind, _name: []
     """That of the worker that hosts it."""
 
     def __post_init__(self) -> None:
         # For errors about its payloads.
         self.input_label, self.result_label = f'input of "{self.name}"', f'result of "{self.name}"'
+
+    @property
+    def lifespan_label(self) -> str:
+        return f'The lifespan of the process activity "{self.name}"'
 
     @cached_property
     def is_async(self) -> bool:
@@ -99,6 +107,8 @@ class Registry:
 
     def add(self, hosted: Hosted) -> None:
         _check_callable(hosted)
+        if hosted.is_process:
+            _check_process(hosted)
         versions = self._hosted.setdefault((hosted.kind, hosted.name), {})
         if hosted.version in versions:
             version = "" if hosted.version is None else f' in version "{hosted.version}"'
@@ -205,6 +215,22 @@ def _check_same_slots(hosted: Hosted, other: Hosted) -> None:
             f'The versions of the activity "{hosted.name}" share its slots, so give them the same '
             f"max_concurrency, not {other.max_concurrency} and {hosted.max_concurrency}."
         )
+
+
+def _check_process(hosted: Hosted) -> None:
+    subject = f'The activity "{hosted.name}"'
+    if hosted.is_transactional:
+        raise ConfigurationError(
+            f"{subject} cannot have both process=True and transactional=True, since its connection "
+            "is the worker's. Compute in a process activity, and write in a transactional one."
+        )
+    if os.name != "posix" or getattr(sys, "frozen", False):
+        raise ConfigurationError(
+            f"{subject} has process=True, which needs a Python interpreter on Linux or macOS. "
+            "Leave the option out, and run several workers."
+        )
+    importing.check_definition(hosted.code, subject)
+    importing.check_definition(hosted.lifespan, hosted.lifespan_label)
 
 
 def _check_callable(hosted: Hosted) -> None:

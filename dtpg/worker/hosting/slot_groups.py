@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 from dtpg.model.exchange import SlotGroup
 from dtpg.worker.hosting.config import Config
+from dtpg.worker.hosting.cores import usable_cores
 from dtpg.worker.hosting.registry import Hosted
 
 CONNECTIONS = "connections"
+PROCESSES = "processes"
 
 
 def slot_groups(config: Config) -> dict[str, SlotGroup]:
@@ -22,4 +24,13 @@ def slot_groups(config: Config) -> dict[str, SlotGroup]:
     for hosted in activities:
         if hosted.max_concurrency is not None:
             groups[f"name {hosted.name}"] = SlotGroup([hosted.name], hosted.max_concurrency)
+    if in_processes := config.process_activities():
+        groups[PROCESSES] = shared(_processes(config, in_processes), in_processes.__contains__)
     return {key: group for key, group in groups.items() if group.names}
+
+
+def _processes(config: Config, activities: list[Hosted]) -> int:
+    """No more than could ever be busy at once."""
+    most = config.slots["activity"]
+    by_name = {hosted.name: hosted.max_concurrency or most for hosted in activities}
+    return min(config.settings.max_processes or usable_cores(), most, sum(by_name.values()))

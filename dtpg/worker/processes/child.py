@@ -1,0 +1,200 @@
+"""The program of a child process: it enters the lifespans, and runs one attempt after another.
+
+A `def` runs in its main thread, and an `async def` on its event loop. A third thread listens.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Connection
+from pathlib import Path
+from queue import SimpleQueue
+
+from dtpg.model import registrations, tracing
+from dtpg.worker import django_connections
+from dtpg.worker.activities import executors
+from dtpg.worker.activities.attempts import Attempt, Control, Outcome
+from dtpg.worker.hosting import importing
+from dtpg.worker.hosting.lifespans import enter_each
+from dtpg.worker.hosting.registry import Hosted
+from dtpg.worker.pools import EventLoop
+from dtpg.worker.processes import logs, protocol, spans
+from dtpg.worker.signals import default_signals_in_children
+
+_WINDOW_SECONDS = 0.1
+_HEARTBEATS_A_WINDOW = 20
+
+
+class _Heartbeats:
+    """Sends each at once, so that it outlasts a crash. Of a flood it sends only the last."""
+
+    def __init__(self, channel: protocol.Channel) -> None:
+        self._channel, self._lock = channel, threading.Lock()
+        self._unsent: protocol.Progress | None = None
+        self._window_end, self._count, self._is_over = 0.0, 0, False
+
+    def note(self, details: str | None) -> None:
+        with self._lock:
+            self._unsent = protocol.Progress(details)
+        if (now := time.monotonic()) >= self._window_end:
+            self._window_end, self._count = now + _WINDOW_SECONDS, 0
+        self._count += 1
+        if self._count <= _HEARTBEATS_A_WINDOW:
+            self.flush()
+        elif self._count == _HEARTBEATS_A_WINDOW + 1:
+            threading.Timer(self._window_end - now, self.flush).start()
+
+    def flush(self, *, is_last: bool = False) -> None:
+        """What a leftover thread notes after the last would count for the next attempt."""
+        with self._lock:
+            if self._unsent is not None and not self._is_over:
+                self._channel.send(self._unsent)
+            self._unsent, self._is_over = None, self._is_over or is_last
+
+
+class _ChildControl(Control, kw_only=True):
+    """Passes the code's heartbeats on to the worker."""
+
+    heartbeats: _Heartbeats
+
+    def note_progress(self, details: str | None) -> None:
+        self.heartbeats.note(details)
+
+
+class _Child:
+    """Does what the worker's messages say."""
+
+    def __init__(self, channel: protocol.Channel) -> None:
+        self._channel = channel
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._answers: SimpleQueue[bool] = SimpleQueue()
+        self._activities: list[tuple[Hosted, executors.Executor]] = []
+        self._control = _ChildControl(heartbeats=_Heartbeats(channel))
+        self._traceparent: str | None = None
+
+    def serve(self, setup: protocol.Setup) -> None:
+        threading.Thread(target=self._listen, name="dtpg-listener", daemon=True).start()
+        with default_signals_in_children(), ExitStack() as cleanup:
+            try:
+                self._start_up(setup, cleanup)
+            except BaseException as error:
+                summary = " ".join("".join(traceback.format_exception_only(error)).split())
+                self._channel.send(protocol.CannotStart(summary, traceback.format_exc()))
+                return
+            self._channel.send(protocol.Ready())
+            while (job := self._jobs.get()) is not None:
+                job()
+                del job  # it holds an input, which may be large
+
+    def _start_up(self, setup: protocol.Setup, cleanup: ExitStack) -> None:
+        activities = self._import(setup)
+        event_loop = cleanup.enter_context(closing(EventLoop(None)))
+        lifespans = [hosted.lifespan for hosted in activities]
+        resources = enter_each(lifespans, setup.schema, event_loop, cleanup)
+        cleanup.callback(django_connections.close_all)
+        call = executors.Caller(event_loop, resources, self._may_hand_back, setup.schema).call
+        on_loop = executors.EventLoopExecutor(event_loop, call, self._with_tracing)
+        in_thread = executors.ThreadExecutor(self._submit, call, self._with_tracing)
+        self._activities = [(one, on_loop if one.is_async else in_thread) for one in activities]
+
+    def _import(self, setup: protocol.Setup) -> list[Hosted]:
+        sys.path[:], sys.argv[:] = setup.path, setup.argv
+        forwarder = logs.Forwarder(lambda record: self._channel.send(protocol.Logged(record)))
+        forwarder.replace_handlers()
+        logs.set_levels(setup.levels)
+        if setup.django is not None:
+            setup.django.before_imports()
+        activities = [Hosted(**fields) for fields in importing.unpack(setup.activities)]
+        if setup.django is not None:
+            setup.django.after_imports()
+        forwarder.replace_handlers()
+        logs.set_levels(setup.levels)
+        # A client's start by function needs the names that were given under the script's guard.
+        for module, name, target in setup.orchestrators:
+            if (code := getattr(sys.modules.get(module), name, None)) is not None:
+                registrations.remember("orchestration", code, target)
+        for hosted in activities:
+            hosted.prepare()
+        return activities
+
+    def _listen(self) -> None:
+        try:
+            while True:
+                self._handle(self._channel.receive())
+        except (EOFError, OSError):
+            pass  # the worker has died
+        except BaseException:
+            traceback.print_exc()
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    def _handle(self, message: protocol.ToChild) -> None:
+        match message:
+            case protocol.Run():
+                self._start(message)
+            case protocol.Cancel():
+                self._control.cancel()
+            case protocol.HandBackAnswer():
+                self._answers.put(message.is_allowed)
+            case protocol.Leave():
+                self._jobs.put(None)
+
+    def _start(self, run: protocol.Run) -> None:
+        if run.levels is not None:
+            logs.set_levels(run.levels)
+        self._control = _ChildControl(heartbeats=_Heartbeats(self._channel))
+        self._traceparent = run.traceparent
+        if run.is_cancelled:
+            self._control.cancel()
+        hosted, executor = self._activities[run.activity]
+        attempt = Attempt(run.invocation, hosted, run.version, token=0, control=self._control)
+        executor.start([attempt], self._finish)
+
+    def _submit(self, jobs: list[Callable[[], object]]) -> None:
+        for job in jobs:
+            self._jobs.put(job)
+
+    def _finish(self, _attempt: Attempt, outcome: Outcome) -> None:
+        with contextlib.suppress(Exception):  # the code may have closed or replaced it
+            sys.stdout.flush()  # or a later kill would lose what the code has printed
+        self._control.heartbeats.flush(is_last=True)
+        self._channel.send(outcome)
+
+    def _may_hand_back(self) -> bool:
+        return self._channel.send(protocol.MayHandBack()) and self._answers.get()
+
+    def _with_tracing(self, call: executors.Call) -> executors.Call:
+        """A worker that traces makes the attempt's span itself, so that a crash loses none."""
+        if (traceparent := self._traceparent) is None:
+            return executors.with_tracing(call)
+        if tracing.tracer() is None:
+            spans.forward_to(lambda span: self._channel.send(protocol.SpanEnded(span)))
+
+        async def nested(attempt: Attempt) -> Outcome:
+            with spans.under(traceparent):
+                return await call(attempt)
+
+        return nested
+
+
+def main(socket: int) -> None:
+    # The worker decides when its children stop. Unlike SIG_IGN, a handler is not passed on to the
+    # programs that an activity starts.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    faulthandler.enable(sys.__stderr__.fileno() if sys.__stderr__ else 2)
+    with contextlib.suppress(OSError):  # when memory runs out, Linux then spares the worker
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.set_inheritable(socket, False)
+    channel = protocol.Channel(Connection(socket))
+    try:
+        setup = channel.receive()
+    except (EOFError, OSError):
+        return
+    _Child(channel).serve(setup)
