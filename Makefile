@@ -21,6 +21,11 @@ SERVER := $(POSTGRES_FOLDER)/postgresql-$(POSTGRES)/bin/postgres
 endif
 PYTEST := -m pytest $(if $(SERVER),--postgres=$(dir $(SERVER)))
 
+# The tests start hundreds of Python processes. Images often turn the bytecode cache off, and uv
+# installs no bytecode, so each process would compile every library again.
+test test-pooler test-lowest: export PYTHONDONTWRITEBYTECODE :=
+test test-pooler test-lowest: export PYTHONPYCACHEPREFIX := $(CURDIR)/.tools/bytecode
+
 .PHONY: help install demo test test-pooler test-lowest sdks bench lint lock migration freeze-release
 
 help: ## List these targets

@@ -42,6 +42,7 @@ def wait_for_pending(hub, proxy, monkeypatch):
 
 def test_a_worker_replaces_its_listener_and_finds_the_work_of_the_gap(hub, proxy, monkeypatch):
     monkeypatch.setenv("DTPG_CALL_TIMEOUT", "6")  # it also calls on that connection
+    monkeypatch.setattr("dtpg.worker.scheduler.connection._PING_SECONDS", 2.0)
     with dtpg.Worker(proxy.url) as worker:
         worker.add_orchestrator(echo)
         worker.start()

@@ -51,6 +51,13 @@ def test_an_order_survives_workers_that_are_killed_in_the_middle_of_it(hub, flee
 
     for name in ("orchestrator", "shipper"):
         fleet.run(ROOT / f"workers/{name}.py", wait=False)
+
+    def has_ended():
+        # A worker takes over only after five seconds of heartbeats, which tests/faults waits out.
+        hub.rows("update dtpg._workers set steady_since = steady_since - interval '5 seconds'")
+        return hub.state(order).runtime_status is not dtpg.OrchestrationStatus.RUNNING
+
+    eventually(has_ended)
     hub.output(order)
     assert [event.worker for event in hub.events(order, dtpg.TaskCompletedEvent)] == [
         "validator",
