@@ -42,6 +42,7 @@ from dtpg.model.failures import (
     OrchestrationFailedError,
     TaskFailedError,
     TaskTimeoutError,
+    WorkerLostError,
 )
 from dtpg.model.filters import (
     ActivityWorkItemFilter,
@@ -79,6 +80,7 @@ from dtpg.model.history import (
     TimerCreatedEvent,
     TimerFiredEvent,
 )
+from dtpg.model.labels import MissingLabel, UnmetRequirement
 from dtpg.model.names import ActivityRef, get_name
 from dtpg.model.payloads import NO_INPUT
 from dtpg.model.retry import RetryPolicy
@@ -158,6 +160,7 @@ __all__ = [
     "LimitExceededError",
     "LoginRefusedError",
     "MapTask",
+    "MissingLabel",
     "NonDeterminismError",
     "NonRetryableError",
     "NotRegisteredError",
@@ -205,12 +208,14 @@ __all__ = [
     "TimerTask",
     "TransactionError",
     "UnknownOperationError",
+    "UnmetRequirement",
     "Wait",
     "WhenAllTask",
     "WhenAnyTask",
     "WorkItemFilters",
     "Worker",
     "WorkerInfo",
+    "WorkerLostError",
     "get_name",
     "when_all",
     "when_any",

@@ -11,8 +11,9 @@ from pydantic import AliasChoices, Field, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from dtpg.model.errors import ConfigurationError
+from dtpg.model.errors import ConfigurationError, DtpgError
 from dtpg.model.hubs import DEFAULT_SCHEMA, checked_schema
+from dtpg.model.labels import parse_labels
 
 EXAMPLE_URL = "postgresql://user:password@host:5432/database"
 
@@ -53,6 +54,8 @@ class Settings(BaseSettings):
     """The schema of the hub, where a database has several."""
     listen_url: SecretStr | None = None
     """A direct connection for notifications, where `database_url` goes through a pooler."""
+    labels: str = ""
+    """A worker's, as in `region=eu,gpu=a100`."""
     call_timeout: Annotated[_Seconds, Field(le=_LONGEST_WAIT)] = 30.0
     """The deadline of a client's call, reconnections included."""
     start_timeout: _Seconds = 30.0
@@ -143,6 +146,14 @@ def load_settings(
         )
     _ = settings.listen_conninfo  # Refuse a wrong one now, not when it is first used.
     return settings
+
+
+def load_labels() -> dict[str, str]:
+    text = _read(Settings).labels
+    try:
+        return parse_labels([text])
+    except DtpgError as error:
+        raise ConfigurationError(f"DTPG_LABELS is wrong. {error}") from None
 
 
 def load_dashboard_token() -> str | None:

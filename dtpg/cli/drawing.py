@@ -13,6 +13,7 @@ from dtpg.client.findings import in_words
 from dtpg.client.timeline import Step, steps_of
 from dtpg.model import history
 from dtpg.model.failures import FailureDetails
+from dtpg.model.labels import describe
 from dtpg.model.states import OrchestrationState, Wait
 
 _STEPS_SHOWN = 40
@@ -43,7 +44,10 @@ def summary_of(state: OrchestrationState) -> Text:
     if state.suspended_reason or not state.waiting_on:
         return output.cell(output.shortened(state.suspended_reason, 60))
     if unhosted := next(filter(_is_unhosted, state.waiting_on), None):
-        return output.cell(f"no worker for {output.routed(unhosted.name, unhosted.version)}", "red")
+        label = f" with {unhosted.missing_label.wanted}" if unhosted.missing_label else ""
+        return output.cell(
+            f"no worker{label} for {output.routed(unhosted.name, unhosted.version)}", "red"
+        )
     more = f" and {len(state.waiting_on) - 1} more" if state.waiting_on[1:] else ""
     return output.cell(f"waits for {_subject(state.waiting_on[0])}{more}")
 
@@ -59,6 +63,7 @@ def _facts(state: OrchestrationState, everything: bool) -> Iterator[tuple[str, o
     yield "created", output.stamp(state.created_at)
     yield "updated", output.stamp(state.last_updated_at)
     yield "priority", state.priority
+    yield "requires", describe(state.require)
     yield "parent", state.parent_instance_id
     yield "tags", ", ".join(f"{name}={value}" for name, value in state.tags.items())
     yield "input", payload(state.serialized_input)
@@ -137,7 +142,11 @@ def _wait_in_words(wait: Wait) -> str:
         )
     if wait.live_workers is not None:
         count = wait.live_workers
-        parts.append(f"{count or 'no'} live worker{'s' if count > 1 else ''}")
+        labels = wait.missing_label or describe(wait.require)
+        having = f" with {labels}" if labels else ""
+        parts.append(f"{count or 'no'} live worker{'s' if count > 1 else ''}{having}")
+    if wait.pinned_to is not None:
+        parts.append(f"pinned to worker {wait.pinned_to}")
     if wait.last_failure:
         parts.append(f"last failed with {output.shortened(_in_one(wait.last_failure), 200)}")
     return f"{_subject(wait)}: {', '.join(parts)}"

@@ -10,6 +10,7 @@ import typer
 
 from dtpg.cli.options import AsJson, DatabaseUrl, ExitCode, connected
 from dtpg.model.errors import DatabaseUnavailableError
+from dtpg.model.labels import describe
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -69,6 +70,7 @@ def _drawn_backlog(client: "Client") -> "RenderableType":
         words = f"none, last {seen}" if seen else "none, ever"
         return output.cell(words, "bold red" if route.pending else "dim")
 
+    routes = client.backlog()
     rows = [
         (
             route.kind,
@@ -78,13 +80,25 @@ def _drawn_backlog(client: "Client") -> "RenderableType":
             output.age(route.oldest_pending_at),
             hosts(route),
         )
-        for route in client.backlog()
+        for route in routes
     ]
     if not rows:
         return "No work is waiting, and no worker has ever connected."
     parts: list[RenderableType] = [
         output.table(("kind", "name", ">pending", ">running", ">oldest", "workers"), rows)
     ]
+    unmet = [
+        (
+            output.routed(route.name, route.version),
+            describe(one.require),
+            f"{one.pending:,}",
+            one.missing_label,
+        )
+        for route in routes
+        for one in route.unmet_requirements
+    ]
+    if unmet:
+        parts += ["", output.table(("name", "requires", ">pending", "no live host has"), unmet)]
     for finding in client.diagnose():
         if finding.kind is not None:
             parts += ["", output.explained(finding)]
@@ -107,6 +121,7 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
     if as_json:
         output.print_json(found)
         return
+    has_labels = any(worker.labels for worker in found)
     rows = [
         (
             f"{worker.name} (SDK)" if worker.sdk else worker.name,
@@ -118,10 +133,11 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
                 [output.routed(one.name, ", ".join(one.versions)) for one in worker.filters]
                 + ([] if worker.filtered else ["any undeclared name"])
             ),
+            *([describe(worker.labels)] if has_labels else []),
         )
         for worker in found
     ]
-    headings = ("worker", "process", "state", ">up", ">running", "hosts")
+    headings = ["worker", "process", "state", ">up", ">running", "hosts"] + ["labels"] * has_labels
     output.show_table(headings, rows, "No worker is connected.")
 
 

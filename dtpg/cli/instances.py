@@ -129,6 +129,7 @@ def document_of(state: "OrchestrationState") -> dict[str, object]:
         "stalled_reason": state.stalled_reason,
         "suspended_reason": state.suspended_reason,
         "priority": state.priority,
+        "require": state.require,
         "waiting_on": state.waiting_on,
         "unread_events": state.unread_events,
     }

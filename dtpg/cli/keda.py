@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 
 import typer
 
-from dtpg.cli.options import AsJson, Target
+from dtpg.cli.options import AsJson, Labels, Target
 from dtpg.model.errors import ConfigurationError
 from dtpg.model.hubs import DEFAULT_SCHEMA
+from dtpg.model.labels import describe, parse_labels
 
 _POLLING_SECONDS = 10
 _JOB_IDLE_SECONDS = 30
@@ -34,6 +35,7 @@ def keda(
         typer.Option(min=1, max=1_000_000, help="Items for each replica; by default its slots."),
     ] = None,
     max_replicas: Annotated[int, typer.Option(min=1, max=1000, help="The most to run.")] = 10,
+    label: Labels = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a rule that scales a worker from zero.
@@ -50,7 +52,7 @@ def keda(
 
     if kind == "scaled-job" and image is None:
         raise typer.BadParameter("A scaled-job needs --image.")
-    worker = config_of(load_worker(target))
+    worker = config_of(load_worker(target, label))
     hosted = [worker.slots[found] for found, names in worker.declared.items() if names]
     if not hosted:
         raise ConfigurationError(f"{target} registers nothing, so no work could ever wake it.")
@@ -58,12 +60,14 @@ def keda(
     per_replica = per_replica or min(hosted)
     # Counting further would not add a replica.
     schema = worker.settings.hub_schema
-    query = demand_query(worker.declared, schema, cap=per_replica * max_replicas)
+    query = demand_query(worker.declared, worker.labels, schema, cap=per_replica * max_replicas)
     if kind == "query":
         typer.echo(query)
         return
 
-    name = name or re.sub("[^a-z0-9]+", "-", worker.name.lower())[:_LONGEST_NAME].strip("-")
+    # The rules for two regions of one worker must not replace each other.
+    words = " ".join([worker.name, *parse_labels(label or ()).values()])
+    name = name or re.sub("[^a-z0-9]+", "-", words.lower())[:_LONGEST_NAME].strip("-")
     if not _DNS_LABEL.fullmatch(name):
         raise typer.BadParameter(
             f"Give a --name of up to {_LONGEST_NAME} lower-case letters, digits and hyphens."
@@ -73,7 +77,9 @@ def keda(
         documents = [_container_app(name, secret, metadata, max_replicas)]
     else:
         own = (
-            _job(name, secret, image, target, schema) if kind == "scaled-job" else _deployment(name)
+            _job(name, secret, image, target, schema, worker.labels)
+            if kind == "scaled-job"
+            else _deployment(name)
         )
         resource = "ScaledJob" if kind == "scaled-job" else "ScaledObject"
         trigger = {"type": "postgresql", "metadata": metadata, "authenticationRef": {"name": name}}
@@ -109,13 +115,16 @@ def _deployment(name: str) -> dict[str, object]:
     return {"scaleTargetRef": {"name": name}}
 
 
-def _job(name: str, secret: str, image: str | None, target: str, schema: str) -> dict[str, object]:
-    hub = [] if schema == DEFAULT_SCHEMA else ["--schema", schema]
+def _job(
+    name: str, secret: str, image: str | None, target: str, schema: str, labels: dict[str, str]
+) -> dict[str, object]:
+    options = [] if schema == DEFAULT_SCHEMA else ["--schema", schema]
+    options += ["--label", describe(labels)] if labels else []
     url = {"secretKeyRef": {"name": secret, "key": "DATABASE_URL"}}
     container = {
         "name": name,
         "image": image,
-        "command": ["dtpg", "worker", target, *hub, "--idle-timeout", str(_JOB_IDLE_SECONDS)],
+        "command": ["dtpg", "worker", target, *options, "--idle-timeout", str(_JOB_IDLE_SECONDS)],
         "env": [{"name": "DATABASE_URL", "valueFrom": url}],
     }
     return {

@@ -100,6 +100,16 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmat
 InstanceId = Annotated[str, typer.Argument(metavar="ID", help="An instance's id.")]
 InstanceIds = Annotated[list[str], typer.Argument(metavar="ID...", help="Instance ids.")]
 Tags = Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="May be repeated.")]
+Labels = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="A worker's label. May be repeated.")
+]
+Required = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE",
+        help="A label that its workers need. Repeat a name to allow several values.",
+    ),
+]
 Statuses = Annotated[
     list[Status] | None, typer.Option(case_sensitive=False, help="May be repeated.")
 ]

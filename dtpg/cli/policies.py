@@ -9,6 +9,7 @@ from dtpg.cli.managing import ENDED
 from dtpg.cli.options import (
     AsJson,
     DatabaseUrl,
+    Required,
     Statuses,
     Tags,
     Yes,
@@ -24,6 +25,7 @@ from dtpg.cli.sending import File, Input, Priority, Version
 from dtpg.model.errors import InvalidArgumentError, ScheduleNotFoundError
 from dtpg.model.filters import Kind
 from dtpg.model.hubs import name_hub
+from dtpg.model.labels import parse_requirement
 
 if TYPE_CHECKING:
     from dtpg.client.admin import AdminClient
@@ -173,6 +175,7 @@ def create_schedule(
     ] = None,
     version: Version = None,
     priority: Priority = None,
+    require: Required = None,
     tag: Tags = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -197,6 +200,7 @@ def create_schedule(
             version=version,
             priority=priority,
             tags=tags_from(tag),
+            require=parse_requirement(require or ()),
         )
         _warn_if_never_hosted(client, "orchestration", name)
         due = next(one.next_run_at for one in client.schedules() if one.schedule_id == schedule_id)

@@ -11,6 +11,7 @@ from dtpg.cli.options import (
     DatabaseUrl,
     ExitCode,
     InstanceId,
+    Required,
     Tags,
     connected,
     duration,
@@ -19,6 +20,7 @@ from dtpg.cli.options import (
     tags_from,
 )
 from dtpg.model.errors import InvalidArgumentError
+from dtpg.model.labels import parse_requirement
 
 if TYPE_CHECKING:
     from dtpg import Client, OrchestrationState
@@ -58,6 +60,7 @@ def start(
     ] = "error",
     version: Version = None,
     priority: Priority = None,
+    require: Required = None,
     tag: Tags = None,
     at: At = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the output.")] = False,
@@ -93,6 +96,7 @@ def start(
                 start_at=at,
                 reuse_id_policy=reuse_id,
                 tags=tags_from(tag),
+                require=parse_requirement(require or ()),
                 version=version,
                 priority=priority,
             )

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from dtpg.cli.options import DatabaseUrl, Target
+from dtpg.cli.options import DatabaseUrl, Labels, Target
 from dtpg.model.errors import ConfigurationError
 
 
@@ -48,6 +48,7 @@ def migrate(
 
 def worker(
     target: Target,
+    label: Labels = None,
     idle_timeout: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="Exit after this long without work."),
@@ -69,7 +70,7 @@ def worker(
     from dtpg.cli.target import load_worker
     from dtpg.worker.worker import set_max_processes
 
-    found = load_worker(target)
+    found = load_worker(target, label)
     if max_processes is not None:
         set_max_processes(found, max_processes)
     log_to_terminal(log_level)

@@ -8,7 +8,9 @@ from types import ModuleType
 from dtpg import Worker
 from dtpg.cli import schema_option
 from dtpg.model.errors import ConfigurationError
+from dtpg.model.labels import parse_labels
 from dtpg.worker.hosting.importing import import_file
+from dtpg.worker.worker import add_labels
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -17,7 +19,7 @@ def split_target(target: str) -> tuple[str, str]:
     return (source, attribute) if colon and attribute.isidentifier() else (target, "")
 
 
-def load_worker(target: str) -> Worker:
+def load_worker(target: str, labels: list[str] | None = None) -> Worker:
     """Import a module or a file, and return the worker named after its colon or its only one."""
     source, attribute = split_target(target)
     is_module = all(source.split(".")) and Path(source).name == source
@@ -42,6 +44,7 @@ def load_worker(target: str) -> Worker:
             f'The worker in {source} is made with schema="{own}", and --schema is {asked}. '
             "Remove one of the two."
         )
+    add_labels(workers[attribute], parse_labels(labels or ()))
     return workers[attribute]
 
 

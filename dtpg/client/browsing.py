@@ -61,7 +61,7 @@ class Route(RouteBacklog):
     @property
     def unhosted(self) -> int:
         """Pending work that no live worker can take."""
-        return self.other_engine if self.live_workers else self.pending
+        return self.other_engine + self.unmet if self.live_workers else self.pending
 
 
 class RoutingMap(msgspec.Struct):

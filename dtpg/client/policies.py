@@ -11,6 +11,7 @@ from dtpg.model import payloads
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.filters import Kind
+from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
 from dtpg.model.schedules import CatchUp, Limit, Overlap, Schedule, parse_cron
 from dtpg.model.states import OrchestrationStatus
@@ -90,6 +91,7 @@ def create_schedule(
     version: str | None = None,
     priority: int | None = None,
     tags: Mapping[str, str] | None = None,
+    require: Require | None = None,
 ) -> Plan[None]:
     """Start the orchestrator once at each tick. The same id updates it: call this at each deploy.
 
@@ -113,6 +115,7 @@ def create_schedule(
         input=payloads.encode_input(input, "input", input_annotation(orchestrator)),
         priority=checks.checked_priority(priority) or 0,
         tags=checks.checked_tags(tags),
+        require=checked_requirement(require),
         cron=cron,
         fields=None if cron is None else parse_cron(checks.checked_name("cron expression", cron)),
         every=None if interval is None else _period("interval", interval),
@@ -151,7 +154,7 @@ def schedules() -> Plan[list[Schedule]]:
         """select schedule_id, name, version, cron, date_part('epoch', "interval"), timezone,
                   input::text, priority, tags, overlap, catch_up, date_part('epoch', start_at),
                   date_part('epoch', end_at), paused, date_part('epoch', next_run_at),
-                  date_part('epoch', last_run_at), last_instance_id
+                  date_part('epoch', last_run_at), last_instance_id, require
            from dtpg.schedules order by schedule_id"""
     )
     return [_schedule(*row) for row in rows]

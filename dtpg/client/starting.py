@@ -11,6 +11,7 @@ from dtpg.client.steps import Plan, request
 from dtpg.model import limits, payloads, tracing
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
+from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.names import input_annotation, target_of
 
 ReuseIdPolicy = Literal["error", "use_existing", "if_finished", "terminate"]
@@ -31,12 +32,14 @@ def schedule_new_orchestration(
     tags: Mapping[str, str] | None = None,
     version: str | None = None,
     priority: int | None = None,
+    require: Require | None = None,
     connection: object = None,
 ) -> Plan[str]:
     """Start an orchestration, and return its instance id.
 
     An id that is taken raises OrchestrationAlreadyExistsError, unless `reuse_id_policy` says to
     `"use_existing"`, to replace it `"if_finished"`, or to `"terminate"` and replace it.
+    Only workers with the labels in `require` run it, its activities and its children.
     With `connection`, the start commits or rolls back with that connection's transaction.
     """
     [started] = yield from schedule_many(
@@ -48,6 +51,7 @@ def schedule_new_orchestration(
         tags=tags,
         version=version,
         priority=priority,
+        require=require,
         connection=connection,
     )
     return started
@@ -63,6 +67,7 @@ def schedule_many(
     tags: Mapping[str, str] | None = None,
     version: str | None = None,
     priority: int | None = None,
+    require: Require | None = None,
     connection: object = None,
 ) -> Plan[list[str]]:
     """Start an orchestration for each input, all or none, and return their ids in order."""
@@ -89,6 +94,7 @@ def schedule_many(
             name=name,
             version=version,
             priority=limits.checked_priority(priority),
+            require=checked_requirement(require),
             tags=limits.checked_tags(tags),
             start_at=limits.optional_time("start_at", start_at),
             reuse_id_policy=reuse_id_policy,

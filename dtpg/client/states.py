@@ -11,6 +11,7 @@ from dtpg.client.steps import Plan, Query
 from dtpg.model import exchange, history, limits
 from dtpg.model.errors import InvalidArgumentError, OrchestrationNotFoundError
 from dtpg.model.failures import decode_failure
+from dtpg.model.labels import MissingLabel
 from dtpg.model.states import OrchestrationQuery, OrchestrationState, OrchestrationStatus, Wait
 from dtpg.store.scheduler import READ_HISTORIES, as_json, history_request
 
@@ -33,6 +34,9 @@ class _WaitRow(msgspec.Struct):
     last_failure: str | None
     instance_id: str | None
     live_workers: int | None
+    require: dict[str, list[str]]
+    pinned_to: int | None
+    missing_label: MissingLabel | None
 
     def public(self) -> Wait:
         return Wait(
@@ -46,6 +50,9 @@ class _WaitRow(msgspec.Struct):
             decode_failure(self.last_failure) if self.last_failure else None,
             self.instance_id,
             self.live_workers,
+            self.require,
+            self.pinned_to,
+            self.missing_label,
         )
 
 
@@ -76,6 +83,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
     unread_events: dict[str, int] | None
     unfetched: tuple[bool, bool, bool] | None
     """Whether it has an input, an output and a custom status, if they were not read."""
+    require: dict[str, list[str]]
 
     @property
     def execution_id(self) -> str:
@@ -100,6 +108,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
             self.suspended_reason,
             self.priority,
             self.unread_events or {},
+            self.require,
             tuple(compress(_PAYLOADS, self.unfetched)) if self.unfetched else (),
         )
 

@@ -98,6 +98,7 @@ def manage_schedule(visit: Visit) -> Response:
                 start_at=old.start_at if old else None,
                 end_at=old.end_at if old else None,
                 tags=old.tags if old else None,
+                require=old.require if old else None,
             )
         case "pause":
             client.pause_schedule(inputs.linked(visit.query, "id"))

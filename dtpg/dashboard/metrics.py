@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 from dtpg.client.browsing import CAP, Route
 from dtpg.dashboard.readings import Readings
 from dtpg.model.errors import DtpgError
+from dtpg.model.labels import describe
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PATIENCE = 3.0
@@ -60,6 +61,22 @@ class Metrics(Collector):
         for name, (meaning, value_of) in _PER_ROUTE.items():
             values = {route.key: value_of(route, routing.now) for route in routing.routes}
             yield _gauge(name, meaning, ["kind", "name", "version"], values)
+        yield _gauge(
+            "missing_label_work_items",
+            "Pending work that requires a label which no live host of its route has.",
+            ["kind", "name", "version", "require", "label", "nearest"],
+            {
+                (
+                    *route.key,
+                    describe(unmet.require),
+                    missing.wanted,
+                    missing.nearest or "",
+                ): unmet.pending
+                for route in routing.routes
+                for unmet in route.unmet_requirements
+                for missing in [unmet.missing_label]
+            },
+        )
         hosts = {host: 0 for route in routing.routes for host in route.hosts}
         yield _gauge(
             "worker_replicas",

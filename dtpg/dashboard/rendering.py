@@ -9,6 +9,7 @@ from starlette.responses import HTMLResponse
 
 from dtpg.client import browsing
 from dtpg.client.findings import in_words
+from dtpg.model.labels import describe
 
 
 def link(page: str, /, **query: object) -> str:
@@ -84,6 +85,7 @@ _templates.filters.update(
     period=_period,
     stamp=_stamp,
     clip=_clip,
+    labels=describe,
     indented=_indented,
     trend_points=_trend_points,
 )

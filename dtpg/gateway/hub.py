@@ -16,6 +16,7 @@ from dtpg.gateway.stream import Unanswered
 from dtpg.gateway.stubs import pb
 from dtpg.gateway.workers import UnknownTokenError, Workers
 from dtpg.model import errors
+from dtpg.model.labels import parse_requirement
 from dtpg.settings import load_settings
 
 logger = logging.getLogger("dtpg.gateway")
@@ -38,7 +39,6 @@ _CODES: dict[type, grpc.StatusCode] = {
     errors.LoginRefusedError: grpc.StatusCode.UNAVAILABLE,
 }
 _PLANS: dict[str, Callable[[Any], Plan[Any]]] = {
-    "StartInstance": managing.start,
     "TerminateInstance": managing.terminate,
     "SkipGracefulOrchestrationTerminations": managing.terminate_many,
     "SuspendInstance": managing.suspend,
@@ -69,6 +69,7 @@ class Hub:
         calls: dict[str, _Call] = {
             **{name: partial(self._follow, plan) for name, plan in _PLANS.items()},
             **dict.fromkeys(_WITHOUT_EFFECT, _do_nothing),
+            "StartInstance": self._start,
             "WaitForInstanceStart": partial(self._wait, reading.wait_for_start),
             "WaitForInstanceCompletion": partial(self._wait, reading.wait_for_completion),
             "StreamInstanceHistory": self._stream_history,
@@ -88,6 +89,10 @@ class Hub:
     async def _follow(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         return await self.client.run(plan(asked))
 
+    async def _start(self, asked: pb.CreateInstanceRequest, context: Context) -> object:
+        require = parse_requirement([_headers(context).get("dtpg-require", "")])
+        return await self.client.run(managing.start(asked, require))
+
     async def _wait(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         """An instance may be awaited before its parent, or an entity, has started it."""
         pause = 0.02
@@ -104,8 +109,7 @@ class Hub:
             await context.write(chunk.SerializeToString())
 
     async def _get_work_items(self, asked: pb.GetWorkItemsRequest, context: Context) -> None:
-        headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
-        await self.workers.serve(asked, headers, context.peer(), context.write)
+        await self.workers.serve(asked, _headers(context), context.peer(), context.write)
 
     async def _complete(
         self,
@@ -146,3 +150,11 @@ def _handler(name: str, call: _Call) -> "grpc.RpcMethodHandler[Any, Any]":
     if method.server_streaming:
         return grpc.unary_stream_rpc_method_handler(handle, parse)
     return grpc.unary_unary_rpc_method_handler(handle, parse)
+
+
+def _headers(context: Context) -> dict[str, str]:
+    """A header that is repeated is one list, as in HTTP, so that no label is dropped."""
+    values: dict[str, list[str]] = {}
+    for name, value in context.invocation_metadata() or ():
+        values.setdefault(name, []).append(str(value))
+    return {name: ",".join(dict.fromkeys(given)) for name, given in values.items()}

@@ -12,12 +12,15 @@ from dtpg.gateway.actions import operation
 from dtpg.gateway.reading import read_row
 from dtpg.gateway.stubs import pb
 from dtpg.model import limits
+from dtpg.model.labels import Requirement
 from dtpg.model.states import OrchestrationStatus, PurgeInstancesResult
 
 _ENDED = ["completed", "failed", "terminated"]
 
 
-def start(asked: pb.CreateInstanceRequest) -> Plan[pb.CreateInstanceResponse]:
+def start(
+    asked: pb.CreateInstanceRequest, require: Requirement | None
+) -> Plan[pb.CreateInstanceResponse]:
     instance_id = limits.checked_instance_id(asked.instanceId or starting.new_ids(1)[0])
     policy = asked.orchestrationIdReusePolicy
     has_policy = asked.HasField("orchestrationIdReusePolicy")
@@ -34,6 +37,7 @@ def start(asked: pb.CreateInstanceRequest) -> Plan[pb.CreateInstanceResponse]:
         tags=limits.checked_tags(dict(asked.tags)) or None,
         start_at=wire.optional_time(asked, "scheduledStartTimestamp"),
         replaceable=replaceable,
+        require=require,
         trace=wire.stored_trace(asked.parentTraceContext),
         instances=[(instance_id, wire.stored_payload(asked.input, "input"))],
     )

@@ -11,6 +11,7 @@ from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.filters import Kind
+from dtpg.model.labels import parse_labels
 from dtpg.model.leases import Declared, Registration
 from dtpg.worker.ledger import Capacity
 
@@ -43,7 +44,15 @@ def registration_of(
         agent in headers.get("user-agent", "") for agent in ("grpc-java", "grpc-go")
     )
     return Registration(
-        str(uuid.uuid4()), name, host, pid, is_filtered, declared, True, lacks_entities
+        str(uuid.uuid4()),
+        name,
+        host,
+        pid,
+        is_filtered,
+        declared,
+        True,
+        lacks_entities,
+        labels=parse_labels([headers.get("dtpg-labels", "")]),
     )
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from dtpg.model.filters import Kind
 from dtpg.model.history import ActivityOptions
+from dtpg.model.labels import Requirement
 from dtpg.model.retry import Retry
 
 MessageType = Literal[
@@ -86,6 +87,7 @@ class Start(_Sent):
     retry: Retry | None = None
     trace: str | None = None
     start_at: datetime | None = None
+    require: Requirement | None = None
     replaces: bool = False
     """An ended instance gives up the id, as Microsoft's SDKs expect."""
 

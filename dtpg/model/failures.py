@@ -64,6 +64,10 @@ class TaskTimeoutError(TaskFailedError, TimeoutError):
     """An attempt, the wait for a worker, or the wait for an event took too long."""
 
 
+class WorkerLostError(TaskFailedError):
+    """The worker that `same_worker_as` names is gone, with all that it kept locally."""
+
+
 class OrchestrationFailedError(DtpgError):
     """Raised by `state.raise_if_failed()`."""
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import field
 
 from dtpg.model.failures import FailureDetails, decode_failure
+from dtpg.model.labels import Requirement
 from dtpg.model.retry import Retry
 
 UNSTAMPED = datetime.min.replace(tzinfo=UTC)
@@ -120,11 +121,15 @@ class Action(HistoryEvent):
 
 
 class ActivityOptions(msgspec.Struct, omit_defaults=True):
-    """How the scheduler retries an activity and times it out, in seconds."""
+    """How the scheduler retries an activity, times it out (in seconds) and places it."""
 
     retry: Retry | None = None
     timeout: float | None = None
     start_timeout: float | None = None
+    require: Requirement | None = None
+    """What the call adds to its instance's requirement."""
+    pin: int | None = None
+    """The id of the only worker that may run it."""
 
 
 class TaskScheduledEvent(Action):
@@ -151,6 +156,7 @@ class SubOrchestrationInstanceCreatedEvent(Action):
     priority: int | None = None
     retry: Retry | None = None
     tags: dict[str, str] | None = None
+    require: Requirement | None = None
 
     def step(self) -> str:
         return f'call sub-orchestration "{self.name}"'

@@ -4,9 +4,12 @@ import msgspec
 
 from dtpg.model.exchange import Cursor, Report
 from dtpg.model.filters import Kind
+from dtpg.model.labels import MissingLabel
 
 Declared = dict[Kind, dict[str, list[str]]]
 """A worker's filters: each name's versions, or an empty list for all."""
+Unhosted = tuple[Kind, str, str, MissingLabel | None]
+"""A route whose work no worker may take, and the label that it waits for, if any."""
 
 
 class Registration(msgspec.Struct):
@@ -24,6 +27,7 @@ class Registration(msgspec.Struct):
     """An unfiltered one of those, whose SDK would drop an entity's work item."""
     operations: dict[str, list[str]] = {}
     """Those of each entity class."""
+    labels: dict[str, str] = {}
     backend_pid: int | None = None
     """As in a beat."""
     succeeds: str | None = None
@@ -59,7 +63,7 @@ class BeatReply(msgspec.Struct):
     due_in: float
     ready: list[tuple[Cursor, str]] | None
     """After a look: each queue that has work for this worker, and its channel."""
-    unhosted: list[tuple[Kind, str, str]] | None = None
+    unhosted: list[Unhosted] | None = None
     busy_for: float = 0.0
     """For how many seconds only the worker's renewer had kept the lease."""
     orphans: bool = False

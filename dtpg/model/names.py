@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from dtpg.model import payloads, registrations
 from dtpg.model.annotations import signature
 from dtpg.model.errors import InvalidArgumentError, PayloadError
+from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.limits import checked_name, optional_seconds
 from dtpg.model.registrations import Target
 from dtpg.model.retry import RetryPolicy, stored_retry
@@ -33,12 +34,14 @@ class ActivityRef(Generic[In, Out]):
         *,
         retry_policy: RetryPolicy | None = None,
         timeout: timedelta | None = None,
+        require: Require | None = None,
     ) -> None:
         stored_retry(retry_policy)
         optional_seconds("timeout", timeout)
         self.name = checked_name("activity name", name)
         self.retry_policy = retry_policy
         self.timeout = timeout
+        self.require = checked_requirement(require)
 
     def __repr__(self) -> str:
         return f"ActivityRef({self.name!r})"

@@ -1,6 +1,6 @@
 """Schedules and fleet-wide limits, as a client sets and reads them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
@@ -59,6 +59,7 @@ class Schedule:
     """None while it is paused, and after its last tick."""
     last_run_at: datetime | None
     last_instance_id: str | None
+    require: dict[str, list[str]] = field(default_factory=dict, hash=False)
 
 
 class CronFields(msgspec.Struct):

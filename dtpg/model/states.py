@@ -10,6 +10,7 @@ from dtpg.model import payloads
 from dtpg.model.errors import OrchestrationStateError
 from dtpg.model.failures import FailureDetails, OrchestrationFailedError
 from dtpg.model.filters import Kind
+from dtpg.model.labels import MissingLabel, UnmetRequirement
 from dtpg.model.stuck import StuckWork
 
 T = TypeVar("T")
@@ -48,6 +49,11 @@ class Wait:
     instance_id: str | None
     """Of a child or an entity. An orchestration with none is this instance's own next turn."""
     live_workers: int | None
+    """Those that may take it, by its name, its labels and its pin."""
+    require: dict[str, list[str]] = field(default_factory=dict, hash=False)
+    pinned_to: int | None = None
+    """The id of the worker that `same_worker_as` chose."""
+    missing_label: MissingLabel | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +80,8 @@ class OrchestrationState:
     priority: int = 0
     unread_events: dict[str, int] = field(default_factory=dict)
     """Once it has ended: how many events of each name were accepted and never read."""
+    require: dict[str, list[str]] = field(default_factory=dict)
+    """For each label that its workers need, the values of which they must have one."""
     _unfetched: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @overload
@@ -163,6 +171,10 @@ class RouteBacklog:
     stuck: int = 0
     """Slots held by code that cannot be stopped. See `WorkerInfo.stuck`."""
     stuck_since: datetime | None = None
+    unmet: int = 0
+    """Of the pending, those whose requirement no live host meets."""
+    unmet_requirements: list[UnmetRequirement] = field(default_factory=list, hash=False)
+    """The hundred of those that have waited longest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,3 +207,4 @@ class WorkerInfo:
     stuck: list[StuckWork] = field(default_factory=list)
     unresponsive_since: datetime | None = None
     """Set while its code holds the GIL, and only its renewer renews its lease."""
+    labels: dict[str, str] = field(default_factory=dict)

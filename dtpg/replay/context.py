@@ -13,6 +13,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from dtpg.model import history, limits, payloads
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
+from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.names import ActivityRef, input_annotation, result_decoder, target_of
 from dtpg.model.payloads import NO_INPUT
 from dtpg.model.retry import RetryPolicy, stored_retry
@@ -20,7 +21,7 @@ from dtpg.replay.events import EventWait
 from dtpg.replay.execution import Continued, Execution
 from dtpg.replay.journal import Journal
 from dtpg.replay.mapping import MapTask
-from dtpg.replay.scheduled import ActivityTask, ChildTask, EntityCallTask, TimerTask
+from dtpg.replay.scheduled import ActivityTask, ChildTask, EntityCallTask, TimerTask, worker_of
 from dtpg.replay.sections import EntityLock, Section
 from dtpg.replay.tasks import Task
 
@@ -38,6 +39,7 @@ class CallOptions(TypedDict, total=False):
     version: str | None
     priority: int | None
     tags: Mapping[str, str] | None
+    require: Require | None
 
 
 class ActivityCallOptions(CallOptions, total=False):
@@ -45,6 +47,7 @@ class ActivityCallOptions(CallOptions, total=False):
 
     timeout: timedelta | None
     start_timeout: timedelta | None
+    same_worker_as: Task[Any] | None
 
 
 class ChildCallOptions(CallOptions, total=False):
@@ -153,16 +156,23 @@ class OrchestrationContext:
         version: str | None = None,
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
+        require: Require | None = None,
+        same_worker_as: Task[Any] | None = None,
     ) -> Task[Any]:
         """Run an activity on whichever worker hosts it.
 
         `timeout` bounds each attempt from its claim, and is retried. `start_timeout` bounds the
         wait for a worker, and is not. The version and the priority default to the orchestration's.
+
+        `require` adds labels to those that the orchestration requires. `same_worker_as` is an
+        activity's task that has ended: only its worker may run this, or WorkerLostError is raised.
         """
         annotation = Any if type(activity) is str else input_annotation(activity)
         if isinstance(activity, ActivityRef):
             retry_policy = retry_policy or activity.retry_policy
             timeout = activity.timeout if timeout is None else timeout
+            if activity.require is not None:
+                require = {**activity.require, **(checked_requirement(require) or {})}
             return_type = return_type or activity.types[1]
             activity = activity.name
         execution = self._execution
@@ -186,6 +196,10 @@ class OrchestrationContext:
                 _timeout_seconds("timeout", timeout),
                 _timeout_seconds("start_timeout", start_timeout),
             )
+        if require is not None or same_worker_as is not None:
+            action.options = options = action.options or history.ActivityOptions()
+            options.require = checked_requirement(require)
+            options.pin = None if same_worker_as is None else worker_of(same_worker_as)
         decode = _decoder(activity, return_type)
         action.event_id = execution.journal.new_id()  # last, so that a refused call takes no id
         return ActivityTask(execution.tasks, action, decode)
@@ -237,8 +251,9 @@ class OrchestrationContext:
         version: str | None = None,
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
+        require: Require | None = None,
     ) -> Task[Any]:
-        """Run a child, which is routed by its own name and version."""
+        """Run a child, routed by its own name and version. `require` adds to this one's labels."""
         execution = self._execution
         name, registered = target_of("orchestration", orchestrator)
         action = history.SubOrchestrationInstanceCreatedEvent(
@@ -250,6 +265,7 @@ class OrchestrationContext:
             limits.checked_priority(priority),
             stored_retry(retry_policy),
             limits.checked_tags(tags),
+            checked_requirement(require),
         )
         decode = _decoder(orchestrator, return_type)
         action.event_id = execution.journal.new_id()

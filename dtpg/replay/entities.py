@@ -12,6 +12,7 @@ from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.entity_state import EntityState
 from dtpg.model.errors import ConfigurationError, UnknownOperationError
 from dtpg.model.exchange import Send, Start
+from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.names import input_annotation, input_decoder, result_annotation, target_of
 from dtpg.model.payloads import NO_INPUT
 
@@ -77,6 +78,7 @@ class EntityContext:
         instance_id: str | None = None,
         *,
         version: str | None = None,
+        require: Require | None = None,
     ) -> str:
         """Start an orchestration when this operation commits, unless the id is taken by then."""
         name, registered = target_of("orchestration", orchestration_name)
@@ -86,6 +88,7 @@ class EntityContext:
             name,
             limits.checked_version(registered if version is None else version),
             self._counted(payloads.encode_input(input, f'input of "{name}"', annotation)),
+            require=checked_requirement(require),
         )
         self._starts.append(start)
         return start.instance_id
@@ -133,9 +136,10 @@ class DurableEntity:
         instance_id: str | None = None,
         *,
         version: str | None = None,
+        require: Require | None = None,
     ) -> str:
         return self.entity_context.schedule_new_orchestration(
-            orchestration_name, input, instance_id, version=version
+            orchestration_name, input, instance_id, version=version, require=require
         )
 
     def delete(self, input: object = None) -> None:

@@ -9,9 +9,9 @@ from typing import Any, ClassVar, TypeVar
 
 from dtpg.model import history, payloads
 from dtpg.model.entities import EntityOperationFailedException, stored_entity_id
-from dtpg.model.errors import PayloadError, TaskCancelledError
+from dtpg.model.errors import InvalidArgumentError, PayloadError, TaskCancelledError
 from dtpg.model.exchange import Message
-from dtpg.model.failures import TaskFailedError, TaskTimeoutError, describe
+from dtpg.model.failures import TaskFailedError, TaskTimeoutError, WorkerLostError, describe
 from dtpg.replay.journal import Journal
 from dtpg.replay.tasks import Task
 
@@ -144,12 +144,43 @@ class ScheduledTask(Leaf[T_co]):
 class ActivityTask(ScheduledTask[T_co]):
     """A call of an activity."""
 
-    __slots__ = ()
+    __slots__ = ("_worker_id",)
     _success = history.TaskCompletedEvent
     _noun = "Activity task"
 
+    def _end(self, outcome: Any, index: int) -> None:
+        self._worker_id: int | None = outcome.worker_id
+        ScheduledTask._end(self, outcome, index)
+
+    def _error_for(self, outcome: history.Failure) -> Exception:
+        details, options = outcome.failure_details, self._action.options
+        if outcome.worker_id is None:
+            self._worker_id = options and options.pin  # so that a sequence stays with its worker
+            if details.error_type == "dtpg.WorkerLostError":
+                return WorkerLostError(self._failed(details.message), details)
+        return super()._error_for(outcome)
+
     def _failed(self, reason: str) -> str:
         return f"{self._table.instance_id}: {super()._failed(reason)}"
+
+
+def worker_of(task: object) -> int:
+    """Return the id of the worker that ran the task given as `same_worker_as`."""
+    if not isinstance(task, ActivityTask):
+        raise InvalidArgumentError(
+            f"same_worker_as must be the task that call_activity returned, not a "
+            f"{type(task).__name__}. Keep the task in a variable, await it, and then pass it."
+        )
+    if not task.is_complete:
+        raise InvalidArgumentError(
+            f'same_worker_as is a call of "{task._task_name()}" that has not ended, so its worker '
+            "is not known yet. Await it first."
+        )
+    if task._worker_id is None:
+        raise InvalidArgumentError(
+            f"same_worker_as is the activity task #{task._id}, which no worker ran to its end."
+        )
+    return task._worker_id
 
 
 class ChildTask(ScheduledTask[T_co]):

@@ -193,6 +193,7 @@ def _request(action: history.Action, actions: Actions) -> None:
                     action.priority,
                     action.tags,
                     action.retry,
+                    require=action.require,
                 )
             )
         case history.EventSentEvent():

@@ -13,11 +13,14 @@ def worker_health(session: Session, name: str | None, host: str | None) -> tuple
     return bool(live), bool(polling)
 
 
-def demand_query(declared: Declared, schema: str, cap: int) -> str:
+def demand_query(declared: Declared, labels: dict[str, str], schema: str, cap: int) -> str:
     """Return the query by which an autoscaler counts the work that waits for such a worker."""
     demand = renamed("dtpg.demand", schema)
+    # Not as JSON, whose braces and quotes a template or a shell on the way could take for its own.
+    words = ", ".join(_literal(word) for pair in sorted(labels.items()) for word in pair)
+    has = f"jsonb_build_object({words})"
     terms = [
-        f"{demand}('{kind}', {_literal(name)}, {version}cap => {cap})"
+        f"{demand}('{kind}', {_literal(name)}, {version}cap => {cap}, labels => {has})"
         for kind, names in declared.items()
         for name, versions in sorted(names.items())
         for version in [f"{_literal(found)}, " for found in versions] or [""]

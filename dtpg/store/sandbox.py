@@ -81,7 +81,7 @@ class Clock:
             """
             set local jit = off;  -- compiling this takes far longer than running it
             select (select array[w.kind::text, w.name] from dtpg.work w, dtpg._workers l
-                    where dtpg.may_take(l, w.kind, w.name, w.version)
+                    where dtpg.may_take(l, w.kind, w.name, w.version, 'none', w.require)
                       and (w.worker_id is not null or not dtpg.is_gated(w.history)
                            or dtpg.room_for(w.kind, w.name) is distinct from 0)
                       and not (w.kind = 'activity' and w.name = any ({ignored}::text[])
@@ -106,7 +106,10 @@ class Clock:
 
 
 def reserve_activities(session: Session, names: Collection[str], worker_name: str) -> None:
-    """Take these activities from every worker, and from each later one that has another name."""
+    """Take these activities from every worker, and from each later one that has another name.
+
+    A mock stands for every worker, so its calls need no labels, and a pin to or from it is dropped.
+    """
     session.script(
         """
         create or replace function dtpg.withhold_mocked() returns trigger language plpgsql as $$
@@ -123,7 +126,31 @@ def reserve_activities(session: Session, names: Collection[str], worker_name: st
             for each row when (new.name <> {worker}) execute function dtpg.withhold_mocked({names});
         create or replace trigger withhold_from_present before update of filters on dtpg._workers
             for each row execute function dtpg.withhold_mocked({names});
-        update dtpg._workers set filters = filters
+        update dtpg._workers set filters = filters;
+
+        create or replace function dtpg.route_to_mock() returns trigger language plpgsql as $$
+        declare
+            v_queue dtpg.queues;
+        begin
+            select * into v_queue from dtpg.queues where id = new.queue_id;
+            if v_queue.name = any (tg_argv[1:]) then
+                v_queue.require := jsonb_build_object();
+            elsif not exists (select from dtpg._workers
+                              where to_jsonb(worker_id) = new.options -> 'pin'
+                                and name = tg_argv[0]) then
+                return new;
+            end if;
+            new.options := new.options - 'pin';
+            new.queue_id := dtpg.queue_for('activity', v_queue.name, v_queue.version,
+                                           v_queue.priority, dtpg.unpinned(v_queue.require));
+            return new;
+        end $$;
+        create or replace trigger route_to_mock before insert or update of options
+            on dtpg.work_items for each row when (new.task <> 0)
+            execute function dtpg.route_to_mock({worker}, {names});
+        update dtpg.work_items set options = options where ctid = any (array(
+            select ctid from dtpg.work_items where task <> 0 and worker_id is null
+            for update skip locked))
         """,
         worker=worker_name,
         names=sql.SQL(", ").join(map(sql.Literal, names)),

@@ -84,6 +84,11 @@ def reconcile(session: Session, lease: Lease, kept: Sequence[Report]) -> list[Re
     return skipped
 
 
+def is_needed(session: Session, lease: Lease) -> bool:
+    [(reply,)] = session.rows("select dtpg.is_needed($1)::text", [lease.worker_id])
+    return msgspec.json.decode(reply, type=bool)
+
+
 def unregister(session: Session, lease: Lease) -> bool:
     [(reply,)] = session.rows("select dtpg.unregister_worker($1)", [lease.worker_id])
     return msgspec.json.decode(reply, type=bool)

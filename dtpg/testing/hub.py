@@ -172,4 +172,6 @@ def _explain(work: tuple[str, str] | None) -> str:
 
 def _describe(wait: Wait) -> str:
     name = f' "{wait.name}"' if wait.name else ""
+    if wait.missing_label is not None:
+        return f"{wait.kind}{name}, which needs a worker with the label {wait.missing_label}"
     return f"{wait.kind}{name}{', which no worker hosts' if wait.live_workers == 0 else ''}"

@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from dtpg.model.errors import ConfigurationError, DatabaseUnavailableError, SchemaMismatchError
+from dtpg.model.labels import describe
 from dtpg.model.leases import Declared
 from dtpg.settings import note_hub
 from dtpg.store import forks
@@ -120,6 +121,7 @@ class Supervisor:
             config.declared,
             config.registry.operations(),
             self._renewer.postpone,
+            config.labels,
         )
         self._connect_timeout = math.inf if is_patient else config.settings.start_timeout
         self._idle_timeout = idle_timeout
@@ -197,7 +199,8 @@ class Supervisor:
         self._renewer.keep_running()
         if not startup.join(parts.heartbeat, cleanup):
             return
-        logger.info('Worker "%s" is serving: %s', config.name, _summary(config.declared))
+        labels = f" ({describe(config.labels)})" if config.labels else ""
+        logger.info('Worker "%s"%s is serving: %s', config.name, labels, _summary(config.declared))
         parts.lead()
         self.is_settled.set()
         cleanup.callback(self._abandon, parts)
@@ -221,7 +224,7 @@ class Supervisor:
             # At two ticks in a row, since news of work that it has just made may be on its way.
             is_idle = is_quiet and was_quiet and now > max(began, loop.busy_at) + self._idle_timeout
             was_quiet = is_quiet
-            if is_claiming and (is_idle or self._must_not_claim()):
+            if is_claiming and (self._must_not_claim() or (is_idle and heartbeat.pins.may_leave())):
                 is_claiming = False
                 loop.post(Signal.STOP_CLAIMING)
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)

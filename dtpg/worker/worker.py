@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import EllipsisType
@@ -16,8 +16,9 @@ from dtpg.model.errors import ConfigurationError
 from dtpg.model.filters import Kind, WorkItemFilters
 from dtpg.model.history import HistoryEvent
 from dtpg.model.hubs import checked_schema
+from dtpg.model.labels import checked_labels
 from dtpg.model.names import ActivityRef, own_name
-from dtpg.settings import load_settings, note_hub
+from dtpg.settings import load_labels, load_settings, note_hub
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.importing import check_not_imported_by_child
 from dtpg.worker.hosting.lifespans import check_lifespan
@@ -38,7 +39,7 @@ class Worker:
     It connects only when it runs, by default to `DATABASE_URL` and the hub in `DTPG_SCHEMA`.
     Replicas share a `name`, which defaults to that of the module that made the worker. `lifespan`
     is a context manager, or a function that returns one, whose value activities get as
-    `ctx.resources`.
+    `ctx.resources`. `labels`, added to those in `DTPG_LABELS`, let it take work that requires them.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Worker:
         *,
         schema: str | None = None,
         name: str | None = None,
+        labels: Mapping[str, str] | None = None,
         max_activities: int = 100,
         max_orchestrations: int = 1000,
         max_entities: int = 200,
@@ -56,6 +58,7 @@ class Worker:
     ) -> None:
         check_lifespan(lifespan)
         self.name = _calling_module() if name is None else limits.checked_name("worker name", name)
+        self._labels = {} if labels is None else checked_labels(labels)
         self._database_url = database_url
         self._schema = None if schema is None else checked_schema(schema)
         if self._schema is not None:
@@ -299,6 +302,7 @@ class Worker:
             declared,
             self._slots,
             self._lifespan,
+            checked_labels(load_labels() | self._labels),
         )
 
     def _check_not_serving(self) -> None:
@@ -309,6 +313,11 @@ class Worker:
 def config_of(worker: Worker) -> Config:
     """For dtpg's own tools: what the worker would register. Its settings lead to no database."""
     return worker._config("dbname=unused", worker._schema)
+
+
+def add_labels(worker: Worker, labels: dict[str, str]) -> None:
+    """For dtpg's own tools: give it these labels, whichever values its code has for them."""
+    worker._labels |= labels
 
 
 def redirect(worker: Worker, database_url: str, longest_drain: float) -> None:

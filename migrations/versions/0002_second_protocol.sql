@@ -23,8 +23,10 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'claimable',
         'commit_turns',
         'count_routes',
+        'count_work',
         'current_routes',
         'deliver',
+        'demand',
         'diagnose',
         'earliest',
         'end_lease',
@@ -43,6 +45,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'lane_of',
         'left_for_others',
         'limited_heads',
+        'live_hosts',
         'make_way_for_sdk',
         'matches',
         'may_claim',
@@ -78,6 +81,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'sightings',
         'slots_in_use',
         'start_from_turns',
+        'start_orchestration',
         'start_scheduled',
         'state_of',
         'suspects_priority',
@@ -91,7 +95,8 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'version_tag',
         'wake',
         'wake_entities',
-        'was_ever_declared'
+        'was_ever_declared',
+        'worker_demand'
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
@@ -190,7 +195,7 @@ create type dtpg.bulk as (
 );
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
 );
 create type dtpg.turns_outcome as (
     ready dtpg.queue_cursor[],
@@ -349,9 +354,11 @@ create table dtpg.queues (
     is_suspect boolean not null,
     name text collate "C" not null,
     version text collate "C" not null,
-    history text collate "C" not null check (history in ('none', 'native', 'sdk'))
+    history text collate "C" not null check (history in ('none', 'native', 'sdk')),
+    require jsonb not null default '{}'
 );
-create index queues_by_route on dtpg.queues (name, kind, version, priority);
+create index queues_by_route on dtpg.queues (name, kind, version, priority, require);
+create index queues_pinned on dtpg.queues (id) where require ? '@worker';
 
 drop view dtpg.work;
 drop index dtpg.work_items_ready;
@@ -386,6 +393,34 @@ end $$;
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
+
+-- migrations/changes/0002/9_requirements.sql
+
+alter type dtpg.start add attribute require jsonb;
+alter table dtpg._instances add column require jsonb not null default '{}';
+alter table dtpg._schedules add column require jsonb not null default '{}';
+alter table dtpg._dead_letters add column require jsonb;
+alter table dtpg._workers add column labels jsonb not null default '{}';
+
+create table dtpg.known_labels (
+    last_seen_at timestamptz not null,
+    worker_name text collate "C",
+    labels jsonb,
+    primary key (worker_name, labels)
+);
+insert into dtpg.known_labels (last_seen_at, worker_name, labels)
+select max(last_seen_at), worker_name, '{}' from dtpg.routes group by worker_name;
+
+create table dtpg.pins (
+    worker_id integer,
+    key bigint,
+    execution integer,
+    task integer,
+    primary key (worker_id, key, execution, task)
+);
+
+create table dtpg.pinning_names (name text collate "C" not null);
+create index pinning_names_by_name on dtpg.pinning_names (name);
 
 -- sql/tables/0_clock.sql
 
@@ -472,7 +507,8 @@ declare
                    retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
                    parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
-                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace))
+                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace),
+                   require => dtpg.narrowed(t.require, s.require))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -480,7 +516,8 @@ declare
             from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
-            tags jsonb, retry jsonb, trace text, start_at timestamptz));
+            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb)
+        where s.require is null or dtpg.may_start_child(t, s.task, s.require));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
@@ -493,6 +530,19 @@ begin
         end loop;
     end if;
     return dtpg.enqueue(v_keys);
+end $$;
+
+-- Fails the task instead, if the child's own requirement conflicts with its parent's.
+create or replace function dtpg.may_start_child(p_turn dtpg.committed_turn, p_task integer, p_require jsonb) returns boolean
+language plpgsql as $$
+declare
+    v_failure text := dtpg.conflict_between(p_turn.require, p_require);
+begin
+    if v_failure is not null then
+        insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+        values (p_turn.instance_id, p_turn.key, 'failed', p_turn.execution, p_task, v_failure);
+    end if;
+    return v_failure is null;
 end $$;
 
 -- An instance and its ancestors, each with the execution through which the line descends from it.
@@ -563,8 +613,9 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure)
-        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require)
+        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure,
+                p_start.require);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
     elsif v_found.is_own then
@@ -730,7 +781,8 @@ end $$;
 create or replace function dtpg.count_routes(p_cap integer) returns table (
     kind text, name text, version text, pending bigint, running bigint,
     oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
-    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz
+    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz,
+    unmet bigint, unmet_requirements jsonb
 ) language plpgsql stable as $$
 #variable_conflict use_column
 declare
@@ -739,41 +791,51 @@ begin
     return query
     with parts as (
         select q.kind, q.name collate "C", q.version collate "C", q.history collate "C", w.pending, 0 as running, w.since,
-               null::timestamptz as stuck_since
+               null::timestamptz as stuck_since, q.require
         from dtpg.queues_at(dtpg.all_cursors()) q, lateral (
             select count(*) as pending, min(ready_at) as since
             from (select ready_at from dtpg.ready_items(q.id, q.position) limit p_cap) w) w
         union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
         select kind, name, version, history, (not is_running)::integer, is_running::integer,
-               case when not is_running then since end, null
+               case when not is_running then since end, null, require
         from (select *, coalesce(worker_id = any (v_live), false) as is_running
               from dtpg.work where not is_queued) w
         union all
-        select kind, name, version, null, 0, 0, null, since from dtpg.stuck_work where worker_id = any (v_live)
+        select kind, name, version, null, 0, 0, null, since, '{}' from dtpg.stuck_work where worker_id = any (v_live)
         union all
-        select r.kind, r.name, coalesce(v.version, ''), null, 0, 0, null, null
+        select r.kind, r.name, coalesce(v.version, ''), null, 0, 0, null, null, '{}'
         from dtpg.routes r left join jsonb_array_elements_text(r.versions) v (version) on true),
+    by_requirement as materialized (
+        select *, case when pending > 0 then dtpg.missing_label(kind, name, version, require) end as missing_label,
+               case when native + sdk = 0 or not dtpg.is_hosted(kind, name, version, 'none', require) then 0
+                    when not dtpg.is_hosted(kind, name, version, 'sdk', require) then sdk
+                    when not dtpg.is_hosted(kind, name, version, 'native', require) then native
+                    else 0 end as other_engine
+        from (select kind, name, version, dtpg.unpinned(require) as require, sum(pending) as pending,
+                     sum(running) as running, min(since) as since,
+                     count(stuck_since) as stuck, min(stuck_since) as stuck_since,
+                     coalesce(sum(pending) filter (where history = 'none'), 0) as gated,
+                     coalesce(sum(pending) filter (where history = 'native'), 0) as native,
+                     coalesce(sum(pending) filter (where history = 'sdk'), 0) as sdk
+              from parts group by 1, 2, 3, 4) p),
     counted as (
-        select kind, name, version, sum(pending)::bigint as pending, sum(running) as running,
-               min(since) as oldest_pending_at, count(stuck_since) as stuck, min(stuck_since) as stuck_since,
-               coalesce(sum(pending) filter (where history = 'none'), 0)::bigint as gated,
-               coalesce(sum(pending) filter (where history = 'native'), 0)::bigint as native,
-               coalesce(sum(pending) filter (where history = 'sdk'), 0)::bigint as sdk
-        from parts group by kind, name, version)
+        select kind, name, version, sum(pending)::bigint as pending, sum(running)::bigint as running,
+               min(since) as oldest_pending_at, sum(stuck)::bigint as stuck, min(stuck_since) as stuck_since,
+               sum(gated)::bigint as gated, sum(other_engine)::bigint as other_engine,
+               coalesce(sum(pending) filter (where missing_label is not null), 0)::bigint as unmet,
+               array_agg(jsonb_build_object('require', require, 'pending', pending, 'missing_label', missing_label)
+                         order by since) filter (where missing_label is not null) as unmet_requirements
+        from by_requirement group by kind, name, version)
     select c.kind::text, c.name, nullif(c.version, ''), c.pending, c.running,
            c.oldest_pending_at, l.live_workers,
            greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
                                 where r.kind = c.kind and r.name = c.name
                                   and dtpg.covers(r.versions, c.version))),
            greatest(0, c.gated - dtpg.room_for(c.kind, c.name)),
-           case when l.live_workers = 0 then 0
-                when l.live_sdk_workers = 0 then c.sdk
-                when l.live_sdk_workers = l.live_workers then c.native else 0 end,
-           c.stuck, c.stuck_since
+           c.other_engine, c.stuck, c.stuck_since, c.unmet, coalesce(to_jsonb(c.unmet_requirements[:100]), '[]')
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
-               count(*) filter (where l.worker_id = any (v_live) and l.sdk) as live_sdk_workers,
                max(l.seen_at) as seen_at
         from dtpg._workers l where dtpg.hosts(l.filters, l.refused, c.kind, c.name, c.version)) l;
 end $$;
@@ -964,7 +1026,7 @@ begin
             select task, attempt, ready_at, worker_id is not null as is_claimed,
                    position is null as is_delayed,
                    (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
-                   dtpg.is_hosted(kind, name, version) as is_hosted
+                   dtpg.is_hosted(kind, name, version, 'none', require) as is_hosted
             from dtpg.items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
         where o.instance_id = p_instance_id);
@@ -1175,7 +1237,7 @@ begin
     select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
     from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
           from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
-                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
+                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history, require)
                 order by id, position) q
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
@@ -1227,7 +1289,7 @@ begin
     for v_place in 1 .. cardinality(p_cursors) loop
         v_cursor := p_cursors[v_place];
         select * into v_queue from dtpg.queues
-        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history);
+        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history, require);
         continue when not found;
         if v_queue.kind is distinct from v_kind then
             v_kind := v_queue.kind;
@@ -1389,6 +1451,7 @@ begin
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
+                'require', v_letter.require,
                 'instances', jsonb_build_array(jsonb_build_array(v_target_id, v_letter.payload))));
     end case;
     perform dtpg.relay_now(v_target_id);
@@ -1412,8 +1475,10 @@ end $$;
 -- sql/functions/demand.sql
 
 -- An autoscaler's metric: pending plus running work. It stops counting at `cap`, to stay cheap.
-create or replace function dtpg.demand(kind text, name text, version text default null, cap integer default 10000)
-returns bigint language plpgsql stable security definer as $$
+-- With `labels`, it counts only what a worker that has those may take.
+create or replace function dtpg.demand(
+    kind text, name text, version text default null, cap integer default 10000, labels jsonb default null
+) returns bigint language plpgsql stable security definer as $$
 begin
     if kind is null or kind <> all (enum_range(null::dtpg.kind)::text[]) then
         raise exception 'The kind is "%", and must be orchestration, activity or entity.', kind
@@ -1421,12 +1486,21 @@ begin
     end if;
     return dtpg.count_work(
         kind::dtpg.kind, case when kind = 'entity' then lower(name collate "C") else name end,
-        case when version is null then '[]' else jsonb_build_array(version) end, cap);
+        case when version is null then '[]' else jsonb_build_array(version) end, cap,
+        case when labels is not null then array[dtpg.checked_labels(labels)] end);
 end $$;
 comment on function dtpg.demand is 'Pending plus running work items of one name, up to a cap.';
 
-create or replace function dtpg.count_work(p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint)
-returns bigint language plpgsql stable as $$
+-- A pinned item counts for every worker with its labels, so that its own is not scaled to zero.
+create or replace function dtpg.any_meets(p_label_sets jsonb[], p_require jsonb) returns boolean language plpgsql immutable as $$
+begin
+    return exists (select from unnest(p_label_sets) labels where dtpg.meets(labels, dtpg.unpinned(p_require)));
+end $$;
+
+-- A null p_label_sets counts the work of every requirement.
+create or replace function dtpg.count_work(
+    p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint, p_label_sets jsonb[] default null
+) returns bigint language plpgsql stable as $$
 declare
     v_room integer := dtpg.room_for(p_kind, p_name);
 begin
@@ -1437,6 +1511,7 @@ begin
         return (select count(*) from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+              and (w.require = '{}' or p_label_sets is null or dtpg.any_meets(p_label_sets, w.require))
             limit p_cap) w);
     end if;
     -- More workers would not help with what a limit holds back.
@@ -1445,6 +1520,7 @@ begin
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+              and (w.require = '{}' or p_label_sets is null or dtpg.any_meets(p_label_sets, w.require))
               and (w.worker_id is null and dtpg.is_gated(w.history)) = part.is_gated
               -- Spares a pass over a backlog that is all held back.
               and (part.is_gated or not w.is_queued or p_kind = 'orchestration')
@@ -1458,20 +1534,21 @@ end $$;
 
 create or replace function dtpg.diagnosis_cap() returns integer language sql immutable as 'select 10000';
 
-create or replace function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none')
-returns boolean language plpgsql stable as $$
+create or replace function dtpg.is_hosted(
+    p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none', p_require jsonb default '{}'
+) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._workers l
-                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history));
+                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history, p_require));
 end $$;
 
 -- Why nobody will take work from such a queue, or null if somebody may.
-create or replace function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text) returns text
-language plpgsql stable as $$
+create or replace function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text, p_require jsonb)
+returns text language plpgsql stable as $$
 begin
     return case
-        when not dtpg.is_hosted(p_kind, p_name, p_version) then 'unhosted'
-        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history) then 'other_engine'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, 'none', p_require) then 'unhosted'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history, p_require) then 'other_engine'
         when dtpg.is_gated(p_history) and (select concurrency = 0 from dtpg._limits where kind = p_kind and name = p_name)
             then 'paused' end;
 end $$;
@@ -1482,7 +1559,10 @@ create or replace function dtpg.blocked_routes() returns json language plpgsql s
 begin
     return (
         select coalesce(json_agg(u), '[]') from (
-            select c.kind, c.name, c.version, c.obstacle, c.pending, c.since,
+            select c.kind, c.name, c.version, c.obstacle, c.pending, c.since, c.require,
+                   dtpg.missing_label(c.kind, c.name, c.version, c.require),
+                   case when c.require <> '{}' then dtpg.former_hosts(c.kind, c.name, c.version, c.require) end
+                       as former_hosts,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits
@@ -1491,19 +1571,20 @@ begin
                              where r.kind = c.kind and r.name = c.name and dtpg.covers(r.versions, c.version)),
                             (select max(l.seen_at) from dtpg._workers l
                              where dtpg.declares(l.filters, c.kind, c.name, c.version))) as last_seen_at
-            from (select kind, name, version, obstacle, sum(pending) as pending, min(since) as since from (
-                      select kind, name, version, 'unhosted' as obstacle, count(*) as pending, min(since) as since
-                      from (select kind, name, version, since from dtpg.work where not is_queued
-                            limit dtpg.diagnosis_cap()) w
-                      group by kind, name, version having not dtpg.is_hosted(kind, name, version)
+            from (select kind, name, version, require, obstacle, sum(pending) as pending, min(since) as since from (
+                      select kind, name, version, require, 'unhosted' as obstacle, count(*) as pending, min(since) as since
+                      from (select kind, name, version, dtpg.unpinned(require) as require, since
+                            from dtpg.work where not is_queued limit dtpg.diagnosis_cap()) w
+                      group by kind, name, version, require
+                      having not dtpg.is_hosted(kind, name, version, 'none', require)
                       union all
-                      select h.kind, h.name, h.version, h.obstacle, w.pending, w.since
-                      from (select * from (select *, dtpg.obstacle(kind, name, version, history)
+                      select h.kind, h.name, h.version, dtpg.unpinned(h.require), h.obstacle, w.pending, w.since
+                      from (select * from (select *, dtpg.obstacle(kind, name, version, history, dtpg.unpinned(require))
                                            from dtpg.queues_at(dtpg.all_cursors()) offset 0) h
                             where obstacle is not null limit 100) h,
                       lateral (select count(*) as pending, min(ready_at) as since from (
                           select ready_at from dtpg.ready_items(h.id, h.position) limit dtpg.diagnosis_cap()) w) w) c
-                  group by kind, name, version, obstacle) c
+                  group by kind, name, version, require, obstacle) c
             order by c.since limit 100) u);
 end $$;
 
@@ -1622,16 +1703,18 @@ end $$;
 -- the worker's claim on the instance, first spills it into a work item. The view dtpg.items shows both.
 
 -- Only a claim can check a limit.
-create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
+create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text, p_require jsonb)
 returns boolean language sql stable as $$
-    select dtpg.may_take(p_worker, 'activity', p_name, p_version)
+    select dtpg.may_take(p_worker, 'activity', p_name, p_version, 'none', p_require)
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout needs a work item, and so does an input of a kilobyte, which would crowd the instance's row.
+-- A timeout or a requirement of its own needs a work item, and so does an input of a kilobyte, which would
+-- crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
 create or replace function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
-    select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
-       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
+    select (p_call).eager and dtpg.size((p_call).input) < 1000
+       and ((p_call).options ?| '{timeout, require, pin}') is not true
+       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version, '{}')
 $$;
 
 -- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
@@ -1672,7 +1755,7 @@ begin
     insert into dtpg.work_items
         (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
     select key, execution, (eager).task,
-           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
+           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require),
            nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
            updated_at, updated_at, eager_worker_id, eager_token
     from dtpg._instances where key = any (p_keys) and eager_token is not null;
@@ -2345,6 +2428,145 @@ returns table (item tid, key bigint, execution integer, task integer, payload te
     where w.token = r.token and w.worker_id = p_worker_id
 $$;
 
+-- sql/functions/labels.sql
+
+-- Labels say what a worker is: {label: value}. A requirement says which workers may take a piece of
+-- work: {label: [value, ...]}, with the values sorted so that equal requirements share a queue.
+-- It is '{}' for work that any worker may take.
+
+create or replace function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language plpgsql immutable as $$
+begin
+    return not exists (select from jsonb_each(p_require) r where (r.value ? (p_labels ->> r.key)) is not true);
+end $$;
+
+-- Each worker also has a label of its own, which no user can write. To require it is to pin work there.
+create or replace function dtpg.labels_of(p_worker dtpg._workers) returns jsonb language sql stable as $$
+    select (p_worker).labels || jsonb_build_object('@worker', (p_worker).worker_id::text)
+$$;
+
+create or replace function dtpg.unpinned(p_require jsonb) returns jsonb
+language sql immutable as $$ select p_require - '@worker' $$;
+
+create or replace function dtpg.pin_in(p_require jsonb) returns integer
+language sql immutable as $$ select (p_require #>> '{@worker,0}')::integer $$;
+
+create or replace function dtpg.has_labels(p_worker dtpg._workers, p_require jsonb) returns boolean
+language plpgsql stable as $$
+begin
+    return dtpg.meets(dtpg.labels_of(p_worker), p_require);
+end $$;
+
+-- What an index entry can hold beside the longest name and version.
+create or replace function dtpg.requirement_bytes() returns integer language sql immutable as 'select 1000';
+
+-- What satisfies both. A label for which they have no value in common is left with none.
+create or replace function dtpg.narrowed(p_inherited jsonb, p_own jsonb) returns jsonb language plpgsql immutable as $$
+begin
+    if p_own is null or p_inherited = '{}' then
+        return coalesce(p_own, p_inherited);
+    end if;
+    return p_inherited || p_own || coalesce((
+        select jsonb_object_agg(o.key, to_jsonb(array(
+            select value from jsonb_array_elements_text(o.value) where p_inherited -> o.key ? value)))
+        from jsonb_each(p_own) o where p_inherited ? o.key), '{}');
+end $$;
+
+-- As in "gpu=a100|h100,region=eu".
+create or replace function dtpg.describe_requirement(p_require jsonb) returns text language plpgsql immutable as $$
+begin
+    return (select string_agg(key || '=' || array_to_string(array(select jsonb_array_elements_text(value)), '|'),
+                              ',' order by key collate "C")
+            from jsonb_each(p_require));
+end $$;
+
+-- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
+create or replace function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
+declare
+    v_both jsonb := dtpg.narrowed(p_inherited, p_own);
+begin
+    if v_both @? 'strict $.* ? (@.size() == 0)' then
+        return dtpg.failure('InvalidArgumentError', format(
+            'No worker can have both %s, which this call requires, and %s, which its orchestration requires. '
+            'A call can only narrow what it inherits: require less of the orchestration.',
+            dtpg.describe_requirement(p_own), dtpg.describe_requirement(p_inherited)));
+    elsif pg_column_size(v_both) > dtpg.requirement_bytes() * 1.5 then
+        return dtpg.failure('LimitExceededError',
+            'Together with what it inherits, this call''s requirement is too long. Require fewer labels or values.');
+    end if;
+    return null;
+end $$;
+
+create or replace function dtpg.check_label(p_label text, p_value jsonb) returns void language plpgsql immutable as $$
+begin
+    if p_label collate "C" !~ '^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$' then
+        raise exception 'The label "%" must be 1 to 63 letters, digits and . _ / -, and begin with a letter or a digit.',
+            left(p_label, 80) using errcode = 'DT400';
+    elsif jsonb_typeof(p_value) <> 'string' then
+        raise exception 'The label "%" has the value %, which must be a string.', p_label, left(p_value::text, 80)
+            using errcode = 'DT400';
+    elsif (p_value #>> '{}') collate "C" !~ '^[A-Za-z0-9._/:+-]{1,253}$' then
+        raise exception 'The label "%" has the value %, which must be 1 to 253 letters, digits and . _ / : + -.',
+            p_label, left(p_value::text, 80) using errcode = 'DT400';
+    end if;
+end $$;
+
+-- Counts as dtpg/model/labels.py does. Each label and each value also takes some bytes to store.
+create or replace function dtpg.check_labels_size(p_what text, p_labels jsonb) returns void language plpgsql immutable as $$
+declare
+    v_bytes integer := (
+        select sum(length(key) + 16 + (select sum(length(v) + 4) from jsonb_array_elements_text('[]' || value) v))
+        from jsonb_each(p_labels));
+begin
+    if v_bytes > dtpg.requirement_bytes() then
+        raise exception 'The % is % bytes long, and the limit is %. Use fewer or shorter labels.',
+            p_what, v_bytes, dtpg.requirement_bytes() using errcode = 'DT413';
+    end if;
+end $$;
+
+create or replace function dtpg.checked_labels(p_labels jsonb) returns jsonb language plpgsql immutable strict as $$
+begin
+    if jsonb_typeof(p_labels) <> 'object' then
+        raise exception 'The labels must be an object of strings, such as {"region": "eu"}.' using errcode = 'DT400';
+    end if;
+    perform dtpg.check_label(key, value) from jsonb_each(p_labels);
+    perform dtpg.check_labels_size('set of labels', p_labels);
+    return p_labels;
+end $$;
+
+-- Returns it as it is stored. A caller may give one value in place of a list.
+create or replace function dtpg.checked_requirement(p_require jsonb) returns jsonb language plpgsql immutable strict as $$
+declare
+    v_label record;
+    v_stored jsonb := '{}';
+begin
+    if jsonb_typeof(p_require) <> 'object' then
+        raise exception 'The requirement must be an object, such as {"region": "eu", "gpu": ["a100", "h100"]}.'
+            using errcode = 'DT400';
+    end if;
+    for v_label in select key, '[]' || value as allowed from jsonb_each(p_require) loop
+        if v_label.allowed = '[]' then
+            raise exception 'The label "%" is required with no value, which no worker has. List one, or leave it out.',
+                left(v_label.key, 80) using errcode = 'DT400';
+        end if;
+        perform dtpg.check_label(v_label.key, value) from jsonb_array_elements(v_label.allowed);
+        v_stored := v_stored || jsonb_build_object(v_label.key, array(
+            select distinct value collate "C" from jsonb_array_elements_text(v_label.allowed) order by 1));
+    end loop;
+    perform dtpg.check_labels_size('requirement', v_stored);
+    return v_stored;
+end $$;
+
+-- Labels that differ for each process, such as its host, would pile up, so a name keeps its latest hundred sets.
+-- The caller holds the lock of that name's routes.
+create or replace function dtpg.record_labels(p_worker dtpg._workers) returns void language plpgsql as $$
+begin
+    insert into dtpg.known_labels (worker_name, labels, last_seen_at)
+    values (p_worker.name, p_worker.labels, dtpg.now())
+    on conflict (worker_name, labels) do update set last_seen_at = excluded.last_seen_at;
+    delete from dtpg.known_labels where ctid = any (array(
+        select ctid from dtpg.known_labels where worker_name = p_worker.name order by last_seen_at desc offset 100));
+end $$;
+
 -- sql/functions/leases.sql
 
 -- A worker's life: it registers, keeps a heartbeat, and leaves or is reaped.
@@ -2364,13 +2586,14 @@ begin
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
     insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
-         started_at, seen_at, steady_since, has_limits)
+         started_at, seen_at, steady_since, has_limits, labels)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
            coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits)
+           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits),
+           coalesce(dtpg.checked_labels(p_worker -> 'labels'), '{}')
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
@@ -2378,6 +2601,7 @@ begin
 
     perform dtpg.hold_alive_lock(v_worker.worker_id, (p_worker ->> 'backend_pid')::bigint);
     perform dtpg.record_routes(v_worker);
+    perform dtpg.record_labels(v_worker);
     perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
@@ -2478,6 +2702,7 @@ begin
     if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
+    perform dtpg.tend_pins(v_worker);
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
@@ -2489,15 +2714,12 @@ begin
         'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
-        'unhosted', case when p_beat ? 'find_unhosted' then (
-            select json_agg(json_build_array(h.kind, h.name, h.version))
-            from (select distinct kind, name, version from dtpg.queues_at(dtpg.all_cursors())) h
-            where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
+        'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', w.require)),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)
@@ -2527,7 +2749,7 @@ begin
             from dtpg.queues_at(case when v_has_few_names then array(
                      select unnest(dtpg.cursors_of(f.kind, f.name)) from dtpg.filters_of(p_worker.filters) f)
                  else dtpg.all_cursors() end)
-            where dtpg.may_take(p_worker, kind, name, version, history));
+            where dtpg.may_take(p_worker, kind, name, version, history, require));
 end $$;
 
 -- The items that a worker holds, other than p_kept, once their instances are locked.
@@ -2593,6 +2815,7 @@ create or replace function dtpg.end_lease(p_worker dtpg._workers) returns void l
 begin
     delete from dtpg._workers where worker_id = p_worker.worker_id;
     perform dtpg.touch_routes(p_worker);
+    perform dtpg.break_pins(p_worker.worker_id);
 end $$;
 
 -- sql/functions/lifecycle.sql
@@ -2612,11 +2835,11 @@ begin
         insert into dtpg._instances
             (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
              tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
-             trace)
+             trace, require)
         select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
                input, priority, tags, start_at, retry, request_id,
                parent_key, parent_execution, parent_task,
-               case when parent_key is not null then parent_id end, trace
+               case when parent_key is not null then parent_id end, trace, require
         from numbered
         order by instance_id  -- so that two creators of the same ids cannot deadlock
         on conflict (instance_id) do nothing
@@ -3431,7 +3654,8 @@ begin
     end if;
     perform dtpg.start_many(jsonb_build_object(
         'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
-        'priority', p_instance.priority, 'tags', p_instance.tags, 'reuse_id_policy', 'if_finished',
+        'priority', p_instance.priority, 'tags', p_instance.tags, 'require', p_instance.require,
+        'reuse_id_policy', 'if_finished',
         'instances', jsonb_build_array(jsonb_build_array(
             p_new_id, (select input from dtpg._instances where key = p_instance.key)))));
 end $$;
@@ -3617,6 +3841,82 @@ begin
     return (select due_at from dtpg.sends where id > 0 order by due_at, id limit 1);
 end $$;
 
+-- sql/functions/missing_labels.sql
+
+-- Why work that has a requirement waits. The backlog, an instance's waits and the doctor all ask here.
+
+-- From 0 to 1: the share of their letters, and of their pairs of letters, that two words have in common.
+create or replace function dtpg.likeness(p_one text, p_other text) returns float8 language plpgsql immutable strict as $$
+begin
+    return (select avg((words = 2)::integer) from (
+        select count(distinct place) as words
+        from unnest(array[p_one, p_other]) with ordinality w (word, place),
+             generate_series(1, length(word) + 1) at, generate_series(1, 2) width
+        group by substr(lower(' ' || word || ' '), at, width)) parts);
+end $$;
+
+-- `MissingLabel` of dtpg/model/labels.py: what the route's live host that comes closest to the
+-- requirement lacks. Null if one lacks nothing. A pin is left out, since it ends with its worker.
+create or replace function dtpg.missing_label(p_kind dtpg.kind, p_name text, p_version text, p_require jsonb) returns jsonb
+language plpgsql stable as $$
+declare
+    v_require jsonb := dtpg.unpinned(p_require);
+    v_label text;
+    v_labels jsonb;
+    v_nearest_label text;
+begin
+    if v_require = '{}' or exists (select from dtpg.live_hosts(p_kind, p_name, p_version, v_require)) then
+        return null;
+    end if;
+    -- A label that no host has comes before one that is only missing from a combination.
+    select key, labels into v_label, v_labels
+    from (select r.key, r.value, l.labels, count(*) over (partition by l.labels) as lacked_by_host,
+                 count(*) over (partition by r.key) as hosts_lacking
+          from (select distinct labels from dtpg._workers
+                where worker_id = any (array(select dtpg.live_hosts(p_kind, p_name, p_version, '{}')))) l,
+               jsonb_each(v_require) r
+          where not dtpg.meets(l.labels, jsonb_build_object(r.key, r.value))) lacked
+    order by lacked_by_host, hosts_lacking desc, key,
+             (select max(dtpg.likeness(wanted, labels ->> key)) from jsonb_array_elements_text(value) wanted)
+                 desc nulls last,
+             labels desc
+    limit 1;
+    v_label := coalesce(v_label, (select min(key) from jsonb_object_keys(v_require) key));
+    v_nearest_label := (select key from jsonb_object_keys(v_labels) key
+                        where dtpg.likeness(key, v_label) >= 0.5 and (key = v_label or not v_require ? key)
+                        order by key <> v_label, dtpg.likeness(key, v_label) desc limit 1);
+    return jsonb_build_object('label', v_label, 'values', v_require -> v_label,
+                              'nearest_label', v_nearest_label, 'nearest_value', v_labels ->> v_nearest_label);
+end $$;
+
+-- The worker names that host this route and have had such labels, and when one of them was last seen.
+create or replace function dtpg.former_hosts(
+    p_kind dtpg.kind, p_name text, p_version text, p_require jsonb, out names text[], out last_seen_at timestamptz
+) language plpgsql stable as $$
+begin
+    select coalesce(array_agg(distinct k.worker_name), '{}'),
+           max(greatest(k.last_seen_at, (select max(seen_at) from dtpg._workers
+                                         where name = k.worker_name and labels = k.labels)))
+    into names, last_seen_at
+    from dtpg.known_labels k
+    where k.worker_name = any (array(select worker_name from dtpg.routes
+                                     where kind = p_kind and name = p_name and dtpg.covers(versions, p_version)))
+      and dtpg.meets(k.labels, p_require);
+end $$;
+
+-- The routes that have queued work and no worker for it: `Unhosted` of dtpg/model/leases.py.
+-- Explaining a requirement costs far more than finding it, so each route has only its first three.
+create or replace function dtpg.unhosted_routes() returns json language plpgsql stable as $$
+begin
+    return (select json_agg(json_build_array(kind, name, version, dtpg.missing_label(kind, name, version, require)))
+            from (select *, row_number() over (partition by kind, name, version order by require) as place
+                  from (select distinct kind, name, version, dtpg.unpinned(require) as require
+                        from dtpg.queues_at(dtpg.all_cursors())) q
+                  where not exists (select from dtpg._workers l
+                                    where dtpg.may_take(l, q.kind, q.name, q.version, 'none', q.require))) u
+            where place <= 3);
+end $$;
+
 -- sql/functions/notifying.sql
 
 -- Notifications are hints: polling alone would be correct. Any role may listen, so they carry
@@ -3703,6 +4003,161 @@ begin
         return to_timestamp((v_period + 1) / 20.0);
     end if;
     return null;
+end $$;
+
+-- sql/functions/pinning.sql
+
+-- An activity's call may add to its instance's requirement: `require` in its options has labels, and
+-- `pin` the id of the one worker that may run it. A pin holds for as long as that worker's lease.
+
+create or replace function dtpg.has_own_requirement(p_options jsonb) returns boolean
+language sql immutable as $$ select p_options ?| '{require, pin}' $$;
+
+create or replace function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
+language plpgsql stable as $$
+begin
+    if p_options ? 'require' then
+        if dtpg.conflict_between(p_inherited, p_options -> 'require') is not null then
+            return '{"@worker": ["0"]}';  -- nobody has that id, and dtpg.place_calls is about to fail the task
+        end if;
+        p_inherited := dtpg.narrowed(p_inherited, p_options -> 'require');
+    end if;
+    if p_options ? 'pin' then
+        return p_inherited || jsonb_build_object('@worker', array[p_options ->> 'pin']);
+    end if;
+    return p_inherited;
+end $$;
+
+-- The failure of an activity that its pinned worker will never take, or null if it may.
+create or replace function dtpg.pin_failure(p_worker_id integer, p_queue_id integer) returns text
+language plpgsql stable as $$
+declare
+    v_worker dtpg._workers;
+    v_queue dtpg.queues;
+begin
+    select * into v_worker from dtpg._workers where worker_id = p_worker_id;
+    if not found then
+        return dtpg.failure('WorkerLostError', format(
+            'The activity is pinned to worker %s, which is gone. Run the earlier activity again.', p_worker_id));
+    end if;
+    select * into v_queue from dtpg.queues where id = p_queue_id;
+    return case
+        when not dtpg.may_take(v_worker, 'activity', v_queue.name, v_queue.version, 'none', '{}')
+            then dtpg.failure('NotRegisteredError', format(
+                'Activity "%s" is pinned to the worker "%s", which does not host it. Host both activities there.',
+                v_queue.name, v_worker.name))
+        when not dtpg.has_labels(v_worker, v_queue.require)
+            then dtpg.failure('InvalidArgumentError', format(
+                'Activity "%s" requires %s, and is pinned to the worker "%s", which lacks that. '
+                'Require it of the earlier activity too.',
+                v_queue.name, dtpg.describe_requirement(dtpg.unpinned(v_queue.require)), v_worker.name)) end;
+end $$;
+
+-- These new items have requirements of their own. Notes their pins, and fails those that no worker can take.
+create or replace function dtpg.place_calls(p_items tid[]) returns dtpg.queue_cursor[] language plpgsql as $$
+declare
+    v_item record;
+    v_messages dtpg.message[];
+begin
+    for v_item in
+        select * from (
+            select w.ctid as item, w.key, w.execution, w.task, w.queue_id, (w.options -> 'pin')::integer as pin, i.name,
+                   dtpg.conflict_between(i.require, w.options -> 'require') as failure
+            from dtpg.work_items w, lateral (select name, require from dtpg._instances where key = w.key offset 0) i
+            where w.ctid = any (p_items) offset 0) w
+        where pin is not null or failure is not null
+    loop
+        if v_item.failure is null then
+            v_item.failure := dtpg.pin_failure(v_item.pin, v_item.queue_id);
+            insert into dtpg.pinning_names select v_item.name
+            where not exists (select from dtpg.pinning_names where name = v_item.name);
+        end if;
+        if v_item.failure is not null then
+            v_messages := v_messages || dtpg.fail_attempt(v_item.item, 'failed', v_item.failure, false);
+        else
+            -- A rewind calls a task again, perhaps before its first row has gone. The update keeps that row.
+            insert into dtpg.pins values (v_item.pin, v_item.key, v_item.execution, v_item.task)
+            on conflict (worker_id, key, execution, task) do update set task = excluded.task;
+        end if;
+    end loop;
+    return dtpg.deliver(v_messages);
+end $$;
+
+-- Forgets some of this worker's pins whose activities have ended.
+create or replace function dtpg.forget_pins(p_worker_id integer) returns void language plpgsql as $$
+begin
+    delete from dtpg.pins where ctid = any (array(
+        select ctid from dtpg.pins p
+        where worker_id = p_worker_id and not exists (
+            select from dtpg.work_items where key = p.key and execution = p.execution and task = p.task offset 0)
+        limit 10000 for update skip locked));
+end $$;
+
+-- Fails some of the activities that are pinned to this worker, and that it will never take. Those of
+-- a locked instance are left for the next heartbeat.
+create or replace function dtpg.break_pins(p_worker_id integer) returns void language plpgsql as $$
+declare
+    v_item record;
+    v_messages dtpg.message[];
+begin
+    for v_item in
+        select w.ctid as item, p.failure
+        from (select p.*, dtpg.pin_failure(p_worker_id, w.queue_id) as failure from dtpg.pins p,
+              lateral (select queue_id from dtpg.work_items
+                       where key = p.key and execution = p.execution and task = p.task offset 0) w
+              where p.worker_id = p_worker_id offset 0) p,
+        lateral (select from dtpg._instances where key = p.key and p.failure is not null
+                 for no key update skip locked) i,
+        lateral (select ctid from dtpg.work_items
+                 where key = p.key and execution = p.execution and task = p.task and worker_id is null
+                   and p.failure is not null and options -> 'pin' = to_jsonb(p_worker_id)
+                 for update skip locked) w
+        limit 2000
+    loop
+        v_messages := v_messages || dtpg.fail_attempt(v_item.item, 'failed', v_item.failure, false);
+    end loop;
+    perform dtpg.announce(dtpg.deliver(v_messages));
+    perform dtpg.forget_pins(p_worker_id);
+end $$;
+
+-- A heartbeat's share. It goes by what is there, and not by the end of a lease, since a pin can commit
+-- just after that.
+create or replace function dtpg.tend_pins(p_worker dtpg._workers) returns void language plpgsql as $$
+declare
+    v_worker_id integer := 0;
+begin
+    loop
+        select worker_id into v_worker_id from dtpg.pins where worker_id > v_worker_id order by worker_id limit 1;
+        exit when not found;
+        if v_worker_id = p_worker.worker_id and p_worker.filtered then
+            perform dtpg.forget_pins(v_worker_id);
+        elsif v_worker_id = p_worker.worker_id  -- what an unfiltered worker may take can shrink
+              or not exists (select from dtpg._workers where worker_id = v_worker_id) then
+            perform dtpg.break_pins(v_worker_id);
+        end if;
+    end loop;
+
+    delete from dtpg.queues where ctid = any (array(
+        select ctid from dtpg.queues q
+        where require ? '@worker'
+          and not exists (select from dtpg._workers where worker_id = dtpg.pin_in(q.require) offset 0)
+          and not exists (select from dtpg.pins where worker_id = dtpg.pin_in(q.require) offset 0)
+        for update skip locked));
+end $$;
+
+-- Whether an idle worker should stay: work is pinned to it, or may be by a turn that is about to read
+-- one of its results. It waits for such a turn with no live host only if that orchestration is known to pin.
+create or replace function dtpg.is_needed(p_worker_id integer) returns boolean language plpgsql stable security definer as $$
+begin
+    return exists (
+        select from dtpg.pins p where worker_id = p_worker_id and exists (
+            select from dtpg.work_items where key = p.key and execution = p.execution and task = p.task offset 0)
+    ) or exists (
+        select from (select key from dtpg.inbox where key > 0 and worker_id = p_worker_id offset 0) m,
+        lateral (select kind, name, version, history, require from dtpg.items
+                 where key = m.key and execution = 0 and task = 0 and position is not null offset 0) turn
+        where exists (select from dtpg.pinning_names where name = turn.name)
+           or dtpg.is_hosted(kind, name, version, history, require));
 end $$;
 
 -- sql/functions/purging.sql
@@ -3842,26 +4297,27 @@ language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'no
 
 -- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
 create or replace function dtpg.find_queue(
-    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
 ) returns setof integer language sql stable as $$
     select id from dtpg.queues
     where name = p_name and kind = p_kind and version = p_version and priority = p_priority
-      and history = p_history and is_suspect = p_is_suspect
+      and require = p_require and history = p_history and is_suspect = p_is_suspect
     limit 1
 $$;
 
 -- The id of that queue, which is added if there is none.
 create or replace function dtpg.queue_for(
-    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
 ) returns integer language plpgsql as $$
 declare
-    v_id integer := (select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_history, p_is_suspect));
+    v_id integer := (
+        select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
 begin
     if v_id is null then
-        insert into dtpg.queues (kind, name, version, priority, history, is_suspect)
-        values (p_kind, p_name, p_version, p_priority, p_history, p_is_suspect) returning id into v_id;
+        insert into dtpg.queues (kind, name, version, priority, require, history, is_suspect)
+        values (p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect) returning id into v_id;
     end if;
     return v_id;
 end $$;
@@ -3871,7 +4327,7 @@ end $$;
 create or replace function dtpg.requeue(p_queue_id integer, p_key bigint, p_is_suspect boolean default null)
 returns integer language plpgsql as $$
 begin
-    return (select dtpg.queue_for(kind, name, version, priority,
+    return (select dtpg.queue_for(kind, name, version, priority, require,
                                   dtpg.history_of(kind, (select sdk from dtpg._instances where key = p_key)),
                                   coalesce(p_is_suspect, is_suspect))
             from dtpg.queues where id = p_queue_id);
@@ -3928,7 +4384,7 @@ end $$;
 -- Each cursor with its queue.
 create or replace function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
     id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
-    "position" bigint, place bigint
+    require jsonb, "position" bigint, place bigint
 ) language sql stable as $$
     select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
     lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
@@ -3964,11 +4420,11 @@ begin
     with made as (
         insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
         select k.key, 0, 0,
-               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.history)),
-                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.history)),
+               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.require, i.history)),
+                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.require, i.history)),
                i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, dtpg.history_of(kind, sdk) as history,
+            select kind, name, version, priority, require, dtpg.history_of(kind, sdk) as history,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
             from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i
@@ -4000,24 +4456,28 @@ returns table (waits json) language sql stable as $$
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
-                (select count(*) from dtpg.live_hosts(kind, name, version)) as live_workers
+                (select count(*) from dtpg.live_hosts(kind, name, version, require)) as live_workers,
+                dtpg.unpinned(require) as require, dtpg.pin_in(require) as pinned_to,
+                case when worker_id is null and require <> '{}' then dtpg.missing_label(kind, name, version, require)
+                end as missing_label
          from dtpg.items where key = p_key and execution in (0, p_execution) limit 100)
         union all
-        (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null
+        (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null, '{}', null, null
          from dtpg.timers where key = p_key order by task limit 100)
         union all
-        (select 'event', e.key, null, e.value::timestamptz, 'pending', null, null, null, null, null
+        (select 'event', e.key, null, e.value::timestamptz, 'pending', null, null, null, null, null, '{}', null, null
          from jsonb_each_text(p_events) e limit 100)
         union all
         (select 'orchestration', name, nullif(version, ''), created_at, status::text, start_at,
-                attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version))
+                attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version, require)),
+                require, null, case when require <> '{}' then dtpg.missing_label(kind, name, version, require) end
          from dtpg._instances
          where parent_key = p_key and parent_execution = p_execution and not dtpg.has_ended(status)
          limit 100)
         union all
         (select case when i.type = 'lock' then 'lock' else 'entity' end, e.name, null,
                 p_updated_at, 'pending', null, null, null, e.instance_id,
-                (select count(*) from dtpg.live_hosts('entity', e.name, ''))
+                (select count(*) from dtpg.live_hosts('entity', e.name, '', '{}')), '{}', null, null
          from (select key, type from dtpg.inbox
                where sender_key = p_key and type in ('operation', 'lock')
                  and task is not null and execution = p_execution
@@ -4045,7 +4505,8 @@ returns text language sql stable as $$
         case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end,
         case when not p_payloads then json_build_array(
             (p_instance).input is not null, (p_instance).output is not null,
-            (p_instance).custom_status is not null) end)::text
+            (p_instance).custom_status is not null) end,
+        (p_instance).require)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -4366,7 +4827,7 @@ begin
               where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
               order by position limit 1 for update skip locked) w,
         lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
-        where (select dtpg.may_take(p_worker, kind, name, version, history)
+        where (select dtpg.may_take(p_worker, kind, name, version, history, require)
                from dtpg.queues where id = p_cursor.queue_id))
     returning key into v_key;
     return v_key;
@@ -4640,6 +5101,9 @@ begin
             where kind = f.kind and name = f.name and worker_name = p_worker.name
               and declaration = v_declaration
             for update skip locked) r));
+    update dtpg.known_labels set last_seen_at = greatest(last_seen_at, p_worker.seen_at)
+    where ctid = (select ctid from dtpg.known_labels where worker_name = p_worker.name and labels = p_worker.labels
+                  for update skip locked);
 end $$;
 
 -- What each worker name hosts today. `is_certain` is false for a declaration that a later one has
@@ -4679,11 +5143,12 @@ $$;
 -- The routing rule: every claim, and every eager activity, passes here. An instance that has begun
 -- goes only to the kind of worker that can replay its history.
 create or replace function dtpg.may_take(
-    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none'
+    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text, p_require jsonb
 ) returns boolean language sql stable as $$
     select (p_history = 'none' or (p_history = 'sdk') = (p_worker).sdk)
        and (dtpg.declares((p_worker).filters, p_kind, p_name, p_version)
             or not (p_worker).filtered and dtpg.takes_undeclared(p_worker, p_kind, p_name, p_version))
+       and (p_require = '{}' or dtpg.has_labels(p_worker, p_require))
 $$;
 
 -- With filtering off, an SDK's worker is offered what it has not refused, and one of dtpg's own
@@ -4711,10 +5176,11 @@ returns table (kind dtpg.kind, name text, versions jsonb) language sql stable as
     select k.key::dtpg.kind, n.key, n.value from jsonb_each(p_filters) k, jsonb_each(k.value) n
 $$;
 
-create or replace function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
+create or replace function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text, p_require jsonb)
 returns setof integer language sql stable as $$
-    select worker_id from dtpg._workers
+    select worker_id from dtpg._workers l
     where dtpg.is_live(seen_at) and dtpg.hosts(filters, refused, p_kind, p_name, p_version)
+      and (p_require = '{}' or dtpg.has_labels(l, p_require))
 $$;
 
 -- sql/functions/schedules.sql
@@ -4789,6 +5255,7 @@ begin
         select dtpg.new_start(
                    id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
                    version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
+                   require => p_schedule.require,
                    tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
@@ -4808,6 +5275,7 @@ begin
     if p_new.cron is not null and dtpg.tick_from(p_new, dtpg.now(), 1) is null then
         raise exception 'The cron expression "%" matches no date.', p_new.cron using errcode = 'DT400';
     end if;
+    p_new.require := coalesce(dtpg.checked_requirement(p_new.require), '{}');
     p_new.paused := false;
     p_new.live_ids := '{}';
     p_new.seed := gen_random_uuid();
@@ -4818,7 +5286,7 @@ begin
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
-        catch_up = excluded.catch_up;
+        catch_up = excluded.catch_up, require = excluded.require;
     update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,
@@ -5137,14 +5605,15 @@ create or replace function dtpg.new_start(
     instance_id text, name text, request_id uuid, version text default null, input text default null,
     priority integer default null, tags jsonb default null, start_at timestamptz default null,
     retry jsonb default null, parent_key bigint default null, parent_execution integer default null,
-    parent_task integer default null, parent_id text default null, trace text default null
+    parent_task integer default null, parent_id text default null, trace text default null,
+    require jsonb default null
 ) returns dtpg.start language sql immutable as $$
     select (instance_id, name, coalesce(version, ''), input, coalesce(priority, 0), tags, start_at, retry,
-            request_id, parent_key, parent_execution, parent_task, parent_id, trace)::dtpg.start
+            request_id, parent_key, parent_execution, parent_task, parent_id, trace, coalesce(require, '{}'))::dtpg.start
 $$;
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
--- priority, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+-- priority, require, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create or replace function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
 declare
     v_request record;
@@ -5153,7 +5622,7 @@ declare
 begin
     select * into v_request from jsonb_to_record(p_request) r (
         request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
-        reuse_id_policy text, trace text);
+        reuse_id_policy text, trace text, require jsonb);
     perform dtpg.check_name('orchestration name', v_request.name);
     if v_request.version <> '' then
         perform dtpg.check_name('version', v_request.version);
@@ -5166,12 +5635,13 @@ begin
         raise exception 'The reuse_id_policy is "%", and must be error, use_existing, if_finished or terminate.',
             v_request.reuse_id_policy using errcode = 'DT400';
     end if;
+    v_request.require := dtpg.checked_requirement(v_request.require);
 
     v_starts := array(
         select dtpg.new_start(
             instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
             request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
-            start_at => v_request.start_at, trace => v_request.trace)
+            start_at => v_request.start_at, trace => v_request.trace, require => v_request.require)
         from jsonb_array_elements(p_request -> 'instances') i);
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
@@ -5254,14 +5724,14 @@ end $$;
 create or replace function dtpg.start_orchestration(
     name text, input json default null, instance_id text default null, version text default null,
     start_at timestamptz default null, tags jsonb default null, priority integer default 0,
-    reuse_id_policy text default 'error'
+    reuse_id_policy text default 'error', require jsonb default null
 ) returns text language plpgsql security definer as $$
 begin
     instance_id := coalesce(instance_id, replace(gen_random_uuid()::text, '-', ''));
     perform dtpg.check_instance_id(instance_id), dtpg.check_tags(tags), dtpg.check_time('start_at', start_at);
     perform dtpg.start_many(jsonb_build_object(
         'request_id', gen_random_uuid(), 'name', name, 'version', version, 'priority', priority,
-        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy,
+        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy, 'require', require,
         'instances', jsonb_build_array(jsonb_build_array(instance_id, dtpg.checked_payload('input', input)))));
     return instance_id;
 end $$;
@@ -5490,7 +5960,7 @@ begin
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
                   ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions, i.require)::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,
@@ -5548,28 +6018,37 @@ end $$;
 create or replace function dtpg.schedule_activities(
     p_worker dtpg._workers, p_token bigint, p_turns dtpg.committed_turn[], inout outcome dtpg.turns_outcome
 ) language plpgsql as $$
+declare
+    v_placed tid[];
 begin
     with made as (
         insert into dtpg.work_items
             (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
              worker_id, token, due_at)
         select key, execution, task,
-               coalesce((select * from dtpg.find_queue('activity', name, version, priority)),
-                        dtpg.queue_for('activity', name, version, priority)),
+               coalesce((select * from dtpg.find_queue('activity', name, version, priority, require)),
+                        dtpg.queue_for('activity', name, version, priority, require)),
                nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
                worker_id, case when eager then p_token end,
                dtpg.after(options -> case when worker_id is null then 'start_timeout' else 'timeout' end)
-        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager,
+        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager, r.require,
                      coalesce(c.priority, t.priority) as priority,
-                     case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version)
+                     case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version, r.require)
                           then p_worker.worker_id end as worker_id
-              from unnest(p_turns) t, unnest(t.calls) c offset 0) asked
-        returning key, task, queue_id, position, worker_id, token, due_at)
+              from unnest(p_turns) t, unnest(t.calls) c, lateral (
+                  select case when dtpg.has_own_requirement(c.options) then dtpg.requirement_of_call(t.require, c.options)
+                              else t.require end as require) r
+              offset 0) asked
+        returning ctid, key, task, queue_id, position, worker_id, token, due_at, options)
     select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
            count(due_at) > 0,
            -- A token without a worker marks a call that asked to be eager and may not be.
-           json_agg(array[key, task]) filter (where worker_id is null and token is not null)
-    into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
+           json_agg(array[key, task]) filter (where worker_id is null and token is not null),
+           array_agg(ctid) filter (where dtpg.has_own_requirement(options))
+    into outcome.ready, outcome.needs_maintenance, outcome.refused, v_placed from made;
+    if v_placed is not null then
+        outcome.ready := outcome.ready || dtpg.place_calls(v_placed);
+    end if;
 end $$;
 
 -- Parks instances whose code no longer matches their history. They stay Running, and are tried
@@ -5592,11 +6071,14 @@ end $$;
 -- sql/functions/worker_demand.sql
 
 -- dtpg.demand for all that the workers of one name host, also while none of them is alive.
-create or replace function dtpg.worker_demand(worker_name text, cap integer default 10000)
+-- Without `labels`, it counts what any of the sets of labels that they have had would allow.
+create or replace function dtpg.worker_demand(worker_name text, cap integer default 10000, labels jsonb default null)
 returns bigint language plpgsql stable security definer as $$
 declare
     v_route record;
     v_total bigint := 0;
+    v_label_sets jsonb[] := case when labels is not null then array[dtpg.checked_labels(labels)] else array(
+        select k.labels from dtpg.known_labels k where k.worker_name = worker_demand.worker_name) end;
 begin
     for v_route in
         select r.kind, r.name,
@@ -5604,7 +6086,8 @@ begin
         from dtpg.current_routes() r left join jsonb_array_elements(r.versions) v (version) on true
         where r.worker_name = worker_demand.worker_name group by r.kind, r.name
     loop
-        v_total := v_total + dtpg.count_work(v_route.kind, v_route.name, v_route.versions, cap - v_total);
+        v_total := v_total + dtpg.count_work(
+            v_route.kind, v_route.name, v_route.versions, cap - v_total, v_label_sets);
     end loop;
     return v_total;
 end $$;
@@ -5615,21 +6098,23 @@ comment on function dtpg.worker_demand is 'Pending plus running work items of on
 -- Private. Every work item with its route, and every eager activity as if it had one.
 create or replace view dtpg.items as
 select w.key, w.execution, w.task, q.kind, q.name, q.version, q.history, q.priority, w.position,
-       w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure
+       w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure,
+       q.require
 from dtpg.work_items w, lateral (select * from dtpg.queues where id = w.queue_id offset 0) q
 union all
 select key, execution, (eager).task, 'activity', (eager).name, (eager).version, 'none',
        coalesce((eager).priority, priority), 0::bigint,
-       eager_worker_id, eager_token, updated_at, updated_at, null, 1, 0::smallint, false, null
+       eager_worker_id, eager_token, updated_at, updated_at, null, 1, 0::smallint, false, null, require
 from dtpg._instances where eager_token is not null;
 
 -- Private. Those that workers hold, for a search with no key. No index leads to an eager activity, so
 -- it is found through its instance's own item.
 create or replace view dtpg.claimed_items as
 select w.worker_id, w.key, i.* from dtpg.work_items w, lateral (
-    select w.execution, w.task, w.token, w.ready_at, kind, name, version, history from dtpg.queues where id = w.queue_id
+    select w.execution, w.task, w.token, w.ready_at, kind, name, version, history, require
+    from dtpg.queues where id = w.queue_id
     union all
-    select execution, (eager).task, eager_token, updated_at, 'activity', (eager).name, (eager).version, 'none'
+    select execution, (eager).task, eager_token, updated_at, 'activity', (eager).name, (eager).version, 'none', require
     from dtpg._instances where w.task = 0 and key = w.key and eager_token is not null
     offset 0) i
 where w.worker_id is not null;
@@ -5639,19 +6124,20 @@ where w.worker_id is not null;
 -- Private. A row for each work item that needs a worker now, counting those that maintenance would
 -- make: with no worker alive nobody runs it, and that is when an autoscaler must see them.
 create or replace view dtpg.work as
-select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued
+select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued,
+       q.require
 from dtpg.queues q, lateral (select ready_at from dtpg.ready_items(q.id)) w
 union all
-select kind, name, version, ready_at, worker_id, history, false from dtpg.claimed_items
+select kind, name, version, ready_at, worker_id, history, false, require from dtpg.claimed_items
 union all
 select w.kind, w.name, w.version, w.due_at, null,
-       dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false
+       dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false, w.require
 from (select * from dtpg.items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
 -- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
 where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg._instances where key = w.key)
 union all
-select o.kind, o.name, o.version, d.since, null, dtpg.history_of(o.kind, o.sdk), false
+select o.kind, o.name, o.version, d.since, null, dtpg.history_of(o.kind, o.sdk), false, o.require
 from (select key, min(since) as since from (
           select key, greatest(due_at, created_at) as since from dtpg.timers where due_at <= dtpg.now()
           union all
@@ -5661,17 +6147,18 @@ from (select key, min(since) as since from (
                  greatest(s.due_at, s.created_at)
           from dtpg.sends s where s.id > 0 and s.due_at <= dtpg.now()) d
       group by key) d,
-lateral (select kind, name, version, status, sdk from dtpg._instances where key = d.key offset 0) o
+lateral (select kind, name, version, status, sdk, require from dtpg._instances where key = d.key offset 0) o
 where o.status = 'running'
   and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
 union all
-select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 'none', false
+select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 'none', false, '{}'
 from dtpg.sends s
 where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
-select 'orchestration', name, version, next_at, null, 'none', false from dtpg._schedules where next_at <= dtpg.now();
+select 'orchestration', name, version, next_at, null, 'none', false, require
+from dtpg._schedules where next_at <= dtpg.now();
 
 -- sql/views/2_backlog.sql
 
@@ -5680,12 +6167,14 @@ select 'orchestration', name, version, next_at, null, 'none', false from dtpg._s
 create or replace function dtpg.read_backlog() returns table (
     kind text, name text, version text, pending bigint, running bigint,
     oldest_pending_at timestamptz, live_workers bigint, last_worker_seen_at timestamptz,
-    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz
+    limited bigint, other_engine bigint, stuck bigint, stuck_since timestamptz,
+    unmet bigint, unmet_requirements jsonb
 ) language sql stable security definer as 'select * from dtpg.count_routes(null)';
 
 create or replace view dtpg.backlog as
 select kind, name collate "C" as name, version collate "C" as version, pending, running,
-       oldest_pending_at, live_workers, last_worker_seen_at, limited, other_engine, stuck, stuck_since
+       oldest_pending_at, live_workers, last_worker_seen_at, limited, other_engine, stuck, stuck_since,
+       unmet, unmet_requirements
 from dtpg.read_backlog();
 comment on view dtpg.backlog is 'Pending and running work, and live workers, for each route.';
 
@@ -5699,7 +6188,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
             select kind, name, nullif(version, '') as version, instance_id, reason, since
             from dtpg.stuck_work where worker_id = l.worker_id) s) as stuck,
-       l.busy_since as unresponsive_since
+       l.busy_since as unresponsive_since, l.labels
 from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
 
@@ -5711,7 +6200,7 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        case when dtpg.has_ended(status) then updated_at end as completed_at,
        input::json, output::json, custom_status::json, failure::json, tags, priority,
        parent_id as parent_instance_id, stalled_reason, suspended_reason,
-       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at
+       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at, require
 from dtpg._instances where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 
@@ -5755,7 +6244,7 @@ comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of eac
 create or replace view dtpg.schedules as
 select schedule_id, name, nullif(version, '') as version, cron, every as "interval", timezone,
        input::json, priority, tags, overlap, catch_up, start_at, end_at, paused,
-       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id
+       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id, require
 from dtpg._schedules;
 comment on view dtpg.schedules is 'The schedules, with their next and last runs.';
 
@@ -5783,7 +6272,7 @@ create or replace view dtpg.entry_points as
 select unnest(access) as access, name
 from (values
     ('{worker, client, monitor}'::text[], '{schema_version, read_histories}'::text[]),
-    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, unregister_worker}'),
+    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, is_needed, unregister_worker}'),
     ('{worker}', '{exchange, apply_batch}'),
     ('{worker}', '{refuse_commit, complete_in_transaction, refuse_route}'),
     ('{worker}', '{mark_transaction, lost_claims, end_stale_transactions, end_stale_as_owner, report_stuck}'),

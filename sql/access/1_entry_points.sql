@@ -3,7 +3,7 @@ create view dtpg.entry_points as
 select unnest(access) as access, name
 from (values
     ('{worker, client, monitor}'::text[], '{schema_version, read_histories}'::text[]),
-    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, unregister_worker}'),
+    ('{worker}', '{register_worker, heartbeat, renew_lease, poll, reconcile, is_needed, unregister_worker}'),
     ('{worker}', '{exchange, apply_batch}'),
     ('{worker}', '{refuse_commit, complete_in_transaction, refuse_route}'),
     ('{worker}', '{mark_transaction, lost_claims, end_stale_transactions, end_stale_as_owner, report_stuck}'),

@@ -75,7 +75,8 @@ declare
                    retry => s.retry || jsonb_build_object('input', s.input, 'version', s.version),
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
                    parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
-                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace))
+                   parent_id => t.instance_id, trace => coalesce(s.trace, p.trace),
+                   require => dtpg.narrowed(t.require, s.require))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -83,7 +84,8 @@ declare
             from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
-            tags jsonb, retry jsonb, trace text, start_at timestamptz));
+            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb)
+        where s.require is null or dtpg.may_start_child(t, s.task, s.require));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
 begin
@@ -96,6 +98,19 @@ begin
         end loop;
     end if;
     return dtpg.enqueue(v_keys);
+end $$;
+
+-- Fails the task instead, if the child's own requirement conflicts with its parent's.
+create function dtpg.may_start_child(p_turn dtpg.committed_turn, p_task integer, p_require jsonb) returns boolean
+language plpgsql as $$
+declare
+    v_failure text := dtpg.conflict_between(p_turn.require, p_require);
+begin
+    if v_failure is not null then
+        insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
+        values (p_turn.instance_id, p_turn.key, 'failed', p_turn.execution, p_task, v_failure);
+    end if;
+    return v_failure is null;
 end $$;
 
 -- An instance and its ancestors, each with the execution through which the line descends from it.
@@ -166,8 +181,9 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure)
-        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure);
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require)
+        values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure,
+                p_start.require);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
     elsif v_found.is_own then

@@ -139,7 +139,7 @@ begin
             select task, attempt, ready_at, worker_id is not null as is_claimed,
                    position is null as is_delayed,
                    (select name from dtpg._workers l where l.worker_id = w.worker_id) as worker,
-                   dtpg.is_hosted(kind, name, version) as is_hosted
+                   dtpg.is_hosted(kind, name, version, 'none', require) as is_hosted
             from dtpg.items w
             where key = o.key and execution = o.execution and task = t.task::integer offset 0) w
         where o.instance_id = p_instance_id);

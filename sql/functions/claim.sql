@@ -80,7 +80,7 @@ begin
     select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
     from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
           from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
-                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history)
+                from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history, require)
                 order by id, position) q
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
@@ -132,7 +132,7 @@ begin
     for v_place in 1 .. cardinality(p_cursors) loop
         v_cursor := p_cursors[v_place];
         select * into v_queue from dtpg.queues
-        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history);
+        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history, require);
         continue when not found;
         if v_queue.kind is distinct from v_kind then
             v_kind := v_queue.kind;

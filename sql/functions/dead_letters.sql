@@ -93,6 +93,7 @@ begin
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
+                'require', v_letter.require,
                 'instances', jsonb_build_array(jsonb_build_array(v_target_id, v_letter.payload))));
     end case;
     perform dtpg.relay_now(v_target_id);

@@ -1,6 +1,8 @@
 -- An autoscaler's metric: pending plus running work. It stops counting at `cap`, to stay cheap.
-create function dtpg.demand(kind text, name text, version text default null, cap integer default 10000)
-returns bigint language plpgsql stable security definer as $$
+-- With `labels`, it counts only what a worker that has those may take.
+create function dtpg.demand(
+    kind text, name text, version text default null, cap integer default 10000, labels jsonb default null
+) returns bigint language plpgsql stable security definer as $$
 begin
     if kind is null or kind <> all (enum_range(null::dtpg.kind)::text[]) then
         raise exception 'The kind is "%", and must be orchestration, activity or entity.', kind
@@ -8,12 +10,21 @@ begin
     end if;
     return dtpg.count_work(
         kind::dtpg.kind, case when kind = 'entity' then lower(name collate "C") else name end,
-        case when version is null then '[]' else jsonb_build_array(version) end, cap);
+        case when version is null then '[]' else jsonb_build_array(version) end, cap,
+        case when labels is not null then array[dtpg.checked_labels(labels)] end);
 end $$;
 comment on function dtpg.demand is 'Pending plus running work items of one name, up to a cap.';
 
-create function dtpg.count_work(p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint)
-returns bigint language plpgsql stable as $$
+-- A pinned item counts for every worker with its labels, so that its own is not scaled to zero.
+create function dtpg.any_meets(p_label_sets jsonb[], p_require jsonb) returns boolean language plpgsql immutable as $$
+begin
+    return exists (select from unnest(p_label_sets) labels where dtpg.meets(labels, dtpg.unpinned(p_require)));
+end $$;
+
+-- A null p_label_sets counts the work of every requirement.
+create function dtpg.count_work(
+    p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint, p_label_sets jsonb[] default null
+) returns bigint language plpgsql stable as $$
 declare
     v_room integer := dtpg.room_for(p_kind, p_name);
 begin
@@ -24,6 +35,7 @@ begin
         return (select count(*) from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+              and (w.require = '{}' or p_label_sets is null or dtpg.any_meets(p_label_sets, w.require))
             limit p_cap) w);
     end if;
     -- More workers would not help with what a limit holds back.
@@ -32,6 +44,7 @@ begin
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
+              and (w.require = '{}' or p_label_sets is null or dtpg.any_meets(p_label_sets, w.require))
               and (w.worker_id is null and dtpg.is_gated(w.history)) = part.is_gated
               -- Spares a pass over a backlog that is all held back.
               and (part.is_gated or not w.is_queued or p_kind = 'orchestration')

@@ -3,20 +3,21 @@
 
 create function dtpg.diagnosis_cap() returns integer language sql immutable as 'select 10000';
 
-create function dtpg.is_hosted(p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none')
-returns boolean language plpgsql stable as $$
+create function dtpg.is_hosted(
+    p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none', p_require jsonb default '{}'
+) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._workers l
-                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history));
+                   where dtpg.is_live(l.seen_at) and dtpg.may_take(l, p_kind, p_name, p_version, p_history, p_require));
 end $$;
 
 -- Why nobody will take work from such a queue, or null if somebody may.
-create function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text) returns text
-language plpgsql stable as $$
+create function dtpg.obstacle(p_kind dtpg.kind, p_name text, p_version text, p_history text, p_require jsonb)
+returns text language plpgsql stable as $$
 begin
     return case
-        when not dtpg.is_hosted(p_kind, p_name, p_version) then 'unhosted'
-        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history) then 'other_engine'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, 'none', p_require) then 'unhosted'
+        when not dtpg.is_hosted(p_kind, p_name, p_version, p_history, p_require) then 'other_engine'
         when dtpg.is_gated(p_history) and (select concurrency = 0 from dtpg._limits where kind = p_kind and name = p_name)
             then 'paused' end;
 end $$;
@@ -27,7 +28,10 @@ create function dtpg.blocked_routes() returns json language plpgsql stable as $$
 begin
     return (
         select coalesce(json_agg(u), '[]') from (
-            select c.kind, c.name, c.version, c.obstacle, c.pending, c.since,
+            select c.kind, c.name, c.version, c.obstacle, c.pending, c.since, c.require,
+                   dtpg.missing_label(c.kind, c.name, c.version, c.require),
+                   case when c.require <> '{}' then dtpg.former_hosts(c.kind, c.name, c.version, c.require) end
+                       as former_hosts,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits
@@ -36,19 +40,20 @@ begin
                              where r.kind = c.kind and r.name = c.name and dtpg.covers(r.versions, c.version)),
                             (select max(l.seen_at) from dtpg._workers l
                              where dtpg.declares(l.filters, c.kind, c.name, c.version))) as last_seen_at
-            from (select kind, name, version, obstacle, sum(pending) as pending, min(since) as since from (
-                      select kind, name, version, 'unhosted' as obstacle, count(*) as pending, min(since) as since
-                      from (select kind, name, version, since from dtpg.work where not is_queued
-                            limit dtpg.diagnosis_cap()) w
-                      group by kind, name, version having not dtpg.is_hosted(kind, name, version)
+            from (select kind, name, version, require, obstacle, sum(pending) as pending, min(since) as since from (
+                      select kind, name, version, require, 'unhosted' as obstacle, count(*) as pending, min(since) as since
+                      from (select kind, name, version, dtpg.unpinned(require) as require, since
+                            from dtpg.work where not is_queued limit dtpg.diagnosis_cap()) w
+                      group by kind, name, version, require
+                      having not dtpg.is_hosted(kind, name, version, 'none', require)
                       union all
-                      select h.kind, h.name, h.version, h.obstacle, w.pending, w.since
-                      from (select * from (select *, dtpg.obstacle(kind, name, version, history)
+                      select h.kind, h.name, h.version, dtpg.unpinned(h.require), h.obstacle, w.pending, w.since
+                      from (select * from (select *, dtpg.obstacle(kind, name, version, history, dtpg.unpinned(require))
                                            from dtpg.queues_at(dtpg.all_cursors()) offset 0) h
                             where obstacle is not null limit 100) h,
                       lateral (select count(*) as pending, min(ready_at) as since from (
                           select ready_at from dtpg.ready_items(h.id, h.position) limit dtpg.diagnosis_cap()) w) w) c
-                  group by kind, name, version, obstacle) c
+                  group by kind, name, version, require, obstacle) c
             order by c.since limit 100) u);
 end $$;
 

@@ -4,16 +4,18 @@
 -- the worker's claim on the instance, first spills it into a work item. The view dtpg.items shows both.
 
 -- Only a claim can check a limit.
-create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text)
+create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text, p_require jsonb)
 returns boolean language sql stable as $$
-    select dtpg.may_take(p_worker, 'activity', p_name, p_version)
+    select dtpg.may_take(p_worker, 'activity', p_name, p_version, 'none', p_require)
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout needs a work item, and so does an input of a kilobyte, which would crowd the instance's row.
+-- A timeout or a requirement of its own needs a work item, and so does an input of a kilobyte, which would
+-- crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
 create function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
-    select (p_call).eager and dtpg.size((p_call).input) < 1000 and (p_call).options -> 'timeout' is null
-       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version)
+    select (p_call).eager and dtpg.size((p_call).input) < 1000
+       and ((p_call).options ?| '{timeout, require, pin}') is not true
+       and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version, '{}')
 $$;
 
 -- A step is a sticky turn that only takes in the noted activity's result and calls the next. The
@@ -54,7 +56,7 @@ begin
     insert into dtpg.work_items
         (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
     select key, execution, (eager).task,
-           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority)),
+           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require),
            nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
            updated_at, updated_at, eager_worker_id, eager_token
     from dtpg._instances where key = any (p_keys) and eager_token is not null;

@@ -15,13 +15,14 @@ begin
     perform dtpg.hold_limits_steady();  -- a limit that is being set knows nothing of this worker
     insert into dtpg._workers
         (request_id, name, host, pid, filtered, filters, operations, sdk, refused,
-         started_at, seen_at, steady_since, has_limits)
+         started_at, seen_at, steady_since, has_limits, labels)
     select w.request_id, w.name, w.host, w.pid, w.filtered, w.filters,
            coalesce(p_worker -> 'operations', '{}'), w.sdk is true,
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits)
+           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits),
+           coalesce(dtpg.checked_labels(p_worker -> 'labels'), '{}')
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
     on conflict (request_id) do update set seen_at = excluded.seen_at
@@ -29,6 +30,7 @@ begin
 
     perform dtpg.hold_alive_lock(v_worker.worker_id, (p_worker ->> 'backend_pid')::bigint);
     perform dtpg.record_routes(v_worker);
+    perform dtpg.record_labels(v_worker);
     perform dtpg.undo_deaths((p_worker ->> 'succeeds')::uuid) where p_worker ->> 'succeeds' is not null;
 
     -- New code may replay what the last could not.
@@ -129,6 +131,7 @@ begin
     if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
+    perform dtpg.tend_pins(v_worker);
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
@@ -140,15 +143,12 @@ begin
         'due_in', dtpg.next_maintenance_in(),
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
-        'unhosted', case when p_beat ? 'find_unhosted' then (
-            select json_agg(json_build_array(h.kind, h.name, h.version))
-            from (select distinct kind, name, version from dtpg.queues_at(dtpg.all_cursors())) h
-            where not exists (select from dtpg._workers l where dtpg.may_take(l, h.kind, h.name, h.version))) end,
+        'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_worker, w.kind, w.name, w.version)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', w.require)),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)
@@ -178,7 +178,7 @@ begin
             from dtpg.queues_at(case when v_has_few_names then array(
                      select unnest(dtpg.cursors_of(f.kind, f.name)) from dtpg.filters_of(p_worker.filters) f)
                  else dtpg.all_cursors() end)
-            where dtpg.may_take(p_worker, kind, name, version, history));
+            where dtpg.may_take(p_worker, kind, name, version, history, require));
 end $$;
 
 -- The items that a worker holds, other than p_kept, once their instances are locked.
@@ -244,4 +244,5 @@ create function dtpg.end_lease(p_worker dtpg._workers) returns void language plp
 begin
     delete from dtpg._workers where worker_id = p_worker.worker_id;
     perform dtpg.touch_routes(p_worker);
+    perform dtpg.break_pins(p_worker.worker_id);
 end $$;

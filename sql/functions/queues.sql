@@ -10,26 +10,27 @@ language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'no
 
 -- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
 create function dtpg.find_queue(
-    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
 ) returns setof integer language sql stable as $$
     select id from dtpg.queues
     where name = p_name and kind = p_kind and version = p_version and priority = p_priority
-      and history = p_history and is_suspect = p_is_suspect
+      and require = p_require and history = p_history and is_suspect = p_is_suspect
     limit 1
 $$;
 
 -- The id of that queue, which is added if there is none.
 create function dtpg.queue_for(
-    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint,
+    p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
 ) returns integer language plpgsql as $$
 declare
-    v_id integer := (select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_history, p_is_suspect));
+    v_id integer := (
+        select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
 begin
     if v_id is null then
-        insert into dtpg.queues (kind, name, version, priority, history, is_suspect)
-        values (p_kind, p_name, p_version, p_priority, p_history, p_is_suspect) returning id into v_id;
+        insert into dtpg.queues (kind, name, version, priority, require, history, is_suspect)
+        values (p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect) returning id into v_id;
     end if;
     return v_id;
 end $$;
@@ -39,7 +40,7 @@ end $$;
 create function dtpg.requeue(p_queue_id integer, p_key bigint, p_is_suspect boolean default null)
 returns integer language plpgsql as $$
 begin
-    return (select dtpg.queue_for(kind, name, version, priority,
+    return (select dtpg.queue_for(kind, name, version, priority, require,
                                   dtpg.history_of(kind, (select sdk from dtpg._instances where key = p_key)),
                                   coalesce(p_is_suspect, is_suspect))
             from dtpg.queues where id = p_queue_id);
@@ -96,7 +97,7 @@ end $$;
 -- Each cursor with its queue.
 create function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
     id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
-    "position" bigint, place bigint
+    require jsonb, "position" bigint, place bigint
 ) language sql stable as $$
     select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
     lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
@@ -132,11 +133,11 @@ begin
     with made as (
         insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
         select k.key, 0, 0,
-               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.history)),
-                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.history)),
+               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.require, i.history)),
+                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.require, i.history)),
                i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, dtpg.history_of(kind, sdk) as history,
+            select kind, name, version, priority, require, dtpg.history_of(kind, sdk) as history,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
             from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i

@@ -12,24 +12,28 @@ returns table (waits json) language sql stable as $$
                           and dtpg.room_for(kind, name) = 0 then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
-                (select count(*) from dtpg.live_hosts(kind, name, version)) as live_workers
+                (select count(*) from dtpg.live_hosts(kind, name, version, require)) as live_workers,
+                dtpg.unpinned(require) as require, dtpg.pin_in(require) as pinned_to,
+                case when worker_id is null and require <> '{}' then dtpg.missing_label(kind, name, version, require)
+                end as missing_label
          from dtpg.items where key = p_key and execution in (0, p_execution) limit 100)
         union all
-        (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null
+        (select 'timer', null, null, created_at, 'delayed', due_at, null, null, null, null, '{}', null, null
          from dtpg.timers where key = p_key order by task limit 100)
         union all
-        (select 'event', e.key, null, e.value::timestamptz, 'pending', null, null, null, null, null
+        (select 'event', e.key, null, e.value::timestamptz, 'pending', null, null, null, null, null, '{}', null, null
          from jsonb_each_text(p_events) e limit 100)
         union all
         (select 'orchestration', name, nullif(version, ''), created_at, status::text, start_at,
-                attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version))
+                attempt, null, instance_id, (select count(*) from dtpg.live_hosts(kind, name, version, require)),
+                require, null, case when require <> '{}' then dtpg.missing_label(kind, name, version, require) end
          from dtpg._instances
          where parent_key = p_key and parent_execution = p_execution and not dtpg.has_ended(status)
          limit 100)
         union all
         (select case when i.type = 'lock' then 'lock' else 'entity' end, e.name, null,
                 p_updated_at, 'pending', null, null, null, e.instance_id,
-                (select count(*) from dtpg.live_hosts('entity', e.name, ''))
+                (select count(*) from dtpg.live_hosts('entity', e.name, '', '{}')), '{}', null, null
          from (select key, type from dtpg.inbox
                where sender_key = p_key and type in ('operation', 'lock')
                  and task is not null and execution = p_execution
@@ -57,7 +61,8 @@ returns text language sql stable as $$
         case when dtpg.has_ended((p_instance).status) then (p_instance).unread_events end,
         case when not p_payloads then json_build_array(
             (p_instance).input is not null, (p_instance).output is not null,
-            (p_instance).custom_status is not null) end)::text
+            (p_instance).custom_status is not null) end,
+        (p_instance).require)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is

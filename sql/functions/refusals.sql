@@ -37,7 +37,7 @@ begin
               where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
               order by position limit 1 for update skip locked) w,
         lateral (select from dtpg._instances where key = w.key for no key update skip locked) o
-        where (select dtpg.may_take(p_worker, kind, name, version, history)
+        where (select dtpg.may_take(p_worker, kind, name, version, history, require)
                from dtpg.queues where id = p_cursor.queue_id))
     returning key into v_key;
     return v_key;

@@ -44,6 +44,9 @@ begin
             where kind = f.kind and name = f.name and worker_name = p_worker.name
               and declaration = v_declaration
             for update skip locked) r));
+    update dtpg.known_labels set last_seen_at = greatest(last_seen_at, p_worker.seen_at)
+    where ctid = (select ctid from dtpg.known_labels where worker_name = p_worker.name and labels = p_worker.labels
+                  for update skip locked);
 end $$;
 
 -- What each worker name hosts today. `is_certain` is false for a declaration that a later one has

@@ -18,11 +18,12 @@ $$;
 -- The routing rule: every claim, and every eager activity, passes here. An instance that has begun
 -- goes only to the kind of worker that can replay its history.
 create function dtpg.may_take(
-    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text default 'none'
+    p_worker dtpg._workers, p_kind dtpg.kind, p_name text, p_version text, p_history text, p_require jsonb
 ) returns boolean language sql stable as $$
     select (p_history = 'none' or (p_history = 'sdk') = (p_worker).sdk)
        and (dtpg.declares((p_worker).filters, p_kind, p_name, p_version)
             or not (p_worker).filtered and dtpg.takes_undeclared(p_worker, p_kind, p_name, p_version))
+       and (p_require = '{}' or dtpg.has_labels(p_worker, p_require))
 $$;
 
 -- With filtering off, an SDK's worker is offered what it has not refused, and one of dtpg's own
@@ -50,8 +51,9 @@ returns table (kind dtpg.kind, name text, versions jsonb) language sql stable as
     select k.key::dtpg.kind, n.key, n.value from jsonb_each(p_filters) k, jsonb_each(k.value) n
 $$;
 
-create function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text)
+create function dtpg.live_hosts(p_kind dtpg.kind, p_name text, p_version text, p_require jsonb)
 returns setof integer language sql stable as $$
-    select worker_id from dtpg._workers
+    select worker_id from dtpg._workers l
     where dtpg.is_live(seen_at) and dtpg.hosts(filters, refused, p_kind, p_name, p_version)
+      and (p_require = '{}' or dtpg.has_labels(l, p_require))
 $$;

@@ -68,6 +68,7 @@ begin
         select dtpg.new_start(
                    id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
                    version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
+                   require => p_schedule.require,
                    tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
@@ -87,6 +88,7 @@ begin
     if p_new.cron is not null and dtpg.tick_from(p_new, dtpg.now(), 1) is null then
         raise exception 'The cron expression "%" matches no date.', p_new.cron using errcode = 'DT400';
     end if;
+    p_new.require := coalesce(dtpg.checked_requirement(p_new.require), '{}');
     p_new.paused := false;
     p_new.live_ids := '{}';
     p_new.seed := gen_random_uuid();
@@ -97,7 +99,7 @@ begin
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
-        catch_up = excluded.catch_up;
+        catch_up = excluded.catch_up, require = excluded.require;
     update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,

@@ -54,7 +54,7 @@ begin
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
                   ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when i.eager_token is null then t.calls end, t.actions)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions, i.require)::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,
@@ -112,28 +112,37 @@ end $$;
 create function dtpg.schedule_activities(
     p_worker dtpg._workers, p_token bigint, p_turns dtpg.committed_turn[], inout outcome dtpg.turns_outcome
 ) language plpgsql as $$
+declare
+    v_placed tid[];
 begin
     with made as (
         insert into dtpg.work_items
             (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
              worker_id, token, due_at)
         select key, execution, task,
-               coalesce((select * from dtpg.find_queue('activity', name, version, priority)),
-                        dtpg.queue_for('activity', name, version, priority)),
+               coalesce((select * from dtpg.find_queue('activity', name, version, priority, require)),
+                        dtpg.queue_for('activity', name, version, priority, require)),
                nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
                worker_id, case when eager then p_token end,
                dtpg.after(options -> case when worker_id is null then 'start_timeout' else 'timeout' end)
-        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager,
+        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager, r.require,
                      coalesce(c.priority, t.priority) as priority,
-                     case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version)
+                     case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version, r.require)
                           then p_worker.worker_id end as worker_id
-              from unnest(p_turns) t, unnest(t.calls) c offset 0) asked
-        returning key, task, queue_id, position, worker_id, token, due_at)
+              from unnest(p_turns) t, unnest(t.calls) c, lateral (
+                  select case when dtpg.has_own_requirement(c.options) then dtpg.requirement_of_call(t.require, c.options)
+                              else t.require end as require) r
+              offset 0) asked
+        returning ctid, key, task, queue_id, position, worker_id, token, due_at, options)
     select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
            count(due_at) > 0,
            -- A token without a worker marks a call that asked to be eager and may not be.
-           json_agg(array[key, task]) filter (where worker_id is null and token is not null)
-    into outcome.ready, outcome.needs_maintenance, outcome.refused from made;
+           json_agg(array[key, task]) filter (where worker_id is null and token is not null),
+           array_agg(ctid) filter (where dtpg.has_own_requirement(options))
+    into outcome.ready, outcome.needs_maintenance, outcome.refused, v_placed from made;
+    if v_placed is not null then
+        outcome.ready := outcome.ready || dtpg.place_calls(v_placed);
+    end if;
 end $$;
 
 -- Parks instances whose code no longer matches their history. They stay Running, and are tried

@@ -30,7 +30,8 @@ create type dtpg.claimed as (
 create type dtpg.start as (
     instance_id text collate "C", name text, version text, input text, priority smallint,
     tags jsonb, start_at timestamptz, retry jsonb, request_id uuid,
-    parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text
+    parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text,
+    require jsonb
 );
 
 -- The parts of a batch that grow with the load. They come in PostgreSQL's binary form, which the server
@@ -55,7 +56,7 @@ create type dtpg.bulk as (
 -- A turn that is in the history, and what is left to do for it.
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
 );
 
 create type dtpg.turns_outcome as (

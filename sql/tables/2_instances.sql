@@ -50,7 +50,8 @@ create table dtpg._instances (
     senders_wait_until timestamptz,        -- so that the next try can end it: see functions/events.sql
     eager dtpg.call,                       -- an activity that has no work item: see functions/eager.sql
     eager_token bigint,
-    eager_worker_id integer
+    eager_worker_id integer,
+    require jsonb not null default '{}'    -- of whoever runs any part of it: see functions/labels.sql
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index _instances_children on dtpg._instances (parent_key, parent_task)

@@ -13,12 +13,14 @@ create table dtpg.queues (
     version text collate "C" not null,
     -- Who has written the history of its instances, and so can replay it: dtpg's own workers or
     -- Microsoft's SDKs. New instances, activities and entities have none.
-    history text collate "C" not null check (history in ('none', 'native', 'sdk'))
+    history text collate "C" not null check (history in ('none', 'native', 'sdk')),
+    require jsonb not null default '{}'    -- the labels that a worker needs: see functions/labels.sql
 );
 
 -- Not unique, or a caller's open transaction that adds a queue would hold up every other start.
 -- If two transactions add the same queue, workers serve both.
-create index queues_by_route on dtpg.queues (name, kind, version, priority);
+create index queues_by_route on dtpg.queues (name, kind, version, priority, require);
+create index queues_pinned on dtpg.queues (id) where require ? '@worker';
 
 -- An unfinished activity, or an instance that needs a turn. A finished item is deleted.
 --
@@ -45,7 +47,7 @@ create table dtpg.work_items (
     lone_deaths smallint not null default 0,
     cancelled boolean not null default false,
     input text,
-    options jsonb,                         -- {retry, timeout, start_timeout}
+    options jsonb,                         -- {retry, timeout, start_timeout, require, pin}
     last_failure text,
     heartbeat text,
     queue_id integer not null,
@@ -57,6 +59,20 @@ create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 create index work_items_claimed on dtpg.work_items (worker_id) where worker_id is not null;
 create index work_items_due on dtpg.work_items (due_at) where due_at is not null;
+
+-- The activities that only one worker may run. No index of the work items finds them in every state.
+-- A row may outlive its item by a heartbeat. See functions/pinning.sql.
+create table dtpg.pins (
+    worker_id integer,
+    key bigint,
+    execution integer,
+    task integer,
+    primary key (worker_id, key, execution, task)
+);
+
+-- The orchestrations that have ever pinned an activity, and so may again.
+create table dtpg.pinning_names (name text collate "C" not null);
+create index pinning_names_by_name on dtpg.pinning_names (name);
 
 -- Apart from the work items, so that a million future timers cost a claim nothing.
 create table dtpg.timers (

@@ -78,7 +78,8 @@ create table dtpg._dead_letters (
     version text collate "C" not null default '',
     sender_id text collate "C",
     payload text,
-    failure text not null
+    failure text not null,
+    require jsonb                          -- of a start
 );
 
 create index _dead_letters_waiting_by_target on dtpg._dead_letters (target_id, id) where awaits_operation;

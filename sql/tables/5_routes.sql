@@ -11,3 +11,11 @@ create table dtpg.routes (
     superseded boolean not null default false,
     primary key (kind, name, worker_name, declaration)
 );
+
+-- The sets of labels that the workers of each name have lately had, for the same purpose.
+create table dtpg.known_labels (
+    last_seen_at timestamptz not null,
+    worker_name text collate "C",
+    labels jsonb,
+    primary key (worker_name, labels)
+);

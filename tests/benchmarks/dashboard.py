@@ -21,7 +21,8 @@ select now() - interval '1 day' + n * interval '10 ms', now(), gen_random_uuid()
 from generate_series(1, {count}) n;
 insert into dtpg.work_items
     (key, execution, task, queue_id, bytes, created_at, ready_at, position)
-select key, 0, 0, dtpg.queue_for(kind, name, version, priority), 20, created_at, created_at,
+select key, 0, 0, dtpg.queue_for(kind, name, version, priority, require), 20,
+       created_at, created_at,
        nextval('dtpg.positions')
 from dtpg._instances where status = 'pending' order by key;
 update dtpg._instances set turns = 100000 where instance_id = 'order-1';

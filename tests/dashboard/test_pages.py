@@ -63,7 +63,9 @@ def test_below_the_cap_the_maps_counts_are_the_backlogs(hub, direct):
 
     with DashboardClient(hub.url) as reader:
         routes = reader.run(browsing.routing_map()).routes
-    assert {astuple(route)[:-1] for route in routes} == set(map(astuple, hub.client.backlog()))
+    assert sorted(repr(astuple(route)[:-1]) for route in routes) == sorted(
+        repr(astuple(route)) for route in hub.client.backlog()
+    )
     assert {route.name: route.pending for route in routes if route.pending} == {
         "limited": 5, "held": 2, "order": 3, "later": 1, "counter": 1,
     }  # fmt: skip

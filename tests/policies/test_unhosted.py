@@ -4,7 +4,11 @@ from tests.support.programs import eventually
 
 
 def test_unhosted_work_is_logged_once_and_only_if_it_lasts(caplog):
-    work, typo, starting = unhosted.UnhostedWork(), ("activity", "typo", ""), ("entity", "a", "")
+    work, typo, starting = (
+        unhosted.UnhostedWork(),
+        ("activity", "typo", "", None),
+        ("entity", "a", "", None),
+    )
     for now, routes in enumerate([[typo, starting], [typo], [typo], [], [typo], [typo]]):
         work.saw(routes, now)
     [message] = caplog.messages

@@ -60,7 +60,7 @@ def load(hub, count):
                      select instance_id, 'event', now() + '1 day' from made)
            insert into dtpg.work_items
                (key, execution, task, queue_id, position, bytes, created_at, ready_at)
-           select key, 1, 1, (select dtpg.queue_for('activity', 'Nobody', '', '0')),
+           select key, 1, 1, (select dtpg.queue_for('activity', 'Nobody', '', '0', '{}')),
                   nextval('dtpg.positions'), 0, now(), now()
            from made""",
         count,
@@ -149,9 +149,8 @@ def test_a_look_costs_the_same_however_many_versions_a_name_has_had(direct, hub,
         return hub.value(query, worker.lease.worker_id)[0]["Plan"]["Shared Hit Blocks"]
 
     def deploy(versions):
-        query = (
-            "select dtpg.queue_for('activity', 'Ship', v::text, '0') from generate_series(1, %s) v"
-        )
+        query = """select dtpg.queue_for('activity', 'Ship', v::text, '0', '{}')
+                   from generate_series(1, %s) v"""
         hub.rows(query, versions)
         return [pages() for _ in range(2)][-1]
 

@@ -24,7 +24,7 @@ LEASE = timedelta(seconds=61)
 
 
 class DirectWorker:
-    def __init__(self, url, name="direct", filtered=True, **filters):
+    def __init__(self, url, name="direct", filtered=True, labels=(), **filters):
         """Each filter is a list of names, or of versions by name."""
         declared = {
             kind: names if isinstance(names, dict) else {name: [] for name in names}
@@ -32,6 +32,7 @@ class DirectWorker:
         }
         self.session = Session(url, "dtpg", "test", 30)
         registration = Registration(str(uuid.uuid4()), name, "host", 1, filtered, declared)
+        registration.labels = dict(labels)
         self.lease = scheduler.register(self.session, registration)
 
     def exchange(self, **parts):

@@ -18,6 +18,7 @@ class Config(NamedTuple):
     declared: Declared
     slots: dict[Kind, int]
     lifespan: object
+    labels: dict[str, str]
 
     def process_activities(self) -> list[Hosted]:
         """Those that run in child processes, and that the filters let this worker take."""

@@ -55,6 +55,7 @@ class SchedulerConnection:
         declared: Declared,
         operations: dict[str, list[str]] | None = None,
         on_renewal_attempt: Callable[[Lease], object] = lambda _: None,
+        labels: dict[str, str] | None = None,
     ) -> None:
         """`on_renewal_attempt` hears that the lease was made or renewed, or could not be."""
         self.name, self.on_renewal_attempt = name, on_renewal_attempt
@@ -64,6 +65,7 @@ class SchedulerConnection:
             str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
         )
         self._registration.operations = operations or {}
+        self._registration.labels = labels or {}
         self.open_session: Session | None = None
         self._has_opening_failed = False
         self._lease: Lease | None = None

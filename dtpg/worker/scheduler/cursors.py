@@ -8,6 +8,7 @@ from dtpg.model.exchange import Claims, Cursor, Slots
 from dtpg.model.filters import Kind
 
 _NAMES_A_CALL = 32
+_MOST_DENIED = 10_000
 
 
 class Cursors:
@@ -26,7 +27,7 @@ class Cursors:
         self.activities = self._names["activity"]
         self._suspects: dict[int, Cursor] = {}
         self._denied: set[int] = set()
-        """Queues of this worker's names that it may not take from, such as of another version."""
+        """Queues of this worker's names that it may not take from, such as of another region."""
 
     def __bool__(self) -> bool:
         return any(self._names.values()) or bool(self._suspects)
@@ -44,8 +45,11 @@ class Cursors:
 
     def saw(self, cursors: Iterable[Cursor]) -> None:
         """Take in a full look. Suspects that it did not find have been run elsewhere."""
-        self._suspects, self._denied = {}, set()
+        self._suspects = {}
+        if len(self._denied) > _MOST_DENIED:
+            self._denied = set()
         for cursor in cursors:
+            self._denied.discard(cursor.queue)
             self.add(cursor)
 
     def suspect(self) -> Cursor | None:

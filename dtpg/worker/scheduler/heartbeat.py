@@ -23,6 +23,7 @@ from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.messages import BeatAnswered, Borrow, LoopHandle, Signal
 from dtpg.worker.scheduler.connection import Outage, SchedulerConnection
 from dtpg.worker.scheduler.listener import Listener
+from dtpg.worker.scheduler.pins import PinCheck
 from dtpg.worker.scheduler.unhosted import UnhostedWork
 
 logger = logging.getLogger("dtpg.worker")
@@ -58,6 +59,7 @@ class Heartbeat:
         self._has_warned = self._is_borrowing = self._has_timed_out = False
         self._busy_log_limit = LogLimit()
         self._unhosted = UnhostedWork()
+        self.pins = PinCheck(loop, lambda: connection.looks.put(0))
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
         self.is_beating = threading.Event()
@@ -150,6 +152,7 @@ class Heartbeat:
                 self._poll_at = min(self._poll_at, now + max(quiet_for / 4, 0.01))
             if self._take_due_looks(now) or now >= self._poll_at:
                 self._take_in(lease, scheduler.poll(session, lease), now)
+                self.pins.answer_if_asked(session, lease)
             else:
                 self._wait(session, lease, min(self._poll_at, until, *self._looks) - now)
         return False
@@ -223,6 +226,7 @@ class Heartbeat:
         for found in reply.unwanted or ():
             running[found.key, found.execution, found.task, found.token].control.cancel()
         self._after_beat(session, lease)
+        self.pins.answer_if_asked(session, lease)
         # For one beat more, since an item that has just been taken back is yet to be claimed.
         self.sees_orphans, self._had_orphans = reply.orphans or self._had_orphans, reply.orphans
         if beat.find_unhosted:

@@ -4,12 +4,14 @@ import logging
 import time
 
 from dtpg.model.filters import Kind
+from dtpg.model.leases import Unhosted
 
 logger = logging.getLogger("dtpg.worker")
 
 _SEARCH_SECONDS = 2.5
 
-Route = tuple[Kind, str, str]
+Route = tuple[Kind, str, str, str]
+"""The last is the label that its work waits for, or empty."""
 
 
 class UnhostedWork:
@@ -23,11 +25,17 @@ class UnhostedWork:
     def is_due(self, now: float) -> bool:
         return now >= self._due_at
 
-    def saw(self, routes: list[Route], began: float) -> None:
-        for kind, name, version in sorted(self._last.intersection(routes) - self._logged):
-            self._logged.add((kind, name, version))
+    def saw(self, unhosted: list[Unhosted], began: float) -> None:
+        routes = {
+            (kind, name, version, missing.wanted if missing else ""): missing
+            for kind, name, version, missing in unhosted
+        }
+        for route in sorted(self._last.intersection(routes) - self._logged):
+            self._logged.add(route)
+            (kind, name, version, _), missing = route, routes[route]
             logger.warning(
-                "No live worker hosts the %s %r%s, so its work waits. `dtpg doctor` says more.",
+                "No live worker%s hosts the %s %r%s, so its work waits. `dtpg doctor` says more.",
+                f" with the label {missing}" if missing else "",
                 *(kind, name, f" in version {version!r}" if version else ""),
             )
         # An old snapshot makes a search slow, and every worker makes its own.

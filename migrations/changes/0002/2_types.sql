@@ -21,7 +21,7 @@ create type dtpg.bulk as (
 );
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
 );
 create type dtpg.turns_outcome as (
     ready dtpg.queue_cursor[],

@@ -8,9 +8,11 @@ create table dtpg.queues (
     is_suspect boolean not null,
     name text collate "C" not null,
     version text collate "C" not null,
-    history text collate "C" not null check (history in ('none', 'native', 'sdk'))
+    history text collate "C" not null check (history in ('none', 'native', 'sdk')),
+    require jsonb not null default '{}'
 );
-create index queues_by_route on dtpg.queues (name, kind, version, priority);
+create index queues_by_route on dtpg.queues (name, kind, version, priority, require);
+create index queues_pinned on dtpg.queues (id) where require ? '@worker';
 
 drop view dtpg.work;
 drop index dtpg.work_items_ready;
