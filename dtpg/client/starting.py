@@ -98,6 +98,7 @@ def schedule_many(
             tags=limits.checked_tags(tags),
             start_at=limits.optional_time("start_at", start_at),
             reuse_id_policy=reuse_id_policy,
+            notify_first=instance_ids is None,  # nobody else can yet know of these ids
             trace=span and tracing.traceparent(span),
             instances=list(zip(ids, encoded, strict=True)),
         )

@@ -215,6 +215,17 @@ class Turn(_Sent):
     calls: list[Call] = []
     actions: Actions | None = None
 
+    def is_plain(self) -> bool:
+        """Whether it only calls activities or takes in results, and stays with its worker."""
+        return self.sticky and not (
+            self.status
+            or self.actions
+            or self.looked
+            or self.awaited_events
+            or self.unread_events
+            or self.custom_status
+        )
+
 
 class Cursor(msgspec.Struct, array_like=True, gc=False):
     """Where ready work begins in one of the scheduler's queues. A worker only hands it back."""
@@ -295,6 +306,8 @@ class Batch(_Sent):
     impatient: bool = False
     quiet: bool = False
     """Send no notifications."""
+    notify_first: bool = False
+    """See sql/functions/notifying.sql."""
 
 
 class _Received(msgspec.Struct, array_like=True, gc=False):

@@ -4,6 +4,7 @@ Reading them as JSON takes a quarter of the server's instructions for a turn, an
 dumpers take three times as long as this. The fields are those of sql/tables/1_types.sql, in order.
 """
 
+from functools import lru_cache
 from operator import attrgetter
 from struct import Struct
 
@@ -16,15 +17,16 @@ _ANY = 2**31 - 1
 _FIELD = Struct("!ii")
 _NULL = _FIELD.pack(_ANY, -1)
 _JSONB_VERSION = b"\x01"
-_ARRAY = Struct("!iiiii")
-_LENGTH = Struct("!i")
-_KEY = Struct("!q")
+_NULLS = _NULL * 8
+_ARRAY = Struct("!ii iiiii")
 _BULK = Struct("!i ii?")
-_REPORT = Struct("!i iiq iii iii iiq")
-_CALL = Struct("!i iii ii?")
-_TURN = Struct("!i iiq iiq iii iiq ii?")
+_KEY = Struct("!i q")
+_REPORT = Struct("!i i iiq iii iii iiq")
+_CALL = Struct("!i i iii ii?")
+_TURN = Struct("!i i iiq iiq iii iiq ii?")
 _SMALLINT = Struct("!iih")
-"""A record is its number of fields, and then each one's type, length and value."""
+"""A record is its number of fields, and then each one's type, length and value. An element of an
+array has its length before that."""
 
 _encode = msgspec.json.Encoder().encode
 _key_of = attrgetter("key")
@@ -43,7 +45,7 @@ def encode_bulk(batch: Batch) -> bytes | None:
     keys = {*map(_key_of, turns), *map(_key_of, reports)}
     parts = (
         _BULK.pack(5, _ANY, 1, are_steps),
-        _array(list(map(_KEY.pack, keys))),
+        _array([_KEY.pack(8, key) for key in keys]),
         _array([_turn(turn) for turn in turns]),
         _array([_report(report) for turn in turns for report in turn.folded]),
         _array([_report(report) for report in batch.results]),
@@ -54,39 +56,51 @@ def encode_bulk(batch: Batch) -> bytes | None:
 def _is_step(turn: Turn) -> bool:
     """Whether it only takes in one result and calls one eager activity."""
     return (
-        turn.sticky
-        and len(turn.folded) == len(turn.calls) == 1
+        len(turn.folded) == len(turn.calls) == 1
         and turn.calls[0].eager
         and not turn.read_to
-        and turn.looked is None
-        and _details_of(turn) == _NO_DETAILS
+        and turn.is_plain()
     )
 
 
 def _turn(turn: Turn) -> bytes:
-    number = -1 if turn.number is None else turn.number
-    head = _TURN.pack(
-        *(15, _ANY, 8, turn.key, _ANY, 8, turn.token, _ANY, 4, number),
-        *(_ANY, 8, turn.read_to, _ANY, 1, turn.sticky),
-    )
     if (details := _details_of(turn)) == _NO_DETAILS:
-        tail = _NULL * 8
+        tail = _NULLS
     else:
         tail = b"".join([*map(_text, details[:4]), *map(_jsonb, details[4:])])
-    return b"".join((head, _text(turn.events), _array([_call(call) for call in turn.calls]), tail))
+    calls = _array([_call(call) for call in turn.calls]) if turn.calls else _NULL
+    rest = _text(turn.events) + calls + tail
+    size, number = _TURN.size - 4 + len(rest), -1 if turn.number is None else turn.number
+    # fmt: off
+    return _TURN.pack(
+        size, 15, _ANY, 8, turn.key, _ANY, 8, turn.token, _ANY, 4, number,
+        _ANY, 8, turn.read_to, _ANY, 1, turn.sticky,
+    ) + rest
+    # fmt: on
 
 
 def _call(call: Call) -> bytes:
-    head = _CALL.pack(7, _ANY, 4, call.task, _ANY, 1, call.eager)
-    priority = _NULL if call.priority is None else _SMALLINT.pack(_ANY, 2, call.priority)
-    texts = _text(call.name), _text(call.version), _text(call.input)
-    return b"".join((head, *texts, priority, _jsonb(call.options)))
+    options = _NULL if call.options is None else _jsonb(call.options)
+    rest = _route(call.name, call.version, call.priority) + _text(call.input) + options
+    size = _CALL.size - 4 + len(rest)
+    return _CALL.pack(size, 7, _ANY, 4, call.task, _ANY, 1, call.eager) + rest
+
+
+@lru_cache(1000)
+def _route(name: str, version: str, priority: int | None) -> bytes:
+    last = _NULL if priority is None else _SMALLINT.pack(_ANY, 2, priority)
+    return _text(name) + _text(version) + last
 
 
 def _report(report: Report) -> bytes:
-    key, execution, task, token = report.key, report.execution, report.task, report.token
-    head = _REPORT.pack(5, _ANY, 8, key, _ANY, 4, execution, _ANY, 4, task, _ANY, 8, token)
-    return head + _text(report.payload)
+    rest = _NULL if report.payload is None else _text(report.payload)
+    size = _REPORT.size - 4 + len(rest)
+    # fmt: off
+    return _REPORT.pack(
+        size, 5, _ANY, 8, report.key, _ANY, 4, report.execution, _ANY, 4, report.task,
+        _ANY, 8, report.token,
+    ) + rest
+    # fmt: on
 
 
 def _text(text: str | None) -> bytes:
@@ -103,6 +117,7 @@ def _array(elements: list[bytes]) -> bytes:
     """An empty one is null."""
     if not elements:
         return _NULL
-    data = b"".join([_LENGTH.pack(len(element)) + element for element in elements])
-    header = _ARRAY.pack(1, 0, _ANY, len(elements), 1)  # one dimension, no nulls, counted from 1
-    return _FIELD.pack(_ANY, _ARRAY.size + len(data)) + header + data
+    data = b"".join(elements)
+    size = _ARRAY.size - _FIELD.size + len(data)
+    # One dimension, no nulls, counted from 1.
+    return _ARRAY.pack(_ANY, size, 1, 0, _ANY, len(elements), 1) + data

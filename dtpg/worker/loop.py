@@ -24,6 +24,8 @@ from dtpg.model import history, limits
 from dtpg.model.errors import DatabaseError, DatabaseUnavailableError
 from dtpg.model.exchange import (
     Batch,
+    Call,
+    ClaimedTurn,
     Cursor,
     Invocation,
     Reply,
@@ -125,7 +127,7 @@ class Loop:
                     wait = self._round()
                     self._start_jobs(wait)
                 else:
-                    wait = self._await_reply()
+                    wait = self._await_reply(self._outbox.in_flight)
             except (DatabaseUnavailableError, LeaseLostError, DatabaseError) as error:
                 self._recovery.lose_touch(error)
                 self._forget_turns()
@@ -336,9 +338,10 @@ class Loop:
 
     # Replies
 
-    def _await_reply(self) -> float:
+    def _await_reply(self, call: InFlight) -> float:
         """Take turns until the reply has come, if there are any to take."""
         instances, session = self._instances, self._connection.session
+        self._eager_attempts(call)  # now, while the server is busy
         if instances.runnable:
             if self._outbox.has_room_for_turns() and not session.has_answer():
                 self._take_turns(_GLANCE_SECONDS, len(instances.runnable))
@@ -364,7 +367,8 @@ class Loop:
         now = time.monotonic()
         self._clock = (reply.now, now)
         self._recovery.committed(entries)
-        attempts, has_reported = self._take_commits(entries, reply, now), bool(entries)
+        attempts, has_reported = self._granted(call, reply), bool(entries)
+        self._take_commits(entries, reply, now)
         entries.clear()  # so that only `_ended` keeps the ended instances
         if self._instances.stalls.reasons:
             self._instances.stalls.forget(turn.key for turn in batch.turns)
@@ -387,39 +391,61 @@ class Loop:
         if self._standby is not None and self._standby.jobs:
             self._standby.start_jobs(idle_for, self._connection.open_session)
 
-    def _take_commits(self, entries: list[Entry], reply: Reply, now: float) -> list[Attempt]:
-        """Let go of what has committed. Returns the activities that its turns claimed eagerly."""
-        attempts: list[Attempt] = []
+    def _take_commits(self, entries: list[Entry], reply: Reply, now: float) -> None:
+        """Let go of what has committed."""
         rejected = set(reply.rejected) if reply.rejected else None
         for entry in entries:
             if type(entry) is InstanceTurn:
                 if rejected and (entry.turn.key, entry.turn.token) in rejected:
                     self._instances.give_back(entry.instance, entry.finished)
                     continue
-                self._add_eager_calls(entry, reply, attempts)
                 self._instances.committed(entry, now)
                 if entry.turn.status and entry.instance.size <= SMALL_BYTES:
                     self._ended.append(entry.instance)
             for attempt in entry.finished:
                 self._ledger.recorded(attempt)
-        return attempts
 
-    def _add_eager_calls(self, entry: InstanceTurn, reply: Reply, attempts: list[Attempt]) -> None:
-        claim, refused = entry.instance.claim, reply.refused or ()
-        for call in entry.turn.calls:
-            if call.eager and (claim.key, call.task) not in refused:
-                invocation = Invocation(
-                    claim.key,
-                    claim.execution,
-                    call.task,
-                    claim.instance_id,
-                    claim.request_id,
-                    claim.trace,
-                    call.input,
-                    context=call.options.context if type(call.options) is SdkOptions else None,
-                )
-                hosted = self._registry.find("activity", call.name, call.version)
-                attempts.append(Attempt(invocation, hosted, call.version, reply.token))
+    def _eager_attempts(self, call: InFlight) -> list[Attempt]:
+        """Those that the batch's turns ask for. They have no token until the reply has come."""
+        if call.eager is None:
+            call.eager = [
+                self._attempt_at(asked, entry.instance.claim)
+                for entry in call.entries
+                if type(entry) is InstanceTurn
+                for asked in entry.turn.calls
+                if asked.eager
+            ]
+        return call.eager
+
+    def _attempt_at(self, call: Call, claim: ClaimedTurn) -> Attempt:
+        invocation = Invocation(
+            claim.key,
+            claim.execution,
+            call.task,
+            claim.instance_id,
+            claim.request_id,
+            claim.trace,
+            call.input,
+        )
+        if type(call.options) is SdkOptions:
+            invocation.context = call.options.context
+        hosted = self._registry.find("activity", call.name, call.version)
+        return Attempt(invocation, hosted, call.version, token=0)
+
+    def _granted(self, call: InFlight, reply: Reply) -> list[Attempt]:
+        """The eager attempts that the scheduler has allowed."""
+        attempts = self._eager_attempts(call)
+        if reply.rejected or reply.refused:
+            keys, tasks = {key for key, _ in reply.rejected or ()}, set(reply.refused or ())
+            attempts = [
+                one
+                for one in attempts
+                if (key := one.invocation.key) not in keys
+                and (key, one.invocation.task) not in tasks
+            ]
+        for attempt in attempts:
+            attempt.token = reply.token
+        return attempts
 
     def _take_claims(self, reply: Reply, small_only: Container[Kind], now: float) -> list[Attempt]:
         """Hand out the claimed turns and the mail. Returns the claimed activities."""

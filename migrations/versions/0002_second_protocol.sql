@@ -179,7 +179,7 @@ alter type dtpg.claimed add attribute with_mail bigint[];
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
 create type dtpg.call as (
-    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+    task integer, eager boolean, name text, version text, priority smallint, input text, options jsonb
 );
 create type dtpg.turn as (
     key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],
@@ -393,6 +393,8 @@ end $$;
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
+
+create sequence dtpg.flushes;
 
 -- migrations/changes/0002/9_requirements.sql
 
@@ -1728,16 +1730,17 @@ declare
 begin
     with moved as (
         update dtpg._instances i
-        set turns = (turn).number + 1, eager = (turn).calls[1], eager_token = p_token, updated_at = dtpg.now()
-        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
-        where i.key between (turn).key and (turn).key  -- unlike `=`, this can only be planned as a probe
-          and i.turns = (turn).number and i.eager_worker_id = p_worker.worker_id
-          and (i.eager).task = (folded).task and i.eager_token = (folded).token
+        set turns = step.number + 1, eager = step.call, eager_token = p_token, updated_at = dtpg.now()
+        from (select (turn).key, (turn).number, (turn).events, (turn).calls[1] as call, (folded).task, (folded).token
+              from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) s offset 0) step
+        where i.key between step.key and step.key  -- unlike `=`, this can only be planned as a probe
+          and i.turns = step.number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = step.task and i.eager_token = step.token
           -- Any other turn would clear these, or be sent the mail.
           and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
           and not exists (select from dtpg.inbox where key = i.key and id > i.read_to offset 0)
-          and dtpg.needs_no_item(p_worker, (turn).calls[1])
-        returning i.key, (turn).number, (turn).events)
+          and dtpg.needs_no_item(p_worker, step.call)
+        returning i.key, step.number, step.events)
     insert into dtpg.history (key, turn, events) select * from moved;
     get diagnostics v_count = row_count;
 
@@ -2272,9 +2275,17 @@ begin
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
     reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch, p_bulk);
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    if v_notifications operator(pg_catalog.=) ';' or p_batch operator(pg_catalog.?) 'quiet' then
+        commit;
+        return;
+    elsif p_batch operator(pg_catalog.?) 'notify_first' then
+        set local synchronous_commit = off;
+    end if;
     commit;
-    if v_notifications operator(pg_catalog.<>) ';' and not p_batch operator(pg_catalog.?) 'quiet' then
-        perform dtpg.send_notifications(v_notifications);
+    perform dtpg.send_notifications(v_notifications);
+    commit;
+    if p_batch operator(pg_catalog.?) 'notify_first' then
+        perform dtpg.flush_on_commit();
         commit;
     end if;
 end $$;
@@ -2364,11 +2375,10 @@ language plpgsql as $$
 declare
     v_noted dtpg.report[];
 begin
-    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null)
-    into v_noted
-    from (select key, execution, (eager).task, eager_token from dtpg._instances
-          where key = any (p_keys) order by key for no key update) locked;
-    if v_noted is null then
+    v_noted := array_remove(array(
+        select case when eager_token is not null then (key, execution, (eager).task, eager_token, null)::dtpg.report end
+        from dtpg._instances where key = any (p_keys) order by key for no key update), null);
+    if v_noted = '{}' then
         return p_folded;
     elsif v_noted = p_folded then  -- as usual, which spares two statements
         return null;
@@ -3925,14 +3935,18 @@ end $$;
 -- A notifying transaction holds one lock of the whole cluster until its commit is flushed and
 -- replicated, so such commits go one at a time. Workers and clients therefore collect theirs, and
 -- send them just after the commit, in a transaction that has nothing to flush.
+--
+-- With `notify_first`, a call commits without a flush, notifies, and then waits for the flush before
+-- it answers. So the next worker wakes while the disk is busy. It can do nothing with what it sees
+-- until a commit of its own is flushed, which comes later in the log. A client could, so this is
+-- only for calls that change nothing which a client acts on.
 
 create or replace function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
 declare
     v_collected text := current_setting('dtpg.notifications', true);
 begin
     if v_collected <> '' then
-        v_collected := set_config(
-            'dtpg.notifications', v_collected || p_channel || ':' || p_payload || ';', true);
+        v_collected := set_config('dtpg.notifications', concat(v_collected, p_channel, ':', p_payload, ';'), true);
     else
         perform pg_notify(p_channel, p_payload);
     end if;
@@ -3941,11 +3955,19 @@ end $$;
 create or replace function dtpg.send_notifications(p_collected text) returns void language plpgsql
 set search_path = pg_catalog, pg_temp as $$
 declare
-    v_one text;
+    -- Merely reading the catalog can write to the log, and the commit would then wait with that lock.
+    v_one text := set_config('synchronous_commit', 'off', true);
 begin
     foreach v_one in array string_to_array(btrim(p_collected, ';'), ';') loop
         v_one := pg_notify(split_part(v_one, ':', 1), split_part(v_one, ':', 2));  -- cheaper than `perform`
     end loop;
+end $$;
+
+-- Makes this transaction's commit wait until all earlier ones are flushed and replicated. Only a
+-- transaction that has written something does.
+create or replace function dtpg.flush_on_commit() returns void language plpgsql security definer as $$
+begin
+    perform setval('dtpg.flushes', 1);
 end $$;
 
 create or replace function dtpg.channel(p_kind dtpg.kind, p_name text) returns text language sql stable as $$
@@ -3956,13 +3978,16 @@ $$;
 -- it is of new instances and of suspects.
 create or replace function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
 language plpgsql as $$
+declare
+    v_cursor dtpg.queue_cursor;
+    v_queue dtpg.queues;
 begin
-    -- The condition only spares the statement when it would find nothing.
-    if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
-        perform dtpg.notify(dtpg.channel(kind, name),
-                            concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
-        from dtpg.queues_at(p_cursors) where coalesce(id <> all (p_except), true);
-    end if;
+    foreach v_cursor in array coalesce(p_cursors, '{}') loop
+        continue when v_cursor.queue_id = any (p_except);
+        select * into v_queue from dtpg.queues where id = v_cursor.queue_id;
+        perform dtpg.notify(dtpg.channel(v_queue.kind, v_queue.name), concat_ws(
+            ' ', v_queue.id, v_cursor.position, dtpg.is_new(v_queue.kind, v_queue.history), v_queue.is_suspect));
+    end loop;
 end $$;
 
 -- Tells every worker that maintenance has something to do, or will soon.
@@ -3974,6 +3999,7 @@ end $$;
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
 create or replace function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
 language plpgsql as $$
+declare
 begin
     for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
         perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));
@@ -4975,9 +5001,16 @@ begin
         v_quiet_until := dtpg.join_flood();
     end if;
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    if v_quiet_until is null and p_request operator(pg_catalog.?) 'notify_first' then
+        set local synchronous_commit = off;
+    end if;
     commit;
     if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
         perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
+    if v_quiet_until is null and p_request operator(pg_catalog.?) 'notify_first' then
+        perform dtpg.flush_on_commit();
         commit;
     end if;
 end $$;
@@ -5672,7 +5705,11 @@ begin
                   where p_policy = 'terminate' or dtpg.has_ended(s)));
     end if;
     v_keys := dtpg.create_instances(p_starts);
-    if cardinality(v_keys) < cardinality(p_starts) and p_policy is distinct from 'use_existing' then
+    if cardinality(v_keys) = cardinality(p_starts) then
+        return v_keys;
+    end if;
+    perform dtpg.flush_on_commit();  -- the start that took the id may not have been flushed yet
+    if p_policy is distinct from 'use_existing' then
         -- The same request_id means that this is a retry, and the first try got through.
         select s.instance_id into v_taken from unnest(p_starts) s
         where (select request_id from dtpg._instances where instance_id = s.instance_id)
@@ -6279,7 +6316,7 @@ from (values
     ('{worker}', '{read_origins, count_sdk_deaths}'),
     ('{client, monitor}', '{query_ended}'),
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
-    ('{worker, client}', '{send_notifications}'),
+    ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client, monitor}', '{read_states, query_states, query_entities, read_backlog}'),

@@ -29,16 +29,17 @@ declare
 begin
     with moved as (
         update dtpg._instances i
-        set turns = (turn).number + 1, eager = (turn).calls[1], eager_token = p_token, updated_at = dtpg.now()
-        from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) step
-        where i.key between (turn).key and (turn).key  -- unlike `=`, this can only be planned as a probe
-          and i.turns = (turn).number and i.eager_worker_id = p_worker.worker_id
-          and (i.eager).task = (folded).task and i.eager_token = (folded).token
+        set turns = step.number + 1, eager = step.call, eager_token = p_token, updated_at = dtpg.now()
+        from (select (turn).key, (turn).number, (turn).events, (turn).calls[1] as call, (folded).task, (folded).token
+              from (select unnest(p_bulk.turns) as turn, unnest(p_bulk.folded) as folded) s offset 0) step
+        where i.key between step.key and step.key  -- unlike `=`, this can only be planned as a probe
+          and i.turns = step.number and i.eager_worker_id = p_worker.worker_id
+          and (i.eager).task = step.task and i.eager_token = step.token
           -- Any other turn would clear these, or be sent the mail.
           and num_nonnulls(i.awaited_events, i.unread_events, i.stalled_reason) = 0
           and not exists (select from dtpg.inbox where key = i.key and id > i.read_to offset 0)
-          and dtpg.needs_no_item(p_worker, (turn).calls[1])
-        returning i.key, (turn).number, (turn).events)
+          and dtpg.needs_no_item(p_worker, step.call)
+        returning i.key, step.number, step.events)
     insert into dtpg.history (key, turn, events) select * from moved;
     get diagnostics v_count = row_count;
 

@@ -18,9 +18,17 @@ begin
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
     reply := dtpg.apply_batch(p_worker_id, p_epoch, p_batch, p_bulk);
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    if v_notifications operator(pg_catalog.=) ';' or p_batch operator(pg_catalog.?) 'quiet' then
+        commit;
+        return;
+    elsif p_batch operator(pg_catalog.?) 'notify_first' then
+        set local synchronous_commit = off;
+    end if;
     commit;
-    if v_notifications operator(pg_catalog.<>) ';' and not p_batch operator(pg_catalog.?) 'quiet' then
-        perform dtpg.send_notifications(v_notifications);
+    perform dtpg.send_notifications(v_notifications);
+    commit;
+    if p_batch operator(pg_catalog.?) 'notify_first' then
+        perform dtpg.flush_on_commit();
         commit;
     end if;
 end $$;
@@ -110,11 +118,10 @@ language plpgsql as $$
 declare
     v_noted dtpg.report[];
 begin
-    select array_agg((key, execution, task, eager_token, null)::dtpg.report) filter (where task is not null)
-    into v_noted
-    from (select key, execution, (eager).task, eager_token from dtpg._instances
-          where key = any (p_keys) order by key for no key update) locked;
-    if v_noted is null then
+    v_noted := array_remove(array(
+        select case when eager_token is not null then (key, execution, (eager).task, eager_token, null)::dtpg.report end
+        from dtpg._instances where key = any (p_keys) order by key for no key update), null);
+    if v_noted = '{}' then
         return p_folded;
     elsif v_noted = p_folded then  -- as usual, which spares two statements
         return null;

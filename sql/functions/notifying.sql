@@ -4,14 +4,18 @@
 -- A notifying transaction holds one lock of the whole cluster until its commit is flushed and
 -- replicated, so such commits go one at a time. Workers and clients therefore collect theirs, and
 -- send them just after the commit, in a transaction that has nothing to flush.
+--
+-- With `notify_first`, a call commits without a flush, notifies, and then waits for the flush before
+-- it answers. So the next worker wakes while the disk is busy. It can do nothing with what it sees
+-- until a commit of its own is flushed, which comes later in the log. A client could, so this is
+-- only for calls that change nothing which a client acts on.
 
 create function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
 declare
     v_collected text := current_setting('dtpg.notifications', true);
 begin
     if v_collected <> '' then
-        v_collected := set_config(
-            'dtpg.notifications', v_collected || p_channel || ':' || p_payload || ';', true);
+        v_collected := set_config('dtpg.notifications', concat(v_collected, p_channel, ':', p_payload, ';'), true);
     else
         perform pg_notify(p_channel, p_payload);
     end if;
@@ -20,11 +24,19 @@ end $$;
 create function dtpg.send_notifications(p_collected text) returns void language plpgsql
 set search_path = pg_catalog, pg_temp as $$
 declare
-    v_one text;
+    -- Merely reading the catalog can write to the log, and the commit would then wait with that lock.
+    v_one text := set_config('synchronous_commit', 'off', true);
 begin
     foreach v_one in array string_to_array(btrim(p_collected, ';'), ';') loop
         v_one := pg_notify(split_part(v_one, ':', 1), split_part(v_one, ':', 2));  -- cheaper than `perform`
     end loop;
+end $$;
+
+-- Makes this transaction's commit wait until all earlier ones are flushed and replicated. Only a
+-- transaction that has written something does.
+create function dtpg.flush_on_commit() returns void language plpgsql security definer as $$
+begin
+    perform setval('dtpg.flushes', 1);
 end $$;
 
 create function dtpg.channel(p_kind dtpg.kind, p_name text) returns text language sql stable as $$
@@ -35,13 +47,16 @@ $$;
 -- it is of new instances and of suspects.
 create function dtpg.announce(p_cursors dtpg.queue_cursor[], p_except integer[] default null) returns void
 language plpgsql as $$
+declare
+    v_cursor dtpg.queue_cursor;
+    v_queue dtpg.queues;
 begin
-    -- The condition only spares the statement when it would find nothing.
-    if p_cursors <> '{}' and (cardinality(p_cursors) = 1 and p_cursors[1].queue_id = any (p_except)) is not true then
-        perform dtpg.notify(dtpg.channel(kind, name),
-                            concat_ws(' ', id, position, dtpg.is_new(kind, history), is_suspect))
-        from dtpg.queues_at(p_cursors) where coalesce(id <> all (p_except), true);
-    end if;
+    foreach v_cursor in array coalesce(p_cursors, '{}') loop
+        continue when v_cursor.queue_id = any (p_except);
+        select * into v_queue from dtpg.queues where id = v_cursor.queue_id;
+        perform dtpg.notify(dtpg.channel(v_queue.kind, v_queue.name), concat_ws(
+            ' ', v_queue.id, v_cursor.position, dtpg.is_new(v_queue.kind, v_queue.history), v_queue.is_suspect));
+    end loop;
 end $$;
 
 -- Tells every worker that maintenance has something to do, or will soon.
@@ -53,6 +68,7 @@ end $$;
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
 create function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
 language plpgsql as $$
+declare
 begin
     for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
         perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));

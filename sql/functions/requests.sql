@@ -138,9 +138,16 @@ begin
         v_quiet_until := dtpg.join_flood();
     end if;
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
+    if v_quiet_until is null and p_request operator(pg_catalog.?) 'notify_first' then
+        set local synchronous_commit = off;
+    end if;
     commit;
     if coalesce(pg_catalog.clock_timestamp() operator(pg_catalog.>) v_quiet_until, true) then
         perform dtpg.send_notifications(v_notifications);
+        commit;
+    end if;
+    if v_quiet_until is null and p_request operator(pg_catalog.?) 'notify_first' then
+        perform dtpg.flush_on_commit();
         commit;
     end if;
 end $$;

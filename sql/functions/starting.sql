@@ -70,7 +70,11 @@ begin
                   where p_policy = 'terminate' or dtpg.has_ended(s)));
     end if;
     v_keys := dtpg.create_instances(p_starts);
-    if cardinality(v_keys) < cardinality(p_starts) and p_policy is distinct from 'use_existing' then
+    if cardinality(v_keys) = cardinality(p_starts) then
+        return v_keys;
+    end if;
+    perform dtpg.flush_on_commit();  -- the start that took the id may not have been flushed yet
+    if p_policy is distinct from 'use_existing' then
         -- The same request_id means that this is a retry, and the first try got through.
         select s.instance_id into v_taken from unnest(p_starts) s
         where (select request_id from dtpg._instances where instance_id = s.instance_id)

@@ -38,7 +38,7 @@ create type dtpg.start as (
 -- reads faster than JSON. dtpg/store/bulk.py writes them, field by field.
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
 create type dtpg.call as (
-    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+    task integer, eager boolean, name text, version text, priority smallint, input text, options jsonb
 );
 create type dtpg.turn as (                 -- an entity's number is -1, since it has no history
     key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],

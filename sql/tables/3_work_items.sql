@@ -1,5 +1,6 @@
 create sequence dtpg.positions;
 create sequence dtpg.tokens;
+create sequence dtpg.flushes;  -- something cheap to write: see dtpg.flush_on_commit
 create sequence dtpg.flood;  -- a counter that no transaction waits for: see dtpg.join_flood
 
 -- Work that the same workers may take, and that is served in the same order. Whatever decides who may

@@ -7,7 +7,7 @@ import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 import dtpg
-from dtpg.model.exchange import Slots, Turn
+from dtpg.model.exchange import Actions, Call, Slots, Turn
 from dtpg.store import scheduler
 from dtpg.store.connect import connect
 from dtpg.store.sandbox import changed_url
@@ -100,6 +100,37 @@ def test_an_entitys_turn_from_before_a_crash_cannot_pass_for_a_later_one(own_ser
         scheduler.reconcile(worker.session, worker.lease, [])
         assert worker.claim(wanted, Slots(entity=1))
         assert worker.exchange(turns=[Turn(stale.key, stale.token, output="1")]).rejected
+
+
+def test_a_call_that_notifies_before_its_flush_is_answered_only_after_it(own_server):
+    url = own_server.url
+    apply_source(url)
+    orchestrator = DirectWorker(url, orchestration=["flow"])
+    worker = DirectWorker(url, activity=["work"])
+    with Hub(url) as hub, orchestrator.session, worker.session:
+        hub.rows("alter system set wal_writer_delay = '10s'")
+        hub.rows("select pg_reload_conf()")
+
+        def flushes(call):
+            written = hub.value("select pg_current_wal_insert_lsn()::text")
+            call()
+            return hub.value("select pg_current_wal_flush_lsn() > %s::pg_lsn", written)
+
+        assert flushes(lambda: hub.client.schedule_new_orchestration("flow"))
+        [claim] = orchestrator.ask("orchestration", "flow")
+        turn = Turn(claim.key, claim.token, events="[]", sticky=True, calls=[Call(1, "work", "")])
+        assert flushes(lambda: orchestrator.exchange(turns=[turn], notify_first=True))
+        [result] = worker.ask("activity", "work")
+        assert flushes(lambda: worker.exchange(results=[result], notify_first=True))
+        assert hub.value("select is_called from dtpg.flushes")
+
+
+@pytest.mark.parametrize(
+    "seen_by_clients", [{"status": "completed"}, {"custom_status": "1"}, {"actions": Actions()}]
+)
+def test_a_turn_that_a_client_may_act_on_is_flushed_before_it_is_seen(seen_by_clients):
+    assert Turn(sticky=True).is_plain()
+    assert not Turn(sticky=True, **seen_by_clients).is_plain()
 
 
 def test_after_an_outage_longer_than_any_lease_no_worker_is_taken_for_dead(own_server):

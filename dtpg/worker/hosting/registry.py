@@ -141,9 +141,9 @@ class Registry:
 
     def find(self, kind: Kind, name: str, version: str) -> Hosted:
         """Only an unfiltered worker is ever given a name that it lacks, and it fails that."""
-        if (hosted := self.lookup(kind, name, version)) is not None:
-            return hosted
+        return self.lookup(kind, name, version) or self._stand_in(kind, name, version)
 
+    def _stand_in(self, kind: Kind, name: str, version: str) -> Hosted:
         def missing(_ctx: object, _input: object) -> None:
             raise NotRegisteredError(
                 f'The {kind} "{name}" is not registered on any worker.{self._hint(kind, name)}'

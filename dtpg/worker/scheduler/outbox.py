@@ -126,6 +126,8 @@ class InFlight(msgspec.Struct):
     entries: list[Entry]
     batch: Batch
     sent_at: float
+    eager: list[Attempt] | None = None
+    """The activities that its turns ask to run at once."""
 
 
 class Outbox:
@@ -192,6 +194,7 @@ class Outbox:
     def send(self, entries: list[Entry], batch: Batch) -> None:
         self.in_flight = InFlight(entries, batch, now := time.monotonic())
         batch.quiet = now < self.quiet_until
+        batch.notify_first = not batch.maintain and all(map(Turn.is_plain, batch.turns))
         self._connection.send(batch)
 
     def receive(self) -> tuple[InFlight, Reply]:

@@ -5,7 +5,7 @@ alter type dtpg.claimed add attribute with_mail bigint[];
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
 create type dtpg.call as (
-    task integer, eager boolean, name text, version text, input text, priority smallint, options jsonb
+    task integer, eager boolean, name text, version text, priority smallint, input text, options jsonb
 );
 create type dtpg.turn as (
     key bigint, token bigint, number integer, read_to bigint, sticky boolean, events text, calls dtpg.call[],

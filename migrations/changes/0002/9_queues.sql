@@ -47,3 +47,5 @@ end $$;
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
 create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
+
+create sequence dtpg.flushes;
