@@ -17,31 +17,32 @@ language plpgsql stable as $$
 declare
     v_require jsonb := dtpg.unpinned(p_require);
     v_label text;
-    v_labels jsonb;
     v_nearest_label text;
+    v_nearest_value text;
 begin
     if v_require = '{}' or exists (select from dtpg.live_hosts(p_kind, p_name, p_version, v_require)) then
         return null;
     end if;
     -- A label that no host has comes before one that is only missing from a combination.
-    select key, labels into v_label, v_labels
+    select lacked.key, nearest.key, nearest.value into v_label, v_nearest_label, v_nearest_value
     from (select r.key, r.value, l.labels, count(*) over (partition by l.labels) as lacked_by_host,
                  count(*) over (partition by r.key) as hosts_lacking
           from (select distinct labels from dtpg._workers
                 where worker_id = any (array(select dtpg.live_hosts(p_kind, p_name, p_version, '{}')))) l,
                jsonb_each(v_require) r
           where not dtpg.meets(l.labels, jsonb_build_object(r.key, r.value))) lacked
-    order by lacked_by_host, hosts_lacking desc, key,
-             (select max(dtpg.likeness(wanted, labels ->> key)) from jsonb_array_elements_text(value) wanted)
-                 desc nulls last,
-             labels desc
+    left join lateral (
+        select has.key, has.value,
+               (select max(dtpg.likeness(wanted, has.value)) from jsonb_array_elements_text(lacked.value) wanted)
+        from jsonb_each_text(lacked.labels) has
+        where case when lacked.labels ? lacked.key then has.key = lacked.key
+                   else not v_require ? has.key and dtpg.likeness(has.key, lacked.key) >= 0.5 end
+    ) nearest (key, value, likeness) on true
+    order by lacked_by_host, hosts_lacking desc, lacked.key, likeness desc nulls last, nearest.value
     limit 1;
     v_label := coalesce(v_label, (select min(key) from jsonb_object_keys(v_require) key));
-    v_nearest_label := (select key from jsonb_object_keys(v_labels) key
-                        where dtpg.likeness(key, v_label) >= 0.5 and (key = v_label or not v_require ? key)
-                        order by key <> v_label, dtpg.likeness(key, v_label) desc limit 1);
     return jsonb_build_object('label', v_label, 'values', v_require -> v_label,
-                              'nearest_label', v_nearest_label, 'nearest_value', v_labels ->> v_nearest_label);
+                              'nearest_label', v_nearest_label, 'nearest_value', v_nearest_value);
 end $$;
 
 -- The worker names that host this route and have had such labels, and when one of them was last seen.

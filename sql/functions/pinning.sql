@@ -144,9 +144,15 @@ begin
         select from dtpg.pins p where worker_id = p_worker_id and exists (
             select from dtpg.work_items where key = p.key and execution = p.execution and task = p.task offset 0)
     ) or exists (
-        select from (select key from dtpg.inbox where key > 0 and worker_id = p_worker_id offset 0) m,
-        lateral (select kind, name, version, history, require from dtpg.items
-                 where key = m.key and execution = 0 and task = 0 and position is not null offset 0) turn
-        where exists (select from dtpg.pinning_names where name = turn.name)
-           or dtpg.is_hosted(kind, name, version, history, require));
+        select from (
+            select key, name, version, history, require from dtpg.claimed_items where kind = 'orchestration'
+            union all
+            -- No index leads from a worker to its results, so it looks at the turns that come next.
+            select w.key, q.name, q.version, q.history, q.require from dtpg.queues_at(dtpg.all_cursors()) q,
+            lateral (select key from dtpg.ready_items(q.id, q.position) limit 10000) w where q.history = 'native'
+            offset 0) turn,
+        lateral (select from (select worker_id from dtpg.inbox where key = turn.key order by id limit 1000) mail
+                 where worker_id = p_worker_id limit 1) result,
+        lateral (select where exists (select from dtpg.pinning_names where name = turn.name)
+                           or dtpg.is_hosted('orchestration', name, version, history, require) offset 0) reader);
 end $$;

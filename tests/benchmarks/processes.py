@@ -21,13 +21,15 @@ def environment(database_url, folder):
 
 
 @contextlib.contextmanager
-def running(database_url, module, *arguments):
+def running(database_url, module, *arguments, **variables):
     """The process of a module of this package, from when it calls `common.ready`."""
     command = [sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(command, cwd=folder, env=environment(database_url, folder), **pipes) as it,
+        subprocess.Popen(
+            command, cwd=folder, env=environment(database_url, folder) | variables, **pipes
+        ) as it,
     ):
         try:
             if "ready\n" not in it.stdout:

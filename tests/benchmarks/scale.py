@@ -1,6 +1,7 @@
 """`routed` on a large, crowded or long-running hub, as a share of its speed on an empty one."""
 
 import contextlib
+import math
 import statistics
 import time
 from datetime import timedelta
@@ -19,6 +20,7 @@ BATCH = 10_000
 ROWS = 1_000_000
 SNAPSHOT_BATCHES = 10
 CROWD = {"processes": 2, "workers": 23, "names each": 22}  # beside routed's own four
+LABEL_SETS = 200
 RETENTION = timedelta(seconds=30)
 TABLES = ("_instances", "history", "work_items", "inbox")
 
@@ -27,12 +29,21 @@ class Routed:
     def __init__(self, url, db, client, meter, fraction):
         self.url, self.db, self.client, self.meter = url, db, client, meter
         self.batch, self.rows = max(1, round(BATCH * fraction)), max(1, round(ROWS * fraction))
+        self.requirements = [None]
+        """Each gets an equal share of a run's workflows."""
 
     def run(self, n=None):
         """Workflows a second, and the database's CPU milliseconds for each."""
         inputs = [item(i) for i in range(n or self.batch)]
         with self.meter:
-            ids = self.client.schedule_many("routed", inputs)
+            share = math.ceil(len(inputs) / len(self.requirements))
+            ids = [
+                instance_id
+                for place, require in enumerate(self.requirements)
+                for instance_id in self.client.schedule_many(
+                    "routed", inputs[place * share : (place + 1) * share], require=require
+                )
+            ]
             states = self.client.wait_for_many(ids, timeout=TIMEOUT)
         verify([output(state) for state in states], inputs)
         self.finished_id = ids[0]
@@ -75,7 +86,9 @@ def routed(server, fraction):
     with new_database(server.url) as url, contextlib.ExitStack() as stack:
         migrate(url)
         workers = [
-            stack.enter_context(running(url, "dtpg_shared", "routed", "--worker", role))
+            stack.enter_context(
+                running(url, "dtpg_shared", "routed", "--worker", role, DTPG_LABELS="region=eu")
+            )
             for role in ("main", *ACTIVITIES)
         ]
         db = stack.enter_context(psycopg.connect(url, autocommit=True))
@@ -134,7 +147,53 @@ def old_snapshot(hub):
         verify(reader.execute(count).fetchone(), seen)
 
 
-CONDITIONS = {"large": large, "crowded": crowded, "snapshot": old_snapshot}
+async def caller(ctx, require):
+    await dtpg.when_all([ctx.call_activity(name, require=require) for name in ACTIVITIES])
+
+
+def waiting_for(hub, requirements):
+    """Leave work of routed's names waiting for each requirement. Returns the last caller's id."""
+    with dtpg.Worker(hub.url, name="caller") as worker:
+        worker.add_orchestrator(caller)
+        worker.start()
+        for require in requirements:
+            hub.client.schedule_new_orchestration("routed", require=require)
+        ids = hub.client.schedule_many(caller, requirements)
+        for instance_id in ids:
+            hub.client.wait_for_orchestration_start(instance_id)
+    return ids[-1]
+
+
+def required(hub):
+    hub.requirements = [{"region": "eu"}]
+    yield "A requirement on every workflow"
+
+    waiting_for(hub, [{"region": f"r{number}"} for number in range(LABEL_SETS)])
+    verify(hub.one("select sum(unmet) from dtpg.backlog"), 4 * LABEL_SETS)
+    yield f"That, and work of the same names that waits for {LABEL_SETS} other sets of labels"
+
+
+def spread(hub):
+    hub.requirements = [{"region": ["eu", f"r{number}"]} for number in range(LABEL_SETS)]
+    yield f"{LABEL_SETS} requirements at once, all of which the same workers meet"
+
+
+def absent_label(hub):
+    hub.rows //= len(ACTIVITIES)
+    hub.multiply(waiting_for(hub, [{"region": "us"}]))
+    waiting = hub.one("select sum(unmet) from dtpg.backlog")
+    verify(waiting, len(ACTIVITIES) * hub.rows + 1)
+    yield f"{waiting:,} items of the same names that wait for an absent label"
+
+
+CONDITIONS = {
+    "large": large,
+    "crowded": crowded,
+    "snapshot": old_snapshot,
+    "required": required,
+    "spread": spread,
+    "absent_label": absent_label,
+}
 
 
 def median_run(hub, rounds):

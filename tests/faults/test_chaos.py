@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.faults.chaos import ledger, losses
+from tests.faults.chaos import ledger, losses, placement
 from tests.faults.chaos.run import run
 
 
@@ -57,6 +57,10 @@ def forgeries(runs, expected):
 def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(tmp_path, bin_dir):
     def examine(db, report):
         assert report.problems == []
+        consumed = next(run for run in ledger.read(tmp_path) if run.name == "consume")
+        for elsewhere in ({"site": "other"}, {"pid": 0}):
+            details = consumed.details | {"place": consumed.details["place"] | elsewhere}
+            assert placement.misplaced([consumed._replace(details=details)])
         for loss, forged in forgeries(ledger.read(tmp_path), report.expected).items():
             for runs, statement in forged:
                 with db.transaction(force_rollback=True):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 import dtpg
-from tests.faults.chaos import policies
+from tests.faults.chaos import placement, policies
 from tests.faults.chaos.losses import losses
 from tests.faults.chaos.workflows import (
     ACCOUNTS,
@@ -17,7 +17,7 @@ from tests.faults.chaos.workflows import (
     worker_for,
 )
 
-_NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS}
+_NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS, "placed": 0}
 
 _NEEDLESS_FORMER_RUNS = """_instances o where former_id is not null
     and not exists (select from dtpg.work_items where key = o.key)
@@ -56,6 +56,7 @@ _MUST_BE_EMPTY = {
                                          or exists (select from dtpg.history where key = o.key))""",
     "a dead letter": "select * from dtpg.dead_letters",
     **policies.MUST_BE_EMPTY,
+    **placement.MUST_BE_EMPTY,
 }
 
 
@@ -64,6 +65,7 @@ def is_quiet(db):
         "work_items",
         "inbox",
         "sends",
+        "pins",
         "_schedules where next_at is not null",
         _NEEDLESS_FORMER_RUNS,
     )
@@ -89,6 +91,9 @@ def broken_promises(db, client, load, expected, ledger, server_log):
 
 
 def _check_ledger(ledger, problems):
+    problems["an activity on a worker that lacks its label or its pin"] += placement.misplaced(
+        ledger
+    )
     for run in ledger:
         if run.name not in HOSTED[run.role]:
             problems["an activity on a worker that did not declare it"].append(run)

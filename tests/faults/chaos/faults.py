@@ -31,7 +31,7 @@ class Faults:
     def __init__(self, server, proxy, folder, random):
         self._server, self._proxy, self._folder, self._random = server, proxy, folder, random
         roles = sorted(HOSTED.keys() - {BUSY})
-        self.veterans = {role: self._spawn(role, proxy.url) for role in roles}
+        self.veterans = {role: self._spawn(role, proxy.url, "old") for role in roles}
         self._recruits = {role: self._spawn(role, proxy.url) for role in roles}
         self._busy = self._spawn(BUSY, changed_url(server.url, application_name=BUSY))
         self.struck = Counter()
@@ -167,11 +167,12 @@ class Faults:
             old.kill()
             old.wait()
 
-    def _spawn(self, role, url):
+    def _spawn(self, role, url, site="new"):
         with (self._folder / f"{role}.log").open("a") as log:
             return subprocess.Popen(
                 [sys.executable, _PROGRAM, role],
-                env=os.environ | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": ""},
+                env=os.environ
+                | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": "", "DTPG_LABELS": f"site={site}"},
                 cwd=self._folder,
                 stdout=log,
                 stderr=log,

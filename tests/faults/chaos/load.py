@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import dtpg
+from tests.faults.chaos.placement import SITES
 from tests.faults.chaos.workflows import ACCOUNTS, account_id
 
-ROUND = {"order": 60, "fan": 215, "pay": 16, "transfer": 6, "victim": 3, "chain": 4}
+ROUND = {"order": 60, "fan": 215, "pay": 16, "transfer": 6, "victim": 3, "chain": 4, "placed": 8}
 _SENDERS = 6
 _ROUNDS_IN_FLIGHT = 6
 _LATE_ROUNDS = 50
@@ -62,7 +63,13 @@ class Load:
         ids = [f"{name}-{len(self.started) + i}" for i in range(count)]
         specs = [self._spec() if name in ("pay", "transfer", "victim") else None for _ in ids]
         priority = self._random.choice([-1, 0, 0, 5])
-        self._client.schedule_many(name, specs, instance_ids=ids, priority=priority)
+        require = None
+        if name == "placed":
+            site = self._random.choice(SITES)
+            specs, require = [site] * count, {"site": site}
+        self._client.schedule_many(
+            name, specs, instance_ids=ids, priority=priority, require=require
+        )
         for instance_id, spec in zip(ids, specs, strict=True):
             self.started[instance_id] = name
             if name == "transfer":

@@ -7,7 +7,7 @@ import time
 from datetime import timedelta
 
 import dtpg
-from tests.faults.chaos import demanding, ledger
+from tests.faults.chaos import demanding, ledger, placement
 
 ACCOUNTS = 12
 BUSY = "cruncher"
@@ -23,6 +23,7 @@ HOSTED = {
     BUSY: {"crunch", "hold_gil"},
 }
 """Each role's activities that write in the ledger."""
+HOSTED["warehouse"] |= placement.ACTIVITIES
 RETRY = dtpg.RetryPolicy(first_retry_interval=timedelta(milliseconds=20), max_number_of_attempts=3)
 
 
@@ -31,6 +32,9 @@ def account_id(number):
 
 
 def activity(role, name):
+    if name in placement.ACTIVITIES:
+        return placement.activity(role, name)
+
     def run(ctx, value):
         nonce = ledger.note(ctx, role, name, value)
         if name == "flaky" and ctx.attempt == 1:
@@ -169,7 +173,7 @@ async def approval(ctx, _):
     return await ctx.wait_for_external_event("approve")
 
 
-OF_THE_LOAD = (order, pack, fan, transfer, victim, pay)
+OF_THE_LOAD = (order, pack, fan, transfer, victim, pay, placement.placed, placement.pinned)
 OUTSIDE_THE_LOAD = (tick, call, compute, drain, mail, family, approval)
 
 

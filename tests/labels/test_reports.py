@@ -1,0 +1,106 @@
+"""Whatever shows waiting work says which label is missing, and the commands take labels."""
+
+import subprocess
+from datetime import timedelta
+
+import yaml
+
+import dtpg
+from dtpg.store import scheduler
+from dtpg.worker.scheduler.unhosted import UnhostedWork
+from tests.dashboard.conftest import words
+from tests.dashboard.test_metrics import scrape
+from tests.labels.test_rules import EU, US, requiring
+from tests.support.programs import DTPG, eventually
+
+
+def test_the_missing_label_is_that_of_the_host_which_comes_closest(direct, hub):
+    def missing(**require):
+        [wait] = hub.state(hub.start("Order", require=require)).waiting_on
+        return wait.missing_label and str(wait.missing_label)
+
+    direct.worker(labels=EU, orchestration=["Other"])
+    assert missing(region="eu") == "region=eu"
+    for region, gpu in [("eu-west", "t4"), ("us-east", "a100"), ("apac", "h100")]:
+        direct.worker(labels={"region": region, "gpu": gpu}, orchestration=["Order"])
+
+    assert missing(region="apac") is None
+    assert missing(region="EU-West") == "region=EU-West (the nearest is region=eu-west)"
+    assert missing(region="us-eats") == "region=us-eats (the nearest is region=us-east)"
+    assert missing(regoin="apac") == "regoin=apac (the nearest is region=apac)"
+    assert missing(disk="ssd") == "disk=ssd"
+    assert missing(region="eu-west", gpu="a10") == "gpu=a10 (the nearest is gpu=t4)"
+    assert missing(region="eu-west", gpu="a100") == "gpu=a100 (the nearest is gpu=t4)"
+
+
+def test_every_report_names_the_label_and_the_nearest_value(direct, hub, cli, visitor, caplog):
+    worker = direct.worker(labels={"region": "eu-west"}, activity=["Ship"])
+    instance_id = direct.schedule("Ship", 2, options=requiring(region="eu"))
+    direct.schedule("Ship")
+    said = "region=eu (the nearest is region=eu-west)"
+    missing = dtpg.MissingLabel("region", ["eu"], "region", "eu-west")
+
+    route = hub.route("activity", "Ship")
+    assert (route.pending, route.unmet, route.live_workers) == (3, 2, 1)
+    assert route.unmet_requirements == [dtpg.UnmetRequirement({"region": ["eu"]}, 2, missing)]
+    assert hub.waiting_for(instance_id, "activity").missing_label == missing
+    [finding] = hub.client.diagnose()
+    assert (finding.code, finding.name) == ("missing_label", "Ship")
+    assert f'{said} hosts activity "Ship" (2 pending' in finding.message
+    assert "DTPG_LABELS=region=eu," in finding.fix
+
+    assert said in cli("backlog").stdout
+    assert f"no live worker with {said}" in cli("show", instance_id).stdout
+    assert "region=eu-west" in cli("workers").stdout
+    assert f"2 for a worker with {said}" in words(visitor.page("/"), "routes")
+    assert said in words(visitor.page("/instance", id=instance_id), "waits")
+    assert "region=eu-west" in words(visitor.page("/workers"))
+    series = scrape(visitor, name="Ship", label="region=eu", nearest="region=eu-west")
+    assert series == {"dtpg_missing_label_work_items": 2}
+    assert scrape(visitor, name="Ship")["dtpg_unhosted_work_items"] == 2
+
+    log = UnhostedWork()
+    for now in range(3):
+        log.saw(worker.beat(find_unhosted=True).unhosted, now)
+    assert [said in message for message in caplog.messages] == [True]
+
+
+def test_a_region_that_has_scaled_to_zero_gets_time_to_start(direct, hub):
+    europe = direct.worker("shop", labels=EU, orchestration=["Order"])
+    direct.worker("shop", labels=US, orchestration=["Order"])
+    scheduler.unregister(europe.session, europe.lease)
+    hub.start("Order", require=EU)
+    assert hub.client.diagnose() == []
+
+    hub._clock.advance(timedelta(minutes=6))
+    [finding] = hub.client.diagnose()
+    assert "One was last seen 6 min ago" in finding.message
+    assert 'Start worker "shop" with region=eu' in finding.fix
+
+
+def test_each_region_scales_from_zero_by_itself(hub, cli):
+    def rule(region):
+        options = ("--label", f"region={region}", "--kind", "scaled-job", "--image", "shop")
+        *_, job = yaml.safe_load_all(cli("keda", target, *options).stdout)
+        assert job["metadata"]["name"] == f"shop-{region}"
+        [container] = job["spec"]["jobTargetRef"]["template"]["spec"]["containers"]
+        return job["spec"]["triggers"][0]["metadata"]["query"], container["command"]
+
+    code = "worker.add_orchestrator(lambda ctx, _: 1, name='order')"
+    target = cli.target(code, "name='shop', labels={'tier': 'gold', 'region': 'none'}")
+    (in_eu, command), (in_us, _) = rule("eu"), rule("us")
+    require = ("--require", "region=eu", "--require", "region=uk,tier=gold")
+    instance_id = cli("start", "order", *require).stdout.strip()
+    assert cli.json("show", instance_id)["require"] == {"region": ["eu", "uk"], "tier": ["gold"]}
+    assert (hub.value(in_eu), hub.value(in_us)) == (1, 0)
+
+    with subprocess.Popen([*DTPG, *command[1:]]) as replica:
+        try:
+            eventually(lambda: hub.value(in_eu) == 0)
+        finally:
+            replica.terminate()
+    assert hub.output(instance_id) == 1
+
+    cli("schedules", "create", "daily", "order", "--cron", "@daily", "--require", "region=eu")
+    assert cli.json("schedules")[0]["require"] == {"region": ["eu"]}
+    assert "NAME=VALUE" in cli.error("worker", target, "--label", "eu")
