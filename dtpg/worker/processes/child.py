@@ -5,6 +5,7 @@ A `def` runs in its main thread, and an `async def` on its event loop. A third t
 
 import contextlib
 import faulthandler
+import logging
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from dtpg.model import registrations, tracing
+from dtpg.settings import note_hub
 from dtpg.worker import django_connections
 from dtpg.worker.activities import executors
 from dtpg.worker.activities.attempts import Attempt, Control, Outcome
@@ -92,9 +94,11 @@ class _Child:
             while (job := self._jobs.get()) is not None:
                 job()
                 del job  # it holds an input, which may be large
+        self._channel.send(protocol.Left())
 
     def _start_up(self, setup: protocol.Setup, cleanup: ExitStack) -> None:
         activities = self._import(setup)
+        cleanup.callback(note_hub(self, setup.schema))
         event_loop = cleanup.enter_context(closing(EventLoop(None)))
         lifespans = [hosted.lifespan for hosted in activities]
         resources = enter_each(lifespans, setup.schema, event_loop, cleanup)
@@ -106,15 +110,16 @@ class _Child:
 
     def _import(self, setup: protocol.Setup) -> list[Hosted]:
         sys.path[:], sys.argv[:] = setup.path, setup.argv
-        forwarder = logs.Forwarder(lambda record: self._channel.send(protocol.Logged(record)))
-        forwarder.replace_handlers()
-        logs.set_levels(setup.levels)
+        logging.disable()  # the worker has already logged what these imports have to say
         if setup.django is not None:
             setup.django.before_imports()
         activities = [Hosted(**fields) for fields in importing.unpack(setup.activities)]
         if setup.django is not None:
             setup.django.after_imports()
-        forwarder.replace_handlers()
+        logging.disable(logging.NOTSET)
+        logs.Forwarder(
+            lambda record: self._channel.send(protocol.Logged(record))
+        ).replace_handlers()
         logs.set_levels(setup.levels)
         # A client's start by function needs the names that were given under the script's guard.
         for module, name, target in setup.orchestrators:
@@ -188,7 +193,8 @@ def main(socket: int) -> None:
     # programs that an activity starts.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    faulthandler.enable(sys.__stderr__.fileno() if sys.__stderr__ else 2)
+    if sys.stderr is not None:
+        faulthandler.enable()  # a crash then prints where the code was
     with contextlib.suppress(OSError):  # when memory runs out, Linux then spares the worker
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.set_inheritable(socket, False)

@@ -19,9 +19,9 @@ _GLANCE_SECONDS = 0.05
 _STOP_SECONDS = 1.0
 """How long cancelled code has to stop by itself, which saves starting another process."""
 _LEAVE_SECONDS = 20.0
-"""How long an idle child has to leave its lifespans and exit."""
-_EXIT_SECONDS = 2.0
-"""A process closes its socket a moment before it has a status."""
+"""How long an idle child has to leave its lifespans."""
+_EXIT_SECONDS = 3.0
+"""How long it then has to exit, which a thread that its code has left would keep it from."""
 
 
 class ChildHandle:
@@ -71,11 +71,15 @@ class ChildHandle:
             case protocol.Ready():
                 self.is_ready = True
                 on_ready()
+            case protocol.Left():
+                self._kill_at = time.monotonic() + _EXIT_SECONDS
             case protocol.CannotStart():
                 self._failure = message
 
     def close(self) -> None:
-        self._status = self._process.close(_LEAVE_SECONDS if self._is_leaving else _EXIT_SECONDS)
+        self._status = self._process.close(
+            _EXIT_SECONDS
+        )  # its socket closes before it has a status
         self._outcomes.put(None)
 
     def start_error(self) -> ConfigurationError | None:
@@ -154,7 +158,7 @@ class ChildHandle:
         if time.monotonic() >= kill_at:
             if self._is_leaving and not self.was_killed:
                 logger.warning(
-                    "Killing process %d, which has not left its lifespan or exited",
+                    "Killing process %d, which did not exit when its worker stopped",
                     self._process.pid,
                 )
             self.was_killed = True

@@ -62,6 +62,10 @@ class Ready(Struct):
     """The child has imported the code and entered the lifespans."""
 
 
+class Left(Struct):
+    """The child has left the lifespans."""
+
+
 class CannotStart(Struct):
     """An import or a lifespan has raised."""
 
@@ -92,7 +96,7 @@ class SpanEnded(Struct):
 
 
 ToChild = Setup | Run | Cancel | HandBackAnswer | Leave
-ToWorker = Ready | CannotStart | Progress | MayHandBack | Logged | SpanEnded | Outcome
+ToWorker = Ready | Left | CannotStart | Progress | MayHandBack | Logged | SpanEnded | Outcome
 
 
 class Channel:
