@@ -17,7 +17,7 @@ from tests.faults.chaos.workflows import (
     worker_for,
 )
 
-_NONCES = {"order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS, "placed": 0}
+_NONCES = {"render": 2, "order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS, "placed": 0}
 
 _NEEDLESS_FORMER_RUNS = """_instances o where former_id is not null
     and not exists (select from dtpg.work_items where key = o.key)
@@ -97,7 +97,7 @@ def _check_ledger(ledger, problems):
     for run in ledger:
         if run.name not in HOSTED[run.role]:
             problems["an activity on a worker that did not declare it"].append(run)
-        if run.attempt > (2 if run.name == "flaky" else 1):
+        if run.attempt > (2 if run.name in ("flaky", "await_death") else 1):
             problems["an attempt spent on a fault"].append(run)
 
 

@@ -16,6 +16,7 @@ import dtpg
 from dtpg.store.connect import connect
 from dtpg.store.sandbox import changed_url
 from tests.faults.chaos.workflows import BUSY, HOSTED
+from tests.processes.support import child_pids, has_ended
 from tests.support import wire
 from tests.support.programs import eventually
 
@@ -64,6 +65,13 @@ class Faults:
 
     def drain(self):
         self._replace(signal.SIGTERM)
+
+    def kill_children(self, pids):
+        """Those of them that are still a worker's."""
+        for process in self._workers():
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for pid in pids & child_pids(process.pid):
+                    os.kill(pid, signal.SIGKILL)
 
     def freeze(self):
         """Stop a worker while others do its work. Its lease is aged, to save a minute."""
@@ -159,6 +167,7 @@ class Faults:
     def _replace(self, number):
         role = self._random.choice(sorted(self._recruits))
         old, self._recruits[role] = self._recruits[role], self._spawn(role, self._proxy.url)
+        children = child_pids(old.pid) if old.poll() is None else ()
         old.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             old.wait(20)
@@ -166,6 +175,7 @@ class Faults:
             self.exited.append(f"{role}, which did not end when told to")
             old.kill()
             old.wait()
+        eventually(lambda: all(map(has_ended, children)))
 
     def _spawn(self, role, url, site="new"):
         with (self._folder / f"{role}.log").open("a") as log:

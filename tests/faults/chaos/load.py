@@ -8,7 +8,16 @@ import dtpg
 from tests.faults.chaos.placement import SITES
 from tests.faults.chaos.workflows import ACCOUNTS, account_id
 
-ROUND = {"order": 60, "fan": 215, "pay": 16, "transfer": 6, "victim": 3, "chain": 4, "placed": 8}
+ROUND = {
+    "render": 3,
+    "order": 60,
+    "fan": 215,
+    "pay": 16,
+    "transfer": 6,
+    "victim": 3,
+    "chain": 4,
+    "placed": 8,
+}
 _SENDERS = 6
 _ROUNDS_IN_FLIGHT = 6
 _LATE_ROUNDS = 50

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import dtpg
 from tests.faults.chaos import demanding, ledger
+from tests.processes.support import pids_in
 from tests.support.programs import eventually
 
 _PRIORITY = 9  # ahead of the load's backlog, so that a run has time for many stories
@@ -54,6 +55,7 @@ class Scenarios:
         clients = {
             self.compute: 1,
             self.fork: 1,
+            self.kill_a_child: 1,
             self.drain: 2,
             self.leave_receipts: 1,
             self.leave_children: 2,
@@ -102,6 +104,19 @@ class Scenarios:
     def fork(self, instance_id, choices):
         self.expected.forks.add(instance_id)
         self._run("call", instance_id, input=choices.choice(["pool", "terminate"]))
+
+    def kill_a_child(self, instance_id, choices):
+        """That costs one attempt of its own activity, and none of those in the other children."""
+        self._start("survive", instance_id)
+        ends = time.monotonic() + self._patience
+        while time.monotonic() < ends:  # a fault may move the attempt to another child
+            time.sleep(choices.uniform(0, 1))
+            self._fleet.kill_children(pids_in(self._folder, instance_id))
+            with suppress(TimeoutError, dtpg.DatabaseUnavailableError):
+                self._bystander.wait_for_orchestration_completion(instance_id, timeout=0.5)
+                break
+        self._await_completion(instance_id)
+        self._is_over.wait(2)  # each replacement takes a core for a while
 
     def drain(self, instance_id, choices):
         """Each event comes as the last is handled, when the instance is about to end."""

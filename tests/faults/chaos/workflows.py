@@ -1,10 +1,13 @@
 """The chaos run's workers: `python workflows.py ROLE`."""
 
+import ctypes
 import logging
+import os
 import secrets
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import dtpg
 from tests.faults.chaos import demanding, ledger, placement
@@ -24,6 +27,9 @@ HOSTED = {
 }
 """Each role's activities that write in the ledger."""
 HOSTED["warehouse"] |= placement.ACTIVITIES
+IN_CHILDREN = "warehouse"
+"""The role that has child processes. It also forks, and no fork may keep one of them alive."""
+HOSTED[IN_CHILDREN] |= {"paint", "await_death"}
 RETRY = dtpg.RetryPolicy(first_retry_interval=timedelta(milliseconds=20), max_number_of_attempts=3)
 
 
@@ -47,6 +53,21 @@ def activity(role, name):
         return run(ctx, value)
 
     return run_async if name == "ship" else run
+
+
+def paint(ctx, _):
+    nonce = ledger.note(ctx, IN_CHILDREN, "paint")
+    time.sleep(0.01)  # so that its worker is often killed while it runs
+    return nonce
+
+
+def await_death(ctx, _):
+    """Its first attempt ends only with its process."""
+    ledger.note(ctx, IN_CHILDREN, "await_death")
+    if ctx.attempt == 1:
+        Path(f"{ctx.orchestration_id} {os.getpid()}").touch()
+        ctypes.PyDLL(None).sleep(600)  # with the GIL held
+    return ctx.attempt
 
 
 BOOK = "insert into bookings values (%s, %s)"
@@ -95,6 +116,15 @@ async def pack(ctx, _):
 async def fan(ctx, _):
     calls = [ctx.call_activity(name, retry_policy=RETRY) for name in ("check", "flaky", "ship")]
     return {"nonces": await dtpg.when_all(calls)}
+
+
+async def render(ctx, _):
+    return {"nonces": await dtpg.when_all([ctx.call_activity(paint) for _ in range(2)])}
+
+
+async def survive(ctx, _):
+    attempt = await ctx.call_activity(await_death, retry_policy=RETRY)
+    assert attempt == 2
 
 
 async def chain(ctx, _):
@@ -173,14 +203,17 @@ async def approval(ctx, _):
     return await ctx.wait_for_external_event("approve")
 
 
-OF_THE_LOAD = (order, pack, fan, transfer, victim, pay, placement.placed, placement.pinned)
-OUTSIDE_THE_LOAD = (tick, call, compute, drain, mail, family, approval)
+OF_THE_LOAD = (render, order, pack, fan, transfer, victim, pay, placement.placed, placement.pinned)
+OUTSIDE_THE_LOAD = (survive, tick, call, compute, drain, mail, family, approval)
 
 
 def worker_for(role):
-    worker = dtpg.Worker(name=role, drain_timeout=2)
+    worker = dtpg.Worker(name=role, drain_timeout=2, max_processes=2)
     for name in HOSTED[role]:
-        worker.add_activity(activity(role, name), name=name)
+        if name in ("paint", "await_death"):
+            worker.add_activity(globals()[name], process=True)
+        else:
+            worker.add_activity(activity(role, name), name=name)
     if role == "orchestrator":
         for orchestrator in (*OF_THE_LOAD, *OUTSIDE_THE_LOAD):
             worker.add_orchestrator(orchestrator)
