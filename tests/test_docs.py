@@ -8,7 +8,6 @@ import dataclasses
 import inspect
 import os
 import re
-import runpy
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -19,6 +18,7 @@ from markdown_it import MarkdownIt
 import dtpg
 from dtpg.store.connect import connect
 from dtpg.testing import TaskHub
+from dtpg.worker.hosting.importing import import_file
 from tests.support import ROOT
 
 DOCS = ROOT / "docs"
@@ -112,11 +112,12 @@ def test_every_guide_ends_in_a_test(page):
         for name in examples(page)
     ],
 )
-def test_a_guides_example_passes(page, example, task_hub, tmp_path):
+def test_a_guides_example_passes(page, example, task_hub, tmp_path, monkeypatch):
     with connect(task_hub.url) as connection:
         connection.execute(code(page, "sql"))
-    module = runpy.run_path(str(write_module(page, tmp_path)))
-    test = module[example]
+    path = write_module(page, tmp_path)
+    monkeypatch.setitem(sys.modules, path.stem, None)  # so that it is forgotten after the test
+    test = getattr(import_file(path.stem, path), example)
     test(*[task_hub for _ in inspect.signature(test).parameters])
 
 

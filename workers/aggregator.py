@@ -30,12 +30,11 @@ class Latency:
     p99: float
 
 
-@worker.activity(name="SummarizeLog")
+# In a child process, so that a log that is too large costs an attempt, and not the worker.
+@worker.activity(name="SummarizeLog", process=True)
 def summarize_log(ctx: dtpg.ActivityContext, log: str) -> dict[str, Latency]:
     latencies: defaultdict[str, list[float]] = defaultdict(list)
     for request in read_requests(log):
-        if ctx.cancelled:  # nothing interrupts an activity, and this one holds the only slot
-            raise dtpg.NonRetryableError(f"The summary of {log} was cancelled.")
         latencies[request.path].append(request.ms)
     return {path: summarize(values) for path, values in sorted(latencies.items())}
 

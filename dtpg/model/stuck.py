@@ -15,7 +15,7 @@ PROBLEMS: dict[StuckReason, str] = {
 }
 FIXES: dict[StuckReason, str] = {
     "not_stopping": "Have it check ctx.cancelled or let CancelledError through, and give its calls "
-    "timeouts.",
+    "timeouts. With process=True it would be killed.",
     "blocking_loop": "Move the blocking call into asyncio.to_thread, or make the activity a plain "
     "`def`.",
     "slow_operation": "Give its calls timeouts, or move the work into an activity.",

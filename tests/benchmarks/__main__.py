@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.benchmarks import scale, upgrade, wide
+from tests.benchmarks import cores, scale, upgrade, wide
 from tests.benchmarks.chart import chart
 from tests.benchmarks.processes import environment
 from tests.benchmarks.report import conditions, describe, report
@@ -99,6 +99,8 @@ def parse_arguments():
     add = command("upgrade", run_upgrade, "how long migrating locks a large hub of release 0.1")
     add("--fraction", **fraction)
     add("--profile", **profile)
+    add = command("cores", run_cores, "CPU-bound activities in processes, and the cost of a call")
+    add("-r", "--rounds", **rounds)
     add = command("chart", draw_chart, "draw a saved run")
     add("results", type=Path, help="written by --save")
     add("svg", type=Path)
@@ -215,6 +217,11 @@ def run_soak(arguments):
 def run_upgrade(arguments):
     with own_server(arguments.profile) as server:
         upgrade.upgrade(server, arguments.fraction)
+
+
+def run_cores(arguments):
+    with own_server() as server:
+        cores.cores(server, arguments.rounds)
 
 
 def draw_chart(arguments):

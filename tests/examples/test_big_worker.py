@@ -1,11 +1,14 @@
 import json
 import os
+import signal
+import threading
 from pathlib import Path
 
 import pytest
 
 import dtpg
 from tests.examples.conftest import Guide
+from tests.processes.support import child_pids
 from tests.support.programs import eventually
 from workers import aggregator
 
@@ -13,13 +16,17 @@ GUIDE = Guide("big-worker")
 LINE = '{"path": "/café", "ms": 7}\n'
 
 
-def test_each_aggregator_holds_one_log_and_leaves_the_rest_to_others(terminal, hub):
+def write(log):
+    Path("logs", log).write_text(LINE, encoding="utf-8")
+
+
+def test_each_aggregator_holds_one_log_and_outlives_a_kill_for_memory(terminal, hub):
     def pending_and_running():
         route = hub.route("activity", "SummarizeLog")
         return route and (route.pending, route.running)
 
     terminal.start(GUIDE.command("workers/reporting.py"))
-    terminal.start(GUIDE.command("workers/aggregator.py"))
+    first = terminal.start(GUIDE.command("workers/aggregator.py"))
     terminal.run(GUIDE.command("mkdir"))
     assert json.loads(terminal.run(GUIDE.command("dtpg start"))) == GUIDE.output()
 
@@ -31,8 +38,15 @@ def test_each_aggregator_holds_one_log_and_leaves_the_rest_to_others(terminal, h
     terminal.start("python workers/aggregator.py")
     eventually(lambda: pending_and_running() == (1, 2))
 
-    for log in logs:
-        Path("logs", log).write_text(LINE, encoding="utf-8")
+    # As the kernel does when memory runs out. The worker goes on to the next log.
+    [child] = child_pids(first.pid)
+    os.kill(child, signal.SIGKILL)
+    eventually(lambda: "out of memory" in first.log() and pending_and_running() == (0, 2))
+    assert first.poll() is None
+
+    for log in logs:  # in threads, since the killed one is read again only after its backoff
+        threading.Thread(target=write, args=[log], daemon=True).start()
+    hub.finish(report)
     assert hub.output(report) == {
         log: {"/café": {"requests": 1, "p50": 7, "p99": 7}} for log in logs
     }
