@@ -112,6 +112,7 @@ from dtpg.replay.tasks import (
     when_any,
 )
 from dtpg.worker.activities.attempts import ActivityContext
+from dtpg.worker.activities.batch_calls import BatchContext
 from dtpg.worker.worker import Worker
 
 __all__ = [
@@ -120,6 +121,7 @@ __all__ = [
     "ActivityRef",
     "ActivityWorkItemFilter",
     "AsyncClient",
+    "BatchContext",
     "CancellableTask",
     "Client",
     "CompletableTask",

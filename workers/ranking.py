@@ -3,11 +3,8 @@
 import logging
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import chain
 
 import dtpg
-
-BATCH_SIZE = 32  # bounds the scorer's memory, however long the search is
 
 worker = dtpg.Worker(name="ranking")
 
@@ -19,13 +16,19 @@ class Search:
 
 
 @dataclass
+class Pair:
+    query: str
+    passage: str
+
+
+@dataclass
 class Match:
     passage: str
     similarity: float
 
 
-SCORE = dtpg.ActivityRef[Search, list[float]](
-    "ScorePassages",
+SCORE = dtpg.ActivityRef[Pair, float](
+    "ScorePassage",
     retry_policy=dtpg.RetryPolicy(
         first_retry_interval=timedelta(seconds=5), max_number_of_attempts=3
     ),
@@ -34,12 +37,10 @@ SCORE = dtpg.ActivityRef[Search, list[float]](
 
 @worker.orchestrator(name="RankPassages")
 async def rank_passages(ctx: dtpg.OrchestrationContext, search: Search) -> list[Match]:
-    batches = [
-        Search(search.query, search.passages[start : start + BATCH_SIZE])
-        for start in range(0, len(search.passages), BATCH_SIZE)
-    ]
-    scores = await ctx.map(SCORE, batches, max_concurrency=8)
-    matches = map(Match, search.passages, chain.from_iterable(scores))
+    pairs = [Pair(search.query, passage) for passage in search.passages]
+    # The window keeps one long search from queueing all of its passages ahead of the others.
+    scores = await ctx.map(SCORE, pairs, max_concurrency=128)
+    matches = map(Match, search.passages, scores)
     return sorted(matches, key=lambda match: match.similarity, reverse=True)
 
 

@@ -1,10 +1,11 @@
-"""Hosts only ScorePassages, on a model that it loads once, onto a GPU where there is one."""
+"""Hosts only ScorePassage, on a model that it loads once, onto a GPU where there is one."""
 
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -54,21 +55,27 @@ def load_model() -> Iterator[Encoder]:
     yield encoder
 
 
-# One at a time: a batch already fills the device, and a second is better left to another replica.
-worker = dtpg.Worker(name="scorer", max_activities=1, lifespan=load_model)
+worker = dtpg.Worker(name="scorer", lifespan=load_model)
 
 
 @dataclass
-class Search:
+class Pair:
     query: str
-    passages: list[str]
+    passage: str
 
 
-@worker.activity(name="ScorePassages")
-def score_passages(ctx: dtpg.ActivityContext, search: Search) -> list[float]:
+@worker.batch_activity(
+    name="ScorePassage",
+    max_size=64,
+    max_wait=timedelta(milliseconds=10),
+    max_concurrency=1,  # a batch already fills the device
+    split_on_error=True,  # scoring has no side effects, so a failed batch may run again in halves
+)
+def score_passages(ctx: dtpg.BatchContext, pairs: list[Pair]) -> list[float]:
     encoder: Encoder = ctx.resources
-    query, *passages = encoder.embed([search.query, *search.passages])
-    return [round(float(passage @ query), 4) for passage in passages]
+    texts = list({text for pair in pairs for text in (pair.query, pair.passage)})
+    vectors = dict(zip(texts, encoder.embed(texts), strict=True))
+    return [round(float(vectors[pair.query] @ vectors[pair.passage]), 4) for pair in pairs]
 
 
 if __name__ == "__main__":

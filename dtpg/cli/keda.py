@@ -47,16 +47,16 @@ def keda(
     from dtpg.cli import output
     from dtpg.cli.target import load_worker
     from dtpg.store.monitoring import demand_query
-    from dtpg.worker.hosting.slot_groups import slot_groups
+    from dtpg.worker.hosting.slot_groups import calls_at_once
     from dtpg.worker.worker import config_of
 
     if kind == "scaled-job" and image is None:
         raise typer.BadParameter("A scaled-job needs --image.")
     worker = config_of(load_worker(target, label))
-    hosted = [worker.slots[found] for found, names in worker.declared.items() if names]
+    kinds = [found for found, names in worker.declared.items() if names and found != "activity"]
+    hosted = [worker.slots[found] for found in kinds] + calls_at_once(worker)
     if not hosted:
         raise ConfigurationError(f"{target} registers nothing, so no work could ever wake it.")
-    hosted += [group.slots for group in slot_groups(worker).values()]
     per_replica = per_replica or min(hosted)
     # Counting further would not add a replica.
     schema = worker.settings.hub_schema

@@ -46,7 +46,7 @@ def marked(annotation: Any, visiting: frozenset[Any] = frozenset()) -> Any:
         return annotation if inner is arguments[0] else Annotated[inner, *arguments[1:]]
     if get_origin(annotation) is typing.Literal:
         return annotation
-    if (named := _named_by(annotation)) is not None and annotation not in visiting:
+    if (named := named_by(annotation)) is not None and annotation not in visiting:
         inner = marked(named, visiting | {annotation})
         return annotation if inner is named else inner
     if isinstance(cls, type) and cls not in visiting and _needs_mark(annotation, visiting | {cls}):
@@ -57,7 +57,7 @@ def marked(annotation: Any, visiting: frozenset[Any] = frozenset()) -> Any:
     return Union[inner] if cls is types.UnionType else cls[inner]  # noqa: UP007
 
 
-def _named_by(annotation: Any) -> Any:
+def named_by(annotation: Any) -> Any:
     """Return what a NewType or a `type` statement stands for."""
     if isinstance(annotation, typing.NewType):
         return annotation.__supertype__

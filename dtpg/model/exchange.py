@@ -247,6 +247,17 @@ class SlotGroup(_Sent):
     slots: int
 
 
+class BatchRoom(_Sent):
+    """How the items of a batch activity fill slots."""
+
+    size: int
+    """How many one slot takes."""
+    spare: int
+    """How many more fit in the slots that the name holds already."""
+    most: int
+    """The most to claim, whatever fits."""
+
+
 class Slots(_Sent):
     """How much a call may claim."""
 
@@ -261,6 +272,7 @@ class Slots(_Sent):
     """For a kind whose budget is used up, the most bytes that an item may bring."""
     groups: list[SlotGroup] = []
     """An activity also takes a slot in each of these that has its name."""
+    batches: dict[str, BatchRoom] = {}
 
 
 class Refusal(_Sent):

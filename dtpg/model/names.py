@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
-from dtpg.model import payloads, registrations
+from dtpg.model import batches, payloads, registrations
 from dtpg.model.annotations import signature
 from dtpg.model.errors import InvalidArgumentError, PayloadError
 from dtpg.model.labels import Require, checked_requirement
@@ -20,6 +20,9 @@ from dtpg.model.retry import RetryPolicy, stored_retry
 
 In = TypeVar("In")
 Out = TypeVar("Out")
+
+_BATCH = "batch activity"
+_caches: list[Callable[[], None]] = []
 
 
 class ActivityRef(Generic[In, Out]):
@@ -104,6 +107,9 @@ def input_decoder(
     """Return the decoder of a parameter. No input gives its default, or else None."""
     parameter = _parameter(fn, position)
     annotation = parameter_annotation(fn, position)
+    if is_batch(fn):  # a default is one for the whole list
+        annotation = batches.input_type(annotation)
+        parameter = parameter.replace(default=parameter.empty)
     decode = payloads.decoder(otherwise if annotation is Any else annotation)
     default = None if parameter.default is parameter.empty else parameter.default
     is_shared = not _is_mutable_data(default)
@@ -141,9 +147,27 @@ def parameter_annotation(fn: Callable[..., object], position: int) -> Any:
     return _resolved(fn, _parameter(fn, position).annotation)
 
 
+def is_batch(fn: Callable[..., object]) -> bool:
+    """Whether it is registered as a batch activity, or is annotated as one."""
+    if registrations.targets_of(_BATCH, fn):
+        return True
+    return batches.is_batch_context(_parameter(fn, _context_position(fn)).annotation)
+
+
+def remember_batch(fn: Callable[..., object], target: Target) -> None:
+    registrations.remember(_BATCH, fn, target)
+    for forget in _caches:
+        forget()
+
+
+def _context_position(fn: Callable[..., object]) -> int:
+    return int(_parameter(fn, 0).name == "self")
+
+
 def _per_function(read: Callable[[Any], Out]) -> Callable[[Any], Out]:
     """Remember the answers, except for a callable object that cannot be hashed."""
     cached = functools.lru_cache(maxsize=4096)(read)
+    _caches.append(cached.cache_clear)
     return lambda fn: read(fn) if type(fn).__hash__ is None else cached(fn)
 
 
@@ -157,7 +181,8 @@ def input_annotation(target: object) -> Any:
 @_per_function
 def _input_annotation(fn: Callable[..., object]) -> Any:
     try:
-        return parameter_annotation(fn, 2 if _parameter(fn, 0).name == "self" else 1)
+        annotation = parameter_annotation(fn, _context_position(fn) + 1)
+        return batches.input_type(annotation) if is_batch(fn) else annotation
     except (PayloadError, ValueError):  # the worker that hosts it reports that
         return Any
 
@@ -176,6 +201,19 @@ def result_decoder(fn: Callable[..., object]) -> payloads.Decoder:
 
 
 def _returned(fn: Callable[..., object]) -> Any:
+    return batches.result_type(_awaited(fn)) if is_batch(fn) else _awaited(fn)
+
+
+def check_batch_result(fn: Callable[..., object]) -> None:
+    """Raise PayloadError if it is annotated to return anything but a list."""
+    try:
+        annotation = _awaited(fn)
+    except PayloadError:  # a call by this function reports that
+        return
+    batches.result_type(annotation)
+
+
+def _awaited(fn: Callable[..., object]) -> Any:
     annotation = _resolved(fn, signature(fn).return_annotation)
     match typing.get_origin(annotation), typing.get_args(annotation):
         case (collections.abc.Generator | collections.abc.Coroutine, (_, _, returned)):

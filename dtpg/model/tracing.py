@@ -63,13 +63,29 @@ def begin(using: "Tracer", subject: Subject, start_ns: int | None = None) -> "Sp
     )
 
 
-@contextlib.contextmanager
-def current(using: "Tracer", subject: Subject) -> Iterator["Span"]:
-    """A span that the user's own spans nest under."""
+def current(using: "Tracer", subject: Subject) -> contextlib.AbstractContextManager["Span"]:
+    return using_span(begin(using, subject))
+
+
+def using_span(span: "Span") -> contextlib.AbstractContextManager["Span"]:
+    """Have the user's own spans nest under it, and then end it."""
     from opentelemetry.trace import use_span
 
-    with use_span(begin(using, subject), end_on_exit=True) as span:
-        yield span
+    return use_span(span, end_on_exit=True)
+
+
+@contextlib.contextmanager
+def batch(using: "Tracer", name: str, items: list["Span"]) -> Iterator[None]:
+    """The current span of a batch. It serves many traces, so it has its own and links to them."""
+    from opentelemetry.trace import Link
+
+    with using.start_as_current_span(
+        f"batch:{name}",
+        context_of(""),
+        attributes={"durabletask.task.name": name, "durabletask.batch.size": len(items)},
+        links=[Link(item.get_span_context()) for item in items],
+    ):
+        yield
 
 
 def mark_failed(span: "Span", message: str) -> None:

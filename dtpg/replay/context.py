@@ -11,6 +11,7 @@ from datetime import datetime, timedelta
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from dtpg.model import history, limits, payloads
+from dtpg.model.batches import BatchCode, Context
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.labels import Require, checked_requirement
@@ -117,6 +118,14 @@ class OrchestrationContext:
         *,
         input: object = NO_INPUT,
         return_type: type[Out],
+        **options: Unpack[ActivityCallOptions],
+    ) -> Task[Out]: ...
+    @overload
+    def call_activity(
+        self,
+        activity: BatchCode[Context, In, Out],
+        *,
+        input: In = ...,
         **options: Unpack[ActivityCallOptions],
     ) -> Task[Out]: ...
     @overload
@@ -286,6 +295,15 @@ class OrchestrationContext:
         *,
         max_concurrency: int,
         return_type: type[Out],
+        **options: Unpack[MapOptions],
+    ) -> MapTask[Out]: ...
+    @overload
+    def map(
+        self,
+        activity: BatchCode[Context, In, Out],
+        inputs: Iterable[In],
+        *,
+        max_concurrency: int,
         **options: Unpack[MapOptions],
     ) -> MapTask[Out]: ...
     @overload

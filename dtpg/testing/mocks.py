@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from unittest.mock import NonCallableMock
 
 from dtpg.model.errors import InvalidArgumentError, PayloadError
-from dtpg.model.names import ActivityRef, input_annotation, own_name, target_of
+from dtpg.model.names import ActivityRef, input_annotation, is_batch, own_name, target_of
 from dtpg.model.registrations import targets_of
 from dtpg.store.sandbox import reserve_activities
 from dtpg.store.session import Session
@@ -72,8 +72,12 @@ class Mocks:
 
         worker = Worker(name=_WORKER_NAME)
         for (name, version), (mock, input_type, _) in wanted.items():
-            worker.add_activity(
-                _wrapped(mock.code),
+            code = _wrapped(mock.code)
+            add: Callable[..., str] = worker.add_activity
+            if is_batch(code):
+                add = worker.add_batch_activity
+            add(
+                code,
                 name=ActivityRef[input_type, Any](name),  # type: ignore[valid-type]
                 version=version,
                 transactional=mock.is_transactional,

@@ -1,21 +1,23 @@
 """Counts what a worker holds: a slot for each item, and the bytes of those that are large."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from typing import Generic, TypeVar
 
 import msgspec
 
-from dtpg.model.exchange import SlotGroup
+from dtpg.model.exchange import BatchRoom, SlotGroup
 from dtpg.model.filters import Kind
 from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.batcher import Batcher
 
 Holder = TypeVar("Holder")
 
 SMALL_BYTES = 64 * 1024
 """Slots alone bound the payloads up to this size."""
+_MOST_BATCHED_A_CLAIM = 10_000
 
 
-class Capacity(msgspec.Struct, frozen=True, gc=False):
+class Capacity(msgspec.Struct, gc=False):
     """A number of slots of each kind."""
 
     orchestrations: int
@@ -23,6 +25,9 @@ class Capacity(msgspec.Struct, frozen=True, gc=False):
     entities: int
     groups: dict[str, SlotGroup] = {}
     """Fewer slots for some of the activities."""
+    batches: dict[str, BatchRoom] = {}
+    spare_ahead: dict[str, int] = {}
+    """A batch activity's `spare`, if it also claims for the batches that are about to end."""
 
 
 class Room(msgspec.Struct, gc=False):
@@ -31,7 +36,7 @@ class Room(msgspec.Struct, gc=False):
     full: list[Kind]
     """Of these kinds, only small items may be claimed."""
     activity_bytes: int
-    groups: list[SlotGroup]
+    by_name: dict[str, int]
     """For activities whose large results wait to be recorded, how many more would fit."""
 
 
@@ -58,6 +63,25 @@ class Account(Generic[Holder]):
             self.large.pop(holder, None)
 
 
+class BatchAccount:
+    """The items of one batch activity. Slots do not bound the small ones, so their bytes count."""
+
+    def __init__(self, batcher: Batcher) -> None:
+        self.batcher = batcher
+        self.sizes: dict[Attempt, int] = {}
+        self.bytes = 0
+        self.finished: set[Attempt] = set()
+
+    def hold(self, attempt: Attempt, size: int) -> None:
+        size = size if size <= SMALL_BYTES else 0
+        self.bytes += size - self.sizes.get(attempt, 0)
+        self.sizes[attempt] = size
+
+    def release(self, attempt: Attempt) -> None:
+        self.bytes -= self.sizes.pop(attempt, 0)
+        self.finished.discard(attempt)
+
+
 class Ledger:
     """The one record of a worker's slots and bytes.
 
@@ -65,7 +89,7 @@ class Ledger:
     is taken while anything is left, so one always fits.
     """
 
-    def __init__(self, capacity: Capacity, budget: int) -> None:
+    def __init__(self, capacity: Capacity, budget: int, batchers: Mapping[str, Batcher]) -> None:
         self._capacity, self._budget = capacity, budget
         self.orchestrations: Account[object] = Account()
         """An instance, from its claim until it is let go and its code is not running."""
@@ -79,6 +103,8 @@ class Ledger:
         for key, group in capacity.groups.items():
             for name in group.names:
                 self._groups_of.setdefault(name, []).append(self.groups[key])
+        self.batches = {name: BatchAccount(batcher) for name, batcher in batchers.items()}
+        """Their items are among `activities`, but hold the slots of their batcher."""
         self._large_results: set[Attempt] = set()
 
     def resize(self, key: str, slots: int) -> None:
@@ -93,6 +119,9 @@ class Ledger:
             invocation = attempt.invocation
             size = len(invocation.input or "") + len(invocation.last_heartbeat or "")
             self.activities.hold(attempt, size)
+            if attempt.hosted.batching is not None:
+                self.batches[attempt.hosted.name].hold(attempt, size)
+                continue
             for holders in self._groups_of.get(attempt.hosted.name, ()):
                 holders.add(attempt)
 
@@ -103,26 +132,37 @@ class Ledger:
         if size > SMALL_BYTES:
             self.activities.large[attempt] = size
             self._large_results.add(attempt)
+        if attempt.hosted.batching is not None:
+            self.batches[attempt.hosted.name].hold(attempt, size)
+            self.batches[attempt.hosted.name].finished.add(attempt)
         for holders in self._groups_of.get(attempt.hosted.name, ()):
             holders.discard(attempt)
 
     def recorded(self, attempt: Attempt) -> None:
         self.activities.release(attempt)
         self._large_results.discard(attempt)
+        if attempt.hosted.batching is not None:
+            self.batches[attempt.hosted.name].release(attempt)
 
-    def free(self, leaving_instances: int, leaving_attempts: int, refused: int) -> Capacity:
-        """The slots that are free once a batch has committed, by which so many holders leave.
+    def free(
+        self, leaving_instances: int, leaving: list[Attempt], refused: Sequence[Attempt], now: float
+    ) -> Capacity:
+        """The slots that are free once a call has committed, by which these holders leave.
 
         `refused` outcomes wait for the database, and up to a limit leave their slots to others.
         """
         most = self._capacity
-        leaving_attempts += min(refused, most.activities)
-        return Capacity(
+        if refused:
+            leaving = [*leaving, *refused[: most.activities]]
+        free = Capacity(
             most.orchestrations - len(self.orchestrations.holders) + leaving_instances,
-            most.activities - len(self.activities.holders) + leaving_attempts,
+            most.activities - len(self.activities.holders) + len(leaving),
             most.entities - len(self.entities.holders),
             most.groups and self._free_in_groups(),
         )
+        if self.batches:
+            self._count_batches(free, leaving, now)
+        return free
 
     def _free_in_groups(self) -> dict[str, SlotGroup]:
         return {
@@ -130,10 +170,34 @@ class Ledger:
             for key, group in self._capacity.groups.items()
         }
 
+    def _count_batches(self, free: Capacity, leaving: list[Attempt], now: float) -> None:
+        """Count the slots of each batcher in the place of its items."""
+        for name, account in self.batches.items():
+            batcher = account.batcher
+            gone = account.finished.intersection(leaving)
+            slots, spare, spare_ahead = batcher.room(now)
+            # Results that wait to be recorded hold slots, as those of any other activity do.
+            unrecorded = (len(account.finished) - len(gone)) // batcher.size
+            free.activities += len(account.sizes) - len(gone) - slots - unrecorded
+            for group in free.groups.values():
+                group.slots -= slots * (name in group.names)
+            has_bytes = account.bytes - sum(map(account.sizes.__getitem__, gone)) < self._budget
+            free.batches[name] = BatchRoom(batcher.size, spare, _MOST_BATCHED_A_CLAIM * has_bytes)
+            if spare_ahead > spare and unrecorded <= slots:
+                free.spare_ahead[name] = spare_ahead
+
+    def give_slots_to_batches(self, is_draining: bool, now: float) -> None:
+        """Between calls only, since a call may use every slot that was free when it was sent."""
+        for name, account in self.batches.items():
+            if len(account.sizes) > len(account.finished):
+                free = self.free(0, [], (), now)
+                in_groups = [group.slots for group in free.groups.values() if name in group.names]
+                account.batcher.use_slots(min([free.activities, *in_groups]), is_draining, now)
+
     def room(self) -> Room:
         activities, entities = self.activities.large, self.entities.large
         if not (activities or entities or len(self.orchestrations.large) > 1):
-            return Room([], self._budget, [])
+            return Room([], self._budget, {})
         left = self._budget - sum(activities.values())
         is_full: dict[Kind, bool] = {
             "orchestration": self.is_full_of_instances(),
@@ -144,8 +208,7 @@ class Ledger:
             attempt.hosted.name: max(left, 0) // activities[attempt]
             for attempt in self._large_results
         }
-        groups = [SlotGroup([name], fitting) for name, fitting in by_name.items()]
-        return Room([kind for kind in is_full if is_full[kind]], left, groups)
+        return Room([kind for kind in is_full if is_full[kind]], left, by_name)
 
     def is_full_of_instances(self, ignored: Container[object] = ()) -> bool:
         """The largest does not count, since a single history may be more than the budget."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 
 from dtpg.model.leases import Lease
 from dtpg.store.session import Session
 from dtpg.store.transactions import Transactions
 from dtpg.worker.activities import executors
+from dtpg.worker.activities.batch_calls import BatchCaller, with_batch_tracing
+from dtpg.worker.activities.batcher import Batcher
 from dtpg.worker.activities.stuck import StuckReporter, stuck_activities
 from dtpg.worker.activities.transactional import Transactional
 from dtpg.worker.hosting.config import Config
@@ -59,6 +61,12 @@ class LocalParts:
             lambda: connection.lease.worker_id,
             lambda attempt: inbound.put(TransactionEnded(attempt)),
         )
+        on_change = partial(inbound.put, Signal.BATCH_MOVED)
+        self._batchers = {
+            hosted.name: Batcher(hosted.batching, self.threads, self._batch_executor, on_change)
+            for hosted in config.registry
+            if hosted.batching is not None
+        }
         self.turns = LocalTurns(inbound.put, settings.turn_warning)
         self._entities = LocalEntities(self.threads, inbound.put, settings.hub_schema)
         self._stuck_reporter = StuckReporter()
@@ -83,6 +91,7 @@ class LocalParts:
             executors.Activities(cache(self._executor_for), inbound.put),
             self._entities,
             self._standby,
+            self._batchers,
         )
         self.heartbeat = Heartbeat(connection, self.loop, self._after_beat, self.pool.interrupt)
 
@@ -92,12 +101,23 @@ class LocalParts:
 
     def _executor_for(self, hosted: Hosted) -> executors.Executor:
         """The one place that decides where an activity runs. It is asked once for each."""
+        if hosted.batching is not None:
+            return self._batchers[hosted.name]
         if hosted.is_process and self.processes is not None:
             return executors.ThreadExecutor(self._standby.jobs.extend, self.processes.call)
         call = self._transactional.call if hosted.is_transactional else self._call
         if hosted.is_async:
             return executors.EventLoopExecutor(self._event_loop, call)
         return executors.ThreadExecutor(self._standby.jobs.extend, call)
+
+    def _batch_executor(self, hosted: Hosted) -> executors.Executor:
+        """Where a batch runs once it is gathered. A `def` stays on the thread that gathered it."""
+        if hosted.is_process and self.processes is not None:
+            return executors.ThreadExecutor(_run_here, self.processes.call, with_batch_tracing)
+        call = BatchCaller(self._call, self._may_hand_back).call
+        if hosted.is_async:
+            return executors.EventLoopExecutor(self._event_loop, call, with_batch_tracing)
+        return executors.ThreadExecutor(_run_here, call, with_batch_tracing)
 
     def _may_hand_back(self) -> bool:
         if is_stopping := self._is_stopping():
@@ -106,5 +126,15 @@ class LocalParts:
 
     def _after_beat(self, session: Session, lease: Lease) -> None:
         self._transactional.end_stale(session, lease)
-        stuck = stuck_activities(self.loop.running_attempts(), self._event_loop)
+        # An item cannot leave its batch, so only a batch as a whole can be stuck.
+        running = [one for one in self.loop.running_attempts() if one.hosted.batching is None]
+        for batcher in self._batchers.values():
+            batcher.heed_cancellations()
+            running += batcher.running()
+        stuck = stuck_activities(running, self._event_loop)
         self._stuck_reporter.report(session, lease, stuck + self._entities.stuck())
+
+
+def _run_here(jobs: list[Callable[[], object]]) -> None:
+    for job in jobs:
+        job()

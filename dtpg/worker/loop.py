@@ -16,7 +16,7 @@ One thread at a time runs the loop, and owns it and all that it makes. Only this
 import math
 import time
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from datetime import timedelta
 from typing import Any, assert_never
 
@@ -40,6 +40,7 @@ from dtpg.model.leases import Declared
 from dtpg.store.errors import LeaseLostError
 from dtpg.worker import messages
 from dtpg.worker.activities.attempts import Attempt
+from dtpg.worker.activities.batcher import Batcher
 from dtpg.worker.activities.executors import Activities
 from dtpg.worker.hosting.registry import Registry
 from dtpg.worker.hosting.slot_groups import CONNECTIONS
@@ -81,12 +82,14 @@ class Loop:
         activities: Activities,
         entities: EntityExecutor,
         standby: Standby | None = None,
+        batchers: Mapping[str, Batcher] | None = None,
     ) -> None:
         self._standby = standby
         self._connection, self._registry = connection, registry
         self._turns, self._activities, self._entities = turns, activities, entities
         self._inbound, self.post = inbound, inbound.put
-        self._ledger = Ledger(capacity, connection.settings.payload_budget_mib * 1024 * 1024)
+        budget = connection.settings.payload_budget_mib * 1024 * 1024
+        self._ledger = Ledger(capacity, budget, batchers or {})
         self._outbox = Outbox(connection)
         self._cursors, self._maintenance = Cursors(), Maintenance()
         transactional = sorted({hosted.name for hosted in registry if hosted.is_transactional})
@@ -203,6 +206,8 @@ class Loop:
                 self._recovery.rejoin_at = self._recovery.rejoin_at or time.monotonic()
             case Signal.MAINTENANCE_DUE:
                 self._maintenance.expect(0)
+            case Signal.BATCH_MOVED:
+                pass  # the round that follows counts the slots
             case _:
                 assert_never(signal)
 
@@ -234,6 +239,8 @@ class Loop:
         """Do what can be done now, and return how long there will be nothing more."""
         connection, recovery, instances = self._connection, self._recovery, self._instances
         planner, outbox, now = self._planner, self._outbox, time.monotonic()
+        if self._ledger.batches:
+            self._ledger.give_slots_to_batches(not planner.is_open, now)
         if recovery.rejoin_at is not None and now >= recovery.rejoin_at:
             self._forget_turns()
             recovery.rejoin([attempt.report() for attempt in self._ledger.activities.holders])
@@ -287,6 +294,8 @@ class Loop:
         for moment in (sticky_until, ask_at, self._outbox.next_due(), self._recovery.rejoin_at):
             if moment is not None and moment < wake_at:
                 wake_at = moment
+        for account in self._ledger.batches.values():
+            wake_at = min(wake_at, account.batcher.next_change(now))
         self._is_idle = ask_at is None and wake_at > now and self._is_empty_handed()
         return min(wake_at - now, _LONGEST_WAIT)
 
@@ -314,13 +323,14 @@ class Loop:
 
     def _send(self, entries: list[Entry], batch: Batch, now: float) -> bool:
         """Add the claims and send the batch, unless there is nothing to report or to ask for."""
-        leaving_instances = leaving_attempts = 0
+        leaving_instances = 0
+        leaving: list[Attempt] = []
         for entry in entries:
-            leaving_attempts += len(entry.finished)
+            leaving += entry.finished
             if type(entry) is InstanceTurn and not entry.turn.sticky:
                 leaving_instances += entry.instance.state is State.UNCOMMITTED
         ledger, runnable = self._ledger, self._instances.runnable
-        free = ledger.free(leaving_instances, leaving_attempts, self._outbox.refused_outcomes())
+        free = ledger.free(leaving_instances, leaving, self._outbox.refused_outcomes(), now)
         unbegun = self._instances.count_unbegun() if runnable else 0
         is_empty_handed = not entries and self._is_empty_handed()
         self._planner.ask(batch, free, ledger.room(), unbegun, is_empty_handed, now)
@@ -459,9 +469,10 @@ class Loop:
             self._planner.claimed(claims, now)
             hosted = self._registry.find(claims.cursor.kind, claims.cursor.name, claims.version)
             if claims.cursor.kind == "activity":
+                version, is_suspect = claims.version, claims.cursor.is_suspect
                 for invocation in decode_activities(claims.items):
                     attempts.append(
-                        Attempt(invocation, hosted, claims.version, reply.token, reply.now)
+                        Attempt(invocation, hosted, version, reply.token, reply.now, is_suspect)
                     )
                     if invocation.was_cancelled:
                         attempts[-1].control.cancel()

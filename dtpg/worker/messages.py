@@ -25,6 +25,8 @@ class Signal(enum.Enum):
     """End without waiting for what is still running."""
     LEASE_LOST = enum.auto()
     MAINTENANCE_DUE = enum.auto()
+    BATCH_MOVED = enum.auto()
+    """A batch has begun or has given up its slot, so there may be room for more."""
 
 
 class MailAnnounced(msgspec.Struct):

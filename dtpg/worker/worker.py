@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from types import EllipsisType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from dtpg.model import limits
+from dtpg.model.batches import BatchCode
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import ConfigurationError
 from dtpg.model.filters import Kind, WorkItemFilters
@@ -19,10 +20,11 @@ from dtpg.model.hubs import checked_schema
 from dtpg.model.labels import checked_labels
 from dtpg.model.names import ActivityRef, own_name
 from dtpg.settings import load_labels, load_settings, note_hub
+from dtpg.worker.activities.batch_calls import BatchContext
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.importing import check_not_imported_by_child
 from dtpg.worker.hosting.lifespans import check_lifespan
-from dtpg.worker.hosting.registry import Hosted, Registry
+from dtpg.worker.hosting.registry import Batching, Hosted, Registry
 from dtpg.worker.hosting.replay_check import check_replay
 from dtpg.worker.signals import on_signals
 from dtpg.worker.supervisor import Supervisor
@@ -31,6 +33,20 @@ Code = TypeVar("Code", bound=Callable[..., Any])
 In = TypeVar("In")
 Out = TypeVar("Out")
 Seconds = float | timedelta
+
+_LARGEST_BATCH = 10_000
+_LONGEST_BATCH_WAIT = 3600
+
+
+class BatchOptions(TypedDict, total=False):
+    """The keywords of `add_batch_activity`, for type checkers."""
+
+    version: str | None
+    max_size: int
+    max_wait: Seconds
+    split_on_error: bool
+    process: bool
+    max_concurrency: int | None
 
 
 class Worker:
@@ -129,6 +145,55 @@ class Worker:
             is_process=bool(process),
         )
 
+    @overload
+    def add_batch_activity(
+        self, fn: Callable[..., Any], *, name: str | None = None, **options: Unpack[BatchOptions]
+    ) -> str: ...
+    @overload
+    def add_batch_activity(
+        self,
+        fn: BatchCode[BatchContext, In, Out],
+        *,
+        name: ActivityRef[In, Out],
+        **options: Unpack[BatchOptions],
+    ) -> str: ...
+    def add_batch_activity(
+        self,
+        fn: Callable[..., Any],
+        *,
+        name: Any = None,
+        version: str | None = None,
+        max_size: int = 64,
+        max_wait: Seconds = timedelta(milliseconds=10),
+        split_on_error: bool = False,
+        process: bool = False,
+        max_concurrency: int | None = None,
+        transactional: bool = False,
+    ) -> str:
+        """Host `fn(ctx, inputs)`, which returns a result or an exception for each input.
+
+        Callers pass one input and get one result. A batch takes one slot, and runs once it has
+        `max_size` calls or the first has waited `max_wait`. If `fn` raises, every call fails,
+        unless `split_on_error` has the batch halved until the call at fault stands alone.
+        """
+        if transactional:
+            raise ConfigurationError(
+                "A batch activity cannot be transactional, since its items succeed and fail one "
+                "by one. Use add_activity, or store each item's idempotency_key with its writes."
+            )
+        if (wait := _seconds("max_wait", max_wait)) > _LONGEST_BATCH_WAIT:
+            raise ConfigurationError(f"max_wait is {wait:g} seconds, and must be an hour or less.")
+        size = _slots("max_size", max_size, _LARGEST_BATCH)
+        return self._add(
+            "activity",
+            fn,
+            name,
+            version,
+            batching=Batching(size, wait, bool(split_on_error)),
+            is_process=bool(process),
+            max_concurrency=_optional_slots("max_concurrency", max_concurrency),
+        )
+
     def add_entity(self, fn: Callable[..., Any], name: str | None = None) -> str:
         """Host an entity, a function or a DurableEntity class. Returns its name in lower case."""
         if name is None:
@@ -160,6 +225,16 @@ class Worker:
     def activity(self, *fn: Any, **options: Any) -> Any:
         """`add_activity` as a decorator."""
         return _decorate(self.add_activity, fn, options)
+
+    @overload
+    def batch_activity(self, fn: Code, /) -> Code: ...
+    @overload
+    def batch_activity(
+        self, *, name: str | ActivityRef[Any, Any] | None = None, **options: Unpack[BatchOptions]
+    ) -> Callable[[Code], Code]: ...
+    def batch_activity(self, *fn: Any, **options: Any) -> Any:
+        """`add_batch_activity` as a decorator."""
+        return _decorate(self.add_batch_activity, fn, options)
 
     @overload
     def entity(self, fn: Code, /) -> Code: ...
@@ -357,9 +432,9 @@ def _calling_module() -> str:
     )
 
 
-def _slots(what: str, count: int) -> int:
-    if type(count) is bool or not isinstance(count, int) or not 1 <= count <= 1_000_000:
-        raise ConfigurationError(f"{what} is {count!r}, and must be from 1 to 1000000.")
+def _slots(what: str, count: int, most: int = 1_000_000) -> int:
+    if type(count) is bool or not isinstance(count, int) or not 1 <= count <= most:
+        raise ConfigurationError(f"{what} is {count!r}, and must be from 1 to {most}.")
     return count
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.benchmarks import cores, scale, upgrade, wide
+from tests.benchmarks import batches, cores, scale, upgrade, wide
 from tests.benchmarks.chart import chart
 from tests.benchmarks.processes import environment
 from tests.benchmarks.report import conditions, describe, report
@@ -96,6 +96,9 @@ def parse_arguments():
     add("--minutes", type=positive, default=20, help="default: 20")
     add("--fraction", **fraction)
     add("-r", "--rounds", **rounds)
+    add = command("batches", run_batches, "batch activities on a stand-in device and a real model")
+    add("--devices", choices=batches.DEVICES, **several, help="default: all of %(choices)s")
+    add("--fraction", **fraction)
     add = command("upgrade", run_upgrade, "how long migrating locks a large hub of release 0.1")
     add("--fraction", **fraction)
     add("--profile", **profile)
@@ -212,6 +215,11 @@ def run_scale(arguments):
 def run_soak(arguments):
     with own_server() as server:
         scale.soak(server, arguments.minutes, arguments.rounds, arguments.fraction)
+
+
+def run_batches(arguments):
+    with own_server() as server:
+        batches.batches(server, arguments.devices or batches.DEVICES, arguments.fraction)
 
 
 def run_upgrade(arguments):

@@ -108,3 +108,16 @@ def test_running_work_keeps_its_worker_in_demand(hub, direct):
     assert hub.value("select dtpg.worker_demand('shipper')") == 1
     shipper.complete(claim, None)
     assert hub.value("select dtpg.worker_demand('shipper')") == 0
+
+
+@pytest.mark.parametrize(
+    ("registration", "expected"),
+    [
+        ("add_activity(work, max_concurrency=2)", "2"),
+        ("add_batch_activity(work, max_size=8)", "40"),
+        ("add_batch_activity(work, max_size=8, max_concurrency=2)", "16"),
+    ],
+)
+def test_a_replica_counts_for_the_calls_that_it_can_run_at_once(cli, registration, expected):
+    target = cli.target(f"def work(ctx, _): ...\nworker.{registration}", "max_activities=5")
+    assert trigger(cli, target)["targetQueryValue"] == expected

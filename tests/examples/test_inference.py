@@ -39,12 +39,18 @@ def test_one_load_of_the_model_scores_every_batch(terminal, hub):
     assert by_passage(printed) == pytest.approx(by_passage(GUIDE.output()), abs=0.001)
 
     # Two batches. The last has a text past the model's limit, to which the others are padded.
-    passages = [*["Invoices are due on Monday"] * 32, *SIMILARITIES, "tax " * 1000, ""]
+    passages = [*["Invoices are due on Monday"] * 64, *SIMILARITIES, "tax " * 1000, ""]
     matches = hub.output(hub.start("RankPassages", {"query": QUERY, "passages": passages}))
     assert len(matches) == len(passages)
     best = by_passage(matches[:3])
     assert list(best) == list(SIMILARITIES)
     assert best == pytest.approx(SIMILARITIES, abs=0.001)
+
+    # Each of these workflows has its own query, and they share the batches.
+    searches = [{"query": query, "passages": [QUERY]} for query in SIMILARITIES] * 20
+    states = hub.client.wait_for_many(hub.client.schedule_many("RankPassages", searches))
+    similarities = [state.get_output()[0]["similarity"] for state in states]
+    assert similarities == pytest.approx([*SIMILARITIES.values()] * 20, abs=0.001)
 
     assert hub.output(hub.start("RankPassages", {"query": QUERY, "passages": []})) == []
     assert scorer.log().count(f"Loaded {MODEL} on ") == 1
@@ -53,10 +59,10 @@ def test_one_load_of_the_model_scores_every_batch(terminal, hub):
 def test_a_scorer_without_its_model_exits_and_leaves_the_work(terminal, hub, tmp_path):
     terminal.start("python workers/ranking.py")
     search = hub.start("RankPassages", {"query": QUERY, "passages": ["tea"]})
-    hub.waiting_for(search, "activity", "ScorePassages")
+    hub.waiting_for(search, "activity", "ScorePassage")
 
     no_model = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     scorer = terminal.start("python workers/scorer.py", **no_model)
     assert scorer.wait(30) == 1
     assert "LocalEntryNotFoundError" in scorer.log()
-    assert hub.waiting_for(search, "activity", "ScorePassages").state == "pending"
+    assert hub.waiting_for(search, "activity", "ScorePassage").state == "pending"

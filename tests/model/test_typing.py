@@ -28,6 +28,17 @@ def price(ctx: dtpg.ActivityContext, order: Order) -> int:
 async def label(ctx: dtpg.ActivityContext, order: Order) -> str:
     return order.sku
 
+@worker.batch_activity(max_size=8, max_wait=timedelta(milliseconds=5))
+def weigh(ctx: dtpg.BatchContext, orders: list[Order]) -> list[float | Exception]:
+    assert_type(ctx.items[0], dtpg.ActivityContext)
+    return [1.0]
+
+async def pack(ctx: dtpg.BatchContext, orders: list[Order]) -> list[bytes]:
+    return [b""]
+
+def total(ctx: dtpg.ActivityContext, orders: list[Order]) -> list[int]:
+    return [1]
+
 def loose(ctx: dtpg.ActivityContext, fields: dict[str, Any]) -> int:
     return 1
 
@@ -43,6 +54,10 @@ def ported(ctx: dtpg.OrchestrationContext, order: Order) -> Generator[dtpg.Task[
 async def process(ctx: dtpg.OrchestrationContext, order: Order) -> None:
     assert_type(await ctx.call_activity(price, input=order), int)
     assert_type(await ctx.call_activity(label, input=order, timeout=timedelta(1)), str)
+    assert_type(await ctx.call_activity(weigh, input=order), float)
+    assert_type(await ctx.call_activity(pack, input=order), bytes)
+    assert_type(await ctx.map(weigh, [order], max_concurrency=2), list[float])
+    assert_type(await ctx.call_activity(total, input=[order]), list[int])
     assert_type(await ctx.call_activity(loose, input={}), int)
     assert_type(await ctx.call_activity(Ship, input=order), bytes)
     assert_type(await ctx.call_activity("Other", return_type=list[Order]), list[Order])
@@ -56,12 +71,16 @@ async def process(ctx: dtpg.OrchestrationContext, order: Order) -> None:
 
     await ctx.call_activity(price, input="sku")  # wrong
     await ctx.call_activity(label, input="sku")  # wrong
+    await ctx.call_activity(weigh, input="sku")  # wrong
+    await ctx.call_activity(total, input=order)  # wrong
     await ctx.call_activity(Ship, input="sku")  # wrong
     await ctx.call_activity(price, input=order, timeout=5)  # wrong
     await ctx.call_sub_orchestrator(child, input="sku")  # wrong
     await ctx.map(price, ["sku"], max_concurrency=2)  # wrong
 
 worker.add_activity(price, name=Ship)  # wrong
+worker.add_batch_activity(pack, name=Ship)
+worker.add_batch_activity(weigh, name=Ship)  # wrong
 """
 
 

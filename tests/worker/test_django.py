@@ -39,6 +39,14 @@ async def sensitive(ctx, _):
 async def insensitive(ctx, _):
     return await sync_to_async(query, thread_sensitive=False)()
 
+@worker.batch_activity
+def batch(ctx, inputs):
+    return [query()]
+
+@worker.batch_activity
+async def async_batch(ctx, inputs):
+    return [await sync_to_async(query)()]
+
 @worker.entity
 def entity(ctx, _):
     return query()
@@ -60,7 +68,7 @@ def test_a_dropped_connection_is_replaced_and_none_is_left(hub, fleet, direct_ur
         database |= {"CONN_MAX_AGE": None, "CONN_HEALTH_CHECKS": True}
     fleet.start(PROGRAM.format(database=database))
     hub.serve(call)
-    for name in ("insensitive", "plain", "entity", "sensitive"):
+    for name in ("insensitive", "plain", "entity", "sensitive", "batch", "async_batch"):
         first = hub.output(hub.start(call, name))
         hub.rows(f"select pg_terminate_backend(pid, 5000) {SESSIONS}")
         assert hub.output(hub.start(call, name)) != first

@@ -70,7 +70,7 @@ def test_the_backlog_of_full_names_costs_the_others_neither_eagerness_nor_their_
     def ask():
         batch = Batch(turns=[Turn(calls=[Call(1, "full 0", ""), Call(2, "free", "")])])
         free = Capacity(9, 9, 9, {"scarce": SlotGroup(full, 0)})
-        planner.ask(batch, free, Room([], 1, []), 0, False, 0.0)
+        planner.ask(batch, free, Room([], 1, {}), 0, False, 0.0)
         return [call.eager for call in batch.turns[0].calls], [c.name for c in batch.wanted]
 
     assert ask() == ([False, True], [])

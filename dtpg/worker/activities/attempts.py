@@ -92,6 +92,7 @@ class Attempt(msgspec.Struct, eq=False):
     """The one that was called, where `hosted` may take every version."""
     token: int
     claimed_at: datetime | None = None
+    is_suspect: bool = False
     control: Control = msgspec.field(default_factory=Control)
     is_running: bool = True
     outcome: Outcome = HANDED_BACK
@@ -115,6 +116,20 @@ class Attempt(msgspec.Struct, eq=False):
         self._saved_progress = progress
         return self.report(progress)
 
+    def arguments(self, resources: Any) -> tuple[Any, Any]:
+        """What its code is called with."""
+        invocation, hosted = self.invocation, self.hosted
+        value = hosted.decode_input(invocation.input, hosted.input_label)
+        return ActivityContext(invocation, self.control, resources), value
+
+    def returned(self, result: object) -> Outcome:
+        hosted = self.hosted
+        try:
+            payload = payloads.encode(result, hosted.result_label, hosted.result_annotation)
+        except Exception as error:  # a retry would do the work again, and fail again
+            return self.failure(error, retryable=False)
+        return Outcome(Ending.RETURNED, payload)
+
     def failure(self, error: BaseException, *, retryable: bool = True) -> Outcome:
         """Log an error, and return the outcome that it gives."""
         if self.control.connection is not None and (misuse := own_fault_in(error)):
@@ -122,17 +137,20 @@ class Attempt(msgspec.Struct, eq=False):
         ending = Ending.FAILED if retryable and is_retryable(error) else Ending.FAILED_FOR_GOOD
         if not self.is_cancelled:
             with contextlib.suppress(BaseException):  # printing an error runs its own code
-                logger.warning(
-                    'Activity "%s" of %r failed, in attempt %d',
-                    *(self.hosted.name, self.invocation.instance_id, self.invocation.attempt),
-                    exc_info=error,
-                )
+                self.log_failure(error)
         return Outcome(ending, encode_failure(error))
 
-    def cancellation(self) -> Outcome:
+    def cancellation(self, when: str = "while it ran") -> Outcome:
         """The outcome of code that was stopped because it was cancelled."""
-        reason = f'Activity "{self.hosted.name}" was cancelled while it ran.'
+        reason = f'Activity "{self.hosted.name}" was cancelled {when}.'
         return Outcome(Ending.CANCELLED, encode_failure(TaskCancelledError(reason)))
+
+    def log_failure(self, error: BaseException) -> None:
+        logger.warning(
+            'Activity "%s" of %r failed, in attempt %d',
+            *(self.hosted.name, self.invocation.instance_id, self.invocation.attempt),
+            exc_info=error,
+        )
 
 
 class ActivityContext:

@@ -16,17 +16,20 @@ from concurrent.futures import Future
 from contextvars import Context
 from functools import partial
 from types import CoroutineType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from dtpg.model import payloads, tracing
+from dtpg.model import tracing
 from dtpg.model.failures import decode_failure
 from dtpg.settings import workers_schema
 from dtpg.store import forks
 from dtpg.worker import django_connections
-from dtpg.worker.activities.attempts import HANDED_BACK, ActivityContext, Attempt, Ending, Outcome
+from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Ending, Outcome
 from dtpg.worker.activities.stopping import is_caused_by_stop
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.pools import EventLoop, offloaded
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, Tracer
 
 Finish = Callable[[Attempt, Outcome], None]
 Call = Callable[[Attempt], Coroutine[Any, Any, Outcome]]
@@ -63,26 +66,35 @@ def with_tracing(call: Call) -> Call:
         return call
 
     async def traced(attempt: Attempt) -> Outcome:
-        invocation, hosted = attempt.invocation, attempt.hosted
-        subject = tracing.Subject(
-            "activity",
-            hosted.name,
-            hosted.version or "",
-            invocation.instance_id,
-            invocation.trace,
-            invocation.request_id,
-            invocation.task,
-        )
-        with tracing.current(tracer, subject) as span:
-            span.set_attribute("durabletask.task.attempt", invocation.attempt)
+        with tracing.using_span(begin_span(tracer, attempt)) as span:
             outcome = await call(attempt)
-            if outcome.ending is Ending.HANDED_BACK:
-                tracing.mark_failed(span, "The attempt was handed back, and will run again.")
-            elif outcome.ending not in (Ending.RETURNED, Ending.COMMITTED):
-                tracing.mark_failed(span, decode_failure(outcome.payload or "").message)
+            mark_outcome(span, outcome)
             return outcome
 
     return traced
+
+
+def begin_span(tracer: "Tracer", attempt: Attempt) -> "Span":
+    invocation, hosted = attempt.invocation, attempt.hosted
+    subject = tracing.Subject(
+        "activity",
+        hosted.name,
+        hosted.version or "",
+        invocation.instance_id,
+        invocation.trace,
+        invocation.request_id,
+        invocation.task,
+    )
+    span = tracing.begin(tracer, subject)
+    span.set_attribute("durabletask.task.attempt", invocation.attempt)
+    return span
+
+
+def mark_outcome(span: "Span", outcome: Outcome) -> None:
+    if outcome.ending is Ending.HANDED_BACK:
+        tracing.mark_failed(span, "The attempt was handed back, and will run again.")
+    elif outcome.ending not in (Ending.RETURNED, Ending.COMMITTED):
+        tracing.mark_failed(span, decode_failure(outcome.payload or "").message)
 
 
 class ThreadExecutor(NamedTuple):
@@ -160,14 +172,13 @@ class Caller:
 
     async def call(self, attempt: Attempt, made: Any = None) -> Outcome:
         """`made` is the coroutine that a `def` has returned, to be awaited in the code's place."""
-        invocation, hosted, control = attempt.invocation, attempt.hosted, attempt.control
+        hosted, control = attempt.hosted, attempt.control
         workers_schema.set(self._schema)
         if made is None:
             try:
-                value = hosted.decode_input(invocation.input, hosted.input_label)
+                ctx, value = attempt.arguments(self._resources.get(id(hosted.lifespan)))
             except BaseException as error:
                 return attempt.failure(error, retryable=False)
-            ctx = ActivityContext(invocation, control, self._resources.get(id(hosted.lifespan)))
         is_on_loop = hosted.is_async or made is not None
         try:
             result = made or hosted.code(ctx, value)
@@ -184,11 +195,7 @@ class Caller:
             return await self._raised(attempt, error, is_on_loop)
         if os.getpid() != self._pid:
             forks.exit_child(None)
-        try:
-            payload = payloads.encode(result, hosted.result_label, hosted.result_annotation)
-            return Outcome(Ending.RETURNED, payload)
-        except Exception as error:  # a retry would do the work again, and fail again
-            return attempt.failure(error, retryable=False)
+        return attempt.returned(result)
 
     async def _raised(self, attempt: Attempt, error: BaseException, is_on_loop: bool) -> Outcome:
         if os.getpid() != self._pid:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from dtpg.model import limits, names, payloads, registrations
 from dtpg.model.annotations import signature
@@ -22,6 +22,14 @@ from dtpg.replay.execution import Execution
 from dtpg.worker.hosting import importing
 
 _KINDS: tuple[Kind, ...] = ("orchestration", "activity", "entity")
+
+
+class Batching(NamedTuple):
+    """How the calls of a batch activity are gathered."""
+
+    max_size: int
+    max_wait: float
+    split_on_error: bool
 
 
 @dataclass(eq=False)
@@ -40,16 +48,23 @@ class Hosted:
     is_transactional: bool = False
     max_concurrency: int | None = None
     is_process: bool = False
+    batching: Batching | None = None
     code_named: registrations.CodeNamed = lambda _kind, _name: []
     """That of the worker that hosts it."""
 
     def __post_init__(self) -> None:
         # For errors about its payloads.
         self.input_label, self.result_label = f'input of "{self.name}"', f'result of "{self.name}"'
+        if self.batching is not None:
+            names.remember_batch(self.code, registrations.Target(self.name, self.version))
 
     @property
     def lifespan_label(self) -> str:
         return f'The lifespan of the process activity "{self.name}"'
+
+    @property
+    def calls_a_slot(self) -> int:
+        return 1 if self.batching is None else self.batching.max_size
 
     @cached_property
     def is_async(self) -> bool:
@@ -91,6 +106,8 @@ class Hosted:
     def prepare(self) -> None:
         try:
             _ = self.operate if self.kind == "entity" else self.decode_input
+            if self.batching is not None:
+                names.check_batch_result(self.code)
         except PayloadError as error:
             raise ConfigurationError(f'The {self.kind} "{self.name}" cannot run. {error}') from None
 
@@ -210,10 +227,16 @@ def _read_filter(kind: Kind, given: object) -> tuple[Kind, str, tuple[str, ...]]
 
 
 def _check_same_slots(hosted: Hosted, other: Hosted) -> None:
+    subject = f'The versions of the activity "{hosted.name}" share its slots, so'
     if hosted.max_concurrency != other.max_concurrency:
         raise ConfigurationError(
-            f'The versions of the activity "{hosted.name}" share its slots, so give them the same '
-            f"max_concurrency, not {other.max_concurrency} and {hosted.max_concurrency}."
+            f"{subject} give them the same max_concurrency, not {other.max_concurrency} and "
+            f"{hosted.max_concurrency}."
+        )
+    if hosted.calls_a_slot != other.calls_a_slot or bool(hosted.batching) != bool(other.batching):
+        raise ConfigurationError(
+            f"{subject} make them all batch activities with the same max_size, or host this one on "
+            "another worker."
         )
 
 
@@ -243,6 +266,8 @@ def _check_callable(hosted: Hosted) -> None:
     except TypeError:
         need = "be made with no arguments" if is_class else "take two arguments: (ctx, input)"
         raise ConfigurationError(f"{subject} must {need}.") from None
+    if hosted.kind == "activity" and hosted.batching is None and names.is_batch(hosted.code):
+        raise ConfigurationError(f"{subject} takes a batch. Register it with add_batch_activity.")
     if hosted.kind == "activity" and (
         inspect.isgeneratorfunction(hosted.code) or inspect.isasyncgenfunction(hosted.code)
     ):

@@ -34,3 +34,14 @@ def _processes(config: Config, activities: list[Hosted]) -> int:
     most = config.slots["activity"]
     by_name = {hosted.name: hosted.max_concurrency or most for hosted in activities}
     return min(config.settings.max_processes or usable_cores(), most, sum(by_name.values()))
+
+
+def calls_at_once(config: Config) -> list[int]:
+    """For each activity's name that the worker takes, how many calls of it can run at once."""
+    groups = slot_groups(config).values()
+    return [
+        min([config.slots["activity"], *(g.slots for g in groups if hosted.name in g.names)])
+        * hosted.calls_a_slot
+        for hosted in config.registry
+        if hosted.kind == "activity" and hosted.name in config.declared["activity"]
+    ]

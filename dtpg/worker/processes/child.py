@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
@@ -23,6 +24,7 @@ from dtpg.settings import note_hub
 from dtpg.worker import django_connections
 from dtpg.worker.activities import executors
 from dtpg.worker.activities.attempts import Attempt, Control, Outcome
+from dtpg.worker.activities.batch_calls import BatchCaller, batch_of, with_batch_tracing
 from dtpg.worker.hosting import importing
 from dtpg.worker.hosting.lifespans import enter_each
 from dtpg.worker.hosting.registry import Hosted
@@ -37,14 +39,14 @@ _HEARTBEATS_A_WINDOW = 20
 class _Heartbeats:
     """Sends each at once, so that it outlasts a crash. Of a flood it sends only the last."""
 
-    def __init__(self, channel: protocol.Channel) -> None:
-        self._channel, self._lock = channel, threading.Lock()
+    def __init__(self, channel: protocol.Channel, item: int | None = None) -> None:
+        self._channel, self._item, self._lock = channel, item, threading.Lock()
         self._unsent: protocol.Progress | None = None
         self._window_end, self._count, self._is_over = 0.0, 0, False
 
     def note(self, details: str | None) -> None:
         with self._lock:
-            self._unsent = protocol.Progress(details)
+            self._unsent = protocol.Progress(details, self._item)
         if (now := time.monotonic()) >= self._window_end:
             self._window_end, self._count = now + _WINDOW_SECONDS, 0
         self._count += 1
@@ -79,6 +81,7 @@ class _Child:
         self._answers: SimpleQueue[bool] = SimpleQueue()
         self._activities: list[tuple[Hosted, executors.Executor]] = []
         self._control = _ChildControl(heartbeats=_Heartbeats(channel))
+        self._item_controls: list[_ChildControl] = []
         self._traceparent: str | None = None
 
     def serve(self, setup: protocol.Setup) -> None:
@@ -104,9 +107,12 @@ class _Child:
         resources = enter_each(lifespans, setup.schema, event_loop, cleanup)
         cleanup.callback(django_connections.close_all)
         call = executors.Caller(event_loop, resources, self._may_hand_back, setup.schema).call
-        on_loop = executors.EventLoopExecutor(event_loop, call, self._with_tracing)
-        in_thread = executors.ThreadExecutor(self._submit, call, self._with_tracing)
-        self._activities = [(one, on_loop if one.is_async else in_thread) for one in activities]
+        for hosted in activities:
+            own = call if hosted.batching is None else BatchCaller(call, self._may_hand_back).call
+            trace = partial(self._with_tracing, hosted)
+            on_loop = executors.EventLoopExecutor(event_loop, own, trace)
+            in_thread = executors.ThreadExecutor(self._submit, own, trace)
+            self._activities.append((hosted, on_loop if hosted.is_async else in_thread))
 
     def _import(self, setup: protocol.Setup) -> list[Hosted]:
         sys.path[:], sys.argv[:] = setup.path, setup.argv
@@ -143,6 +149,8 @@ class _Child:
         match message:
             case protocol.Run():
                 self._start(message)
+            case protocol.Cancel(item=int(place)):
+                self._item_controls[place].cancel()
             case protocol.Cancel():
                 self._control.cancel()
             case protocol.HandBackAnswer():
@@ -159,7 +167,24 @@ class _Child:
             self._control.cancel()
         hosted, executor = self._activities[run.activity]
         attempt = Attempt(run.invocation, hosted, run.version, token=0, control=self._control)
-        executor.start([attempt], self._finish)
+        executor.start([self._as_batch(attempt, run) if run.items else attempt], self._finish)
+
+    def _as_batch(self, whole: Attempt, run: protocol.Run) -> Attempt:
+        places: dict[Attempt, int] = {}
+        controls = self._item_controls = []
+        for place, (invocation, is_cancelled) in enumerate(run.items):
+            controls.append(control := _ChildControl(heartbeats=_Heartbeats(self._channel, place)))
+            if is_cancelled:
+                control.cancel()
+            places[Attempt(invocation, whole.hosted, run.version, token=0, control=control)] = place
+
+        def finish(item: Attempt, outcome: Outcome) -> None:
+            controls[places[item]].heartbeats.flush(is_last=True)
+            self._channel.send(protocol.ItemEnded(places[item], outcome))
+
+        batch = batch_of(list(places), finish)
+        batch.control = whole.control
+        return batch
 
     def _submit(self, jobs: list[Callable[[], object]]) -> None:
         for job in jobs:
@@ -174,10 +199,10 @@ class _Child:
     def _may_hand_back(self) -> bool:
         return self._channel.send(protocol.MayHandBack()) and self._answers.get()
 
-    def _with_tracing(self, call: executors.Call) -> executors.Call:
+    def _with_tracing(self, hosted: Hosted, call: executors.Call) -> executors.Call:
         """A worker that traces makes the attempt's span itself, so that a crash loses none."""
         if (traceparent := self._traceparent) is None:
-            return executors.with_tracing(call)
+            return with_batch_tracing(call) if hosted.batching else executors.with_tracing(call)
         if tracing.tracer() is None:
             spans.forward_to(lambda span: self._channel.send(protocol.SpanEnded(span)))
 

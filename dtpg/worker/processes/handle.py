@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 from dtpg.model.errors import ConfigurationError, ProcessDiedError
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Outcome
+from dtpg.worker.activities.batch_calls import BatchAttempt
 from dtpg.worker.ledger import SMALL_BYTES
 from dtpg.worker.processes import logs, protocol, spans
 from dtpg.worker.processes.spawning import Process, describe_exit
@@ -61,7 +62,10 @@ class ChildHandle:
             case Outcome():
                 self._outcomes.put(message)
             case protocol.Progress() if (attempt := self._attempt) is not None:
-                attempt.control.note_progress(message.details)
+                noted = attempt if message.item is None else _items_of(attempt)[message.item]
+                noted.control.note_progress(message.details)
+            case protocol.ItemEnded() if isinstance(batch := self._attempt, BatchAttempt):
+                batch.finish(batch.items[message.item], message.outcome)
             case protocol.MayHandBack():
                 self._channel.send(protocol.HandBackAnswer(self._may_hand_back()))
             case protocol.Logged():
@@ -113,13 +117,18 @@ class ChildHandle:
             knows_of_cancellation,
             spans.current_traceparent(),
             None if levels == known_levels else levels,
+            [(item.invocation, item.is_cancelled) for item in _items_of(attempt)],
         )
+        wanted = dict(enumerate(_items_of(attempt)))
         try:
             is_sent = self._channel.send(run)
             while True:
                 try:
                     outcome = self._outcomes.get(timeout=_GLANCE_SECONDS)
                 except Empty:
+                    for place in [place for place, item in wanted.items() if item.is_cancelled]:
+                        self._channel.send(protocol.Cancel(place))
+                        del wanted[place]
                     if attempt.is_cancelled and not knows_of_cancellation:
                         knows_of_cancellation = self._channel.send(protocol.Cancel())
                 else:
@@ -131,7 +140,8 @@ class ChildHandle:
         if attempt.is_cancelled:
             return attempt.cancellation()
         # A large input that the child did not read to its end may be what killed it.
-        is_small = len(attempt.invocation.input or "") <= SMALL_BYTES
+        inputs = (one.invocation.input or "" for one in _items_of(attempt) or [attempt])
+        is_small = sum(map(len, inputs)) <= SMALL_BYTES
         never_began = is_small and (self._left_unread or not is_sent)
         if never_began or self.was_killed or self._may_hand_back():
             return HANDED_BACK
@@ -153,6 +163,8 @@ class ChildHandle:
     def kill_if_overdue(self) -> None:
         """Both other threads may be blocked on the socket of a child that is frozen."""
         attempt, kill_at = self._attempt, self._kill_at
+        if isinstance(attempt, BatchAttempt):
+            attempt.cancel_if_unwanted()
         if attempt is not None and attempt.control.cancelled_at is not None:
             kill_at = attempt.control.cancelled_at + _STOP_SECONDS
         if time.monotonic() >= kill_at:
@@ -165,3 +177,7 @@ class ChildHandle:
             self._process.kill()
         elif self._process.has_exited():  # a descendant may be keeping its socket open
             self._process.kill()
+
+
+def _items_of(attempt: Attempt) -> list[Attempt]:
+    return attempt.items if isinstance(attempt, BatchAttempt) else []

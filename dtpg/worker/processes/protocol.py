@@ -42,10 +42,15 @@ class Run(Struct):
     """That of the attempt's span, if the worker traces."""
     levels: Levels | None
     """If they have changed."""
+    items: list[tuple[Invocation, bool]] = []
+    """Those of a batch, each with whether it is cancelled."""
 
 
 class Cancel(Struct):
     """Tell the running attempt to stop."""
+
+    item: int | None = None
+    """Only the item at this place in its batch."""
 
 
 class HandBackAnswer(Struct):
@@ -77,6 +82,14 @@ class Progress(Struct):
     """The running attempt's last heartbeat."""
 
     details: str | None
+    item: int | None = None
+
+
+class ItemEnded(Struct):
+    """The item at this place in the running batch has its outcome."""
+
+    item: int
+    outcome: Outcome
 
 
 class MayHandBack(Struct):
@@ -96,7 +109,9 @@ class SpanEnded(Struct):
 
 
 ToChild = Setup | Run | Cancel | HandBackAnswer | Leave
-ToWorker = Ready | Left | CannotStart | Progress | MayHandBack | Logged | SpanEnded | Outcome
+ToWorker = (
+    Ready | Left | CannotStart | Progress | ItemEnded | MayHandBack | Logged | SpanEnded | Outcome
+)
 
 
 class Channel:

@@ -100,9 +100,16 @@ def has_room(slots: Slots, cursor: Cursor) -> bool:
         return slots.orchestration > 0 and not (cursor.is_new and slots.starts == 0)
     if cursor.kind == "entity":
         return slots.entity > 0
-    return slots.activity > 0 and not is_full(slots, cursor.name)
+    if slots.groups or slots.batches:
+        return items_that_fit(slots, cursor.name, slots.activity) > 0
+    return slots.activity > 0
 
 
-def is_full(slots: Slots, name: str) -> bool:
-    """Whether an activity of that name must wait, however many of the worker's slots are free."""
-    return bool(slots.groups) and any(g.slots <= 0 and name in g.names for g in slots.groups)
+def items_that_fit(slots: Slots, name: str, share: int) -> int:
+    """How many activities of a name fit with so many slots, as `dtpg.items_that_fit` counts."""
+    for group in slots.groups:
+        if group.slots < share and name in group.names:
+            share = group.slots
+    if (batch := slots.batches.get(name)) is None:
+        return share
+    return min(max(share, 0) * batch.size + batch.spare, batch.most)

@@ -173,10 +173,10 @@ class Outbox:
         turns = [entry for entry in self._large if isinstance(entry, TurnEntry)]
         return sum(turn.size for turn in turns if type(turn) is not EntityTurn) < _MOST_TURN_BYTES
 
-    def refused_outcomes(self) -> int:
+    def refused_outcomes(self) -> Sequence[Attempt]:
         if not self._put_off:
-            return 0
-        return sum(type(entry) is OutcomeEntry and entry.is_refused for _, entry in self._put_off)
+            return ()
+        return [e.attempt for _, e in self._put_off if type(e) is OutcomeEntry and e.is_refused]
 
     def take(self) -> list[Entry]:
         """Return a batch's worth."""

@@ -53,6 +53,8 @@ class Throttle:
         slots.orchestration = min(slots.orchestration, self._most)
         slots.activity = min(slots.activity, self._most)
         slots.entity = min(slots.entity, self._most)
+        for room in slots.batches.values():
+            room.most = min(room.most, self._most)
         slots.bytes = limits.PAYLOAD_BYTES * self._most // _USUAL_ITEMS
         if self._most == 1:
             del batch.wanted[1:]

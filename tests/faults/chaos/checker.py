@@ -11,13 +11,23 @@ from tests.faults.chaos.workflows import (
     HOSTED,
     LINKS,
     OUTSIDE_THE_LOAD,
+    OVERFULL,
     STEPPER,
     account_id,
     chain,
     worker_for,
 )
 
-_NONCES = {"render": 2, "order": 3, "fan": 3, "pay": 0, "transfer": 0, "chain": LINKS, "placed": 0}
+_NONCES = {
+    "render": 2,
+    "order": 3,
+    "fan": 3,
+    "parcel": 2,
+    "pay": 0,
+    "transfer": 0,
+    "chain": LINKS,
+    "placed": 0,
+}
 
 _NEEDLESS_FORMER_RUNS = """_instances o where former_id is not null
     and not exists (select from dtpg.work_items where key = o.key)
@@ -97,7 +107,10 @@ def _check_ledger(ledger, problems):
     for run in ledger:
         if run.name not in HOSTED[run.role]:
             problems["an activity on a worker that did not declare it"].append(run)
-        if run.attempt > (2 if run.name in ("flaky", "await_death") else 1):
+        if run.details == OVERFULL:
+            problems["more at once than a name's slots or a batch may hold"].append(run)
+        is_misweighed = run.name == "weigh" and run.instance_id[-1] == "0"
+        if run.attempt > (2 if run.name in ("flaky", "await_death") or is_misweighed else 1):
             problems["an attempt spent on a fault"].append(run)
 
 

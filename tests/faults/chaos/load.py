@@ -11,7 +11,8 @@ from tests.faults.chaos.workflows import ACCOUNTS, account_id
 ROUND = {
     "render": 3,
     "order": 60,
-    "fan": 215,
+    "fan": 195,
+    "parcel": 20,
     "pay": 16,
     "transfer": 6,
     "victim": 3,

@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -18,11 +19,13 @@ BUSY = "cruncher"
 STEPPER = "stepper"
 """It hosts only `chain` and its activity, since a batch of steps must hold nothing else."""
 LINKS = 30
+BATCH_SIZE = 8
+OVERFULL = "overfull"
 HOSTED = {
     STEPPER: {"link"},
     "orchestrator": {"check"},
     "warehouse": {"reserve", "ship", "flaky", "handle", "receipt", "charge", "pool", "terminate"},
-    "bank": {"check"},
+    "bank": {"check", "weigh", "stamp"},
     BUSY: {"crunch", "hold_gil"},
 }
 """Each role's activities that write in the ledger."""
@@ -68,6 +71,42 @@ def await_death(ctx, _):
         Path(f"{ctx.orchestration_id} {os.getpid()}").touch()
         ctypes.PyDLL(None).sleep(600)  # with the GIL held
     return ctx.attempt
+
+
+class Slots:
+    """Notes in the ledger when more calls or batches run at once than their name may have."""
+
+    def __init__(self, count):
+        self.count, self._free = count, threading.Semaphore(count)
+
+    def run(self, ctx, role, name):
+        if not self._free.acquire(blocking=False):
+            ledger.note(ctx, role, name, OVERFULL)
+            return
+        time.sleep(0.002)  # so that calls overlap, and faults strike in the middle of a batch
+        self._free.release()
+
+
+def add_scarce_activities(worker, role):
+    """`weigh` is a batch activity whose items fail now and then. `stamp` has two slots."""
+    device, stamps = Slots(1), Slots(2)
+
+    @worker.batch_activity(max_size=BATCH_SIZE, max_concurrency=device.count)
+    def weigh(ctx, ids):
+        details = None if len(ids) <= BATCH_SIZE else OVERFULL
+        nonces = {
+            item.orchestration_id: ledger.note(item, role, "weigh", details) for item in ctx.items
+        }
+        device.run(ctx.items[0], role, "weigh")
+        return [
+            ConnectionError("on purpose") if item.attempt == 1 and id_[-1] == "0" else nonces[id_]
+            for item, id_ in zip(ctx.items, ids, strict=True)
+        ]
+
+    @worker.activity(max_concurrency=stamps.count)
+    def stamp(ctx, _):
+        stamps.run(ctx, role, "stamp")
+        return ledger.note(ctx, role, "stamp")
 
 
 BOOK = "insert into bookings values (%s, %s)"
@@ -125,6 +164,11 @@ async def render(ctx, _):
 async def survive(ctx, _):
     attempt = await ctx.call_activity(await_death, retry_policy=RETRY)
     assert attempt == 2
+
+
+async def parcel(ctx, _):
+    weighed = await ctx.call_activity("weigh", input=ctx.instance_id, retry_policy=RETRY)
+    return {"nonces": [weighed, await ctx.call_activity("stamp")]}
 
 
 async def chain(ctx, _):
@@ -203,7 +247,18 @@ async def approval(ctx, _):
     return await ctx.wait_for_external_event("approve")
 
 
-OF_THE_LOAD = (render, order, pack, fan, transfer, victim, pay, placement.placed, placement.pinned)
+OF_THE_LOAD = (
+    render,
+    order,
+    pack,
+    fan,
+    transfer,
+    victim,
+    pay,
+    parcel,
+    placement.placed,
+    placement.pinned,
+)
 OUTSIDE_THE_LOAD = (survive, tick, call, compute, drain, mail, family, approval)
 
 
@@ -221,6 +276,7 @@ def worker_for(role):
         worker.add_orchestrator(chain)
     if role == "bank":
         worker.add_entity(Account)
+        add_scarce_activities(worker, role)
         worker.add_activity(book, transactional=True)
         worker.add_activity(book_async, transactional=True)
     return worker
