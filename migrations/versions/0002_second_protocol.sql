@@ -1244,23 +1244,42 @@ begin
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
 end $$;
 
--- How much of its share of the slots a name may use: no more than any of its groups has left.
+-- How many items a name may claim with its share of the slots. It gets no more slots than any of
+-- its groups has left, and a batch activity puts many items in each.
 create or replace function dtpg.items_that_fit(p_slots jsonb, p_kind dtpg.kind, p_name text, p_share integer)
 returns integer language plpgsql immutable as $$
+declare
+    v_batch jsonb := p_slots -> 'batches' -> p_name;
 begin
-    return least(p_share, (
-        select min((g -> 'slots')::integer) from jsonb_array_elements(p_slots -> 'groups') g
-        where p_kind = 'activity' and g -> 'names' ? p_name));
+    if p_kind <> 'activity' then
+        return p_share;
+    end if;
+    select greatest(least(p_share, min((g -> 'slots')::integer)), 0) into p_share
+    from jsonb_array_elements(p_slots -> 'groups') g where g -> 'names' ? p_name;
+    return coalesce(
+        least(p_share * (v_batch -> 'size')::bigint + (v_batch -> 'spare')::bigint, (v_batch -> 'most')::bigint),
+        p_share);
 end $$;
 
--- What is left of the slots once a name has taken so many items.
-create or replace function dtpg.slots_after(p_slots jsonb, p_kind dtpg.kind, p_name text, p_items integer)
-returns jsonb language plpgsql immutable as $$
+-- The slots that so many items of a name have used, and what that leaves.
+create or replace function dtpg.use_slots(
+    inout slots jsonb, p_kind dtpg.kind, p_name text, p_items integer, out used integer
+) language plpgsql immutable as $$
+declare
+    v_size integer := slots -> 'batches' -> p_name -> 'size';
+    v_spare integer := slots -> 'batches' -> p_name -> 'spare';
 begin
-    return jsonb_set(p_slots, '{groups}', (
-        select jsonb_agg(case when p_kind = 'activity' and g -> 'names' ? p_name
-                              then jsonb_set(g, '{slots}', to_jsonb((g -> 'slots')::integer - p_items)) else g end)
-        from jsonb_array_elements(p_slots -> 'groups') g));
+    used := p_items;
+    if p_kind <> 'activity' then
+        return;
+    elsif v_size is not null then
+        used := ceil(greatest(p_items - v_spare, 0)::float8 / v_size);
+        slots := jsonb_set(slots, array['batches', p_name, 'spare'], to_jsonb(v_spare + used * v_size - p_items));
+    end if;
+    slots := jsonb_set(slots, '{groups}', (
+        select coalesce(jsonb_agg(case when g -> 'names' ? p_name
+            then jsonb_set(g, '{slots}', to_jsonb((g -> 'slots')::integer - used)) else g end), '[]')
+        from jsonb_array_elements(slots -> 'groups') g));
 end $$;
 
 -- Shares a worker's free slots among the names of these queues. p_slots is `Slots` of
@@ -1304,7 +1323,7 @@ begin
         if v_queue.name is distinct from v_name then
             v_name := v_queue.name;
             v_share := ceil(v_free::float8 / coalesce(v_names_left[v_place], 1));
-            if p_slots ? 'groups' then
+            if p_slots ?| '{groups, batches}' then
                 v_share := dtpg.items_that_fit(p_slots, v_kind, v_name, v_share);
             end if;
         end if;
@@ -1338,13 +1357,13 @@ begin
                 || case when v_kind = 'entity' then v_claim.keys else v_claim.with_mail end;
         end if;
         exit when v_place = cardinality(p_cursors);  -- spares the last queue these sums
-        v_free := v_free - v_taken;
         v_share := v_share - v_taken;
         v_bytes := v_bytes - v_claim.bytes;
         v_starts := v_starts - v_taken * v_is_new::integer;
-        if p_slots ? 'groups' then
-            p_slots := dtpg.slots_after(p_slots, v_kind, v_name, v_taken);
+        if p_slots ?| '{groups, batches}' then
+            select * into p_slots, v_taken from dtpg.use_slots(p_slots, v_kind, v_name, v_taken);
         end if;
+        v_free := v_free - v_taken;
     end loop;
     return v_outcome;
 end $$;
