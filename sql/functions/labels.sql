@@ -1,15 +1,17 @@
--- Labels say what a worker is: {label: value}. A requirement says which workers may take a piece of
--- work: {label: [value, ...]}, with the values sorted so that equal requirements share a queue.
--- It is '{}' for work that any worker may take.
+-- A requirement says which workers may take a piece of work: {label: [value, ...]}, with the values
+-- sorted so that equal requirements share a queue. It is '{}' for work that any worker may take.
+-- Labels say what a worker is. They are stored in the same shape, with one value in each list.
 
-create function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language plpgsql immutable as $$
-begin
-    return not exists (select from jsonb_each(p_require) r where (r.value ? (p_labels ->> r.key)) is not true);
-end $$;
+-- It needs no query, since a claim may ask it of hundreds of queues. Of two objects' values for a
+-- key, `||` keeps the second's.
+create function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language sql immutable as $$
+    select (p_require || p_labels) = p_labels    -- it has each label that is required
+       and (p_labels || p_require) @> p_labels   -- with a value that is listed
+$$;
 
 -- Each worker also has a label of its own, which no user can write. To require it is to pin work there.
 create function dtpg.labels_of(p_worker dtpg._workers) returns jsonb language sql stable as $$
-    select (p_worker).labels || jsonb_build_object('@worker', (p_worker).worker_id::text)
+    select (p_worker).labels || jsonb_build_object('@worker', array[(p_worker).worker_id::text])
 $$;
 
 create function dtpg.unpinned(p_require jsonb) returns jsonb
@@ -82,7 +84,7 @@ end $$;
 create function dtpg.check_labels_size(p_what text, p_labels jsonb) returns void language plpgsql immutable as $$
 declare
     v_bytes integer := (
-        select sum(length(key) + 16 + (select sum(length(v) + 4) from jsonb_array_elements_text('[]' || value) v))
+        select sum(length(key) + 16 + (select sum(length(v) + 4) from jsonb_array_elements_text(value) v))
         from jsonb_each(p_labels));
 begin
     if v_bytes > dtpg.requirement_bytes() then
@@ -91,12 +93,14 @@ begin
     end if;
 end $$;
 
+-- Takes {label: value}, and returns it as it is stored.
 create function dtpg.checked_labels(p_labels jsonb) returns jsonb language plpgsql immutable strict as $$
 begin
     if jsonb_typeof(p_labels) <> 'object' then
         raise exception 'The labels must be an object of strings, such as {"region": "eu"}.' using errcode = 'DT400';
     end if;
     perform dtpg.check_label(key, value) from jsonb_each(p_labels);
+    p_labels := coalesce((select jsonb_object_agg(key, jsonb_build_array(value)) from jsonb_each(p_labels)), '{}');
     perform dtpg.check_labels_size('set of labels', p_labels);
     return p_labels;
 end $$;

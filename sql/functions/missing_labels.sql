@@ -34,7 +34,7 @@ begin
     left join lateral (
         select has.key, has.value,
                (select max(dtpg.likeness(wanted, has.value)) from jsonb_array_elements_text(lacked.value) wanted)
-        from jsonb_each_text(lacked.labels) has
+        from (select key, value ->> 0 as value from jsonb_each(lacked.labels)) has
         where case when lacked.labels ? lacked.key then has.key = lacked.key
                    else not v_require ? has.key and dtpg.likeness(has.key, lacked.key) >= 0.5 end
     ) nearest (key, value, likeness) on true

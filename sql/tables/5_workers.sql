@@ -21,7 +21,7 @@ create table dtpg._workers (
     operations jsonb not null default '{}', -- of its entity classes: {name: [operation, ...]}
     busy_since timestamptz,                -- its last heartbeat, while only its renewer keeps it
     has_limits boolean not null default false, -- whether the hub has any, which spares each call a look
-    labels jsonb not null default '{}'     -- {label: value}
+    labels jsonb not null default '{}'     -- {label: [value]}: see functions/labels.sql
 ) with (fillfactor = 20);
 
 -- The deaths that were counted for a lease, so that they can be undone if its worker comes back.

@@ -24,6 +24,7 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        (select coalesce(jsonb_agg(s order by s.since, s.instance_id), '[]') from (
             select kind, name, nullif(version, '') as version, instance_id, reason, since
             from dtpg.stuck_work where worker_id = l.worker_id) s) as stuck,
-       l.busy_since as unresponsive_since, l.labels
+       l.busy_since as unresponsive_since,
+       (select coalesce(jsonb_object_agg(key, value -> 0), '{}') from jsonb_each(l.labels)) as labels
 from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
