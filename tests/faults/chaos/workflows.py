@@ -20,12 +20,13 @@ STEPPER = "stepper"
 """It hosts only `chain` and its activity, since a batch of steps must hold nothing else."""
 LINKS = 30
 BATCH_SIZE = 8
+SCARCE = ("weigh", "stamp")
 OVERFULL = "overfull"
 HOSTED = {
     STEPPER: {"link"},
     "orchestrator": {"check"},
     "warehouse": {"reserve", "ship", "flaky", "handle", "receipt", "charge", "pool", "terminate"},
-    "bank": {"check", "weigh", "stamp"},
+    "bank": {"check", *SCARCE},
     BUSY: {"crunch", "hold_gil"},
 }
 """Each role's activities that write in the ledger."""
@@ -267,7 +268,7 @@ def worker_for(role):
     for name in HOSTED[role]:
         if name in ("paint", "await_death"):
             worker.add_activity(globals()[name], process=True)
-        else:
+        elif name not in SCARCE:
             worker.add_activity(activity(role, name), name=name)
     if role == "orchestrator":
         for orchestrator in (*OF_THE_LOAD, *OUTSIDE_THE_LOAD):
