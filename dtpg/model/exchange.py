@@ -273,6 +273,7 @@ class Slots(_Sent):
     groups: list[SlotGroup] = []
     """An activity also takes a slot in each of these that has its name."""
     batches: dict[str, BatchRoom] = {}
+    """By name, the activities that put many items in a slot."""
 
 
 class Refusal(_Sent):

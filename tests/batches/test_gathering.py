@@ -56,6 +56,17 @@ def test_a_worker_claims_only_the_batches_that_it_has_slots_for(hub, device, lim
     assert outputs(hub, ids) == list(range(40))
 
 
+def test_a_limit_counts_calls_and_not_batches(hub, device):
+    ids = backlog(hub, range(9))
+    hub.client.set_limit("activity", "work", concurrency=3)
+    serve(hub, device, together=False)
+    eventually(lambda: device.batches)
+    assert held(hub) == 3
+    device.let_through()
+    assert outputs(hub, ids) == list(range(9))
+    assert max(device.sizes()) == 3
+
+
 def test_a_lone_call_takes_a_free_slot_while_another_batch_runs(hub, device):
     serve(hub, device)
     ids = [hub.start(one, 1)]
@@ -85,13 +96,12 @@ def test_the_next_batch_starts_with_no_help_from_the_database(hub, device, claim
         eventually(lambda: device.sizes() == [4] * 3)
 
 
-def test_calls_that_wait_behind_an_overdue_batch_go_to_another_worker(hub, device, monkeypatch):
-    monkeypatch.setattr(batcher, "_AHEAD_SECONDS", 0.2)
-    ids = backlog(hub, range(12))
-    serve(hub, device, together=False, max_size=4, max_concurrency=1)
-    device.let_through(1)
-    eventually(lambda: len(device.batches) == 2 and held(hub) == 8)
-
+def test_calls_that_wait_behind_an_overdue_batch_go_to_another_worker(
+    hub, device, claimed_ahead, monkeypatch
+):
+    _, ids = claimed_ahead
+    monkeypatch.setattr(batcher, "_AHEAD_SECONDS", 0)
+    monkeypatch.setattr(batcher, "_PATIENCE_SECONDS", 0)
     attempts = []
     serve(hub, lambda ctx, xs: attempts.extend(i.attempt for i in ctx.items) or xs, together=False)
     eventually(lambda: attempts == [1] * 4)
