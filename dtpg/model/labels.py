@@ -3,9 +3,11 @@
 sql/functions/labels.sql has the rule, and repeats these checks for callers in SQL.
 """
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.limits import check_size
@@ -70,9 +72,21 @@ def checked_requirement(require: Require | None) -> Requirement | None:
         raise InvalidArgumentError(
             f'require must be a mapping, such as {{"region": "eu"}}, not {require!r:.80}.'
         )
-    checked = {_label(label): _values(label, given) for label, given in require.items()}
+    pairs: Any = tuple(require.items())
+    try:
+        return _remembered(pairs)
+    except TypeError:  # a list of values cannot be hashed
+        return _requirement(pairs)
+
+
+def _requirement(pairs: tuple[tuple[str, object], ...]) -> Requirement | None:
+    checked = {_label(label): _values(label, given) for label, given in pairs}
     _check_size("requirement", checked)
     return checked or None
+
+
+_remembered = functools.lru_cache(maxsize=1024)(_requirement)
+"""An orchestrator passes the same one in every call and replay. Nobody may change the result."""
 
 
 def parse_labels(texts: Iterable[str]) -> dict[str, str]:

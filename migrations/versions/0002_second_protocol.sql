@@ -2493,7 +2493,7 @@ create or replace function dtpg.requirement_bytes() returns integer language sql
 -- What satisfies both. A label for which they have no value in common is left with none.
 create or replace function dtpg.narrowed(p_inherited jsonb, p_own jsonb) returns jsonb language plpgsql immutable as $$
 begin
-    if p_own is null or p_inherited = '{}' then
+    if p_own is null or p_inherited = '{}' or p_inherited = p_own then
         return coalesce(p_own, p_inherited);
     end if;
     return p_inherited || p_own || coalesce((
@@ -2513,8 +2513,12 @@ end $$;
 -- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
 create or replace function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
 declare
-    v_both jsonb := dtpg.narrowed(p_inherited, p_own);
+    v_both jsonb;
 begin
+    if p_own is null or p_inherited = '{}' or p_inherited = p_own then  -- the usual cases, which need no query
+        return null;
+    end if;
+    v_both := dtpg.narrowed(p_inherited, p_own);
     if v_both @? 'strict $.* ? (@.size() == 0)' then
         return dtpg.failure('InvalidArgumentError', format(
             'No worker can have both %s, which this call requires, and %s, which its orchestration requires. '
@@ -4066,7 +4070,9 @@ language sql immutable as $$ select p_options ?| '{require, pin}' $$;
 create or replace function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
 language plpgsql stable as $$
 begin
-    if p_options ? 'require' then
+    if p_inherited = '{}' then  -- the usual case, which is spared two calls
+        p_inherited := coalesce(p_options -> 'require', p_inherited);
+    elsif p_options ? 'require' then
         if dtpg.conflict_between(p_inherited, p_options -> 'require') is not null then
             return '{"@worker": ["0"]}';  -- nobody has that id, and dtpg.place_calls is about to fail the task
         end if;
@@ -4112,7 +4118,7 @@ begin
     for v_item in
         select * from (
             select w.ctid as item, w.key, w.execution, w.task, w.queue_id, (w.options -> 'pin')::integer as pin, i.name,
-                   dtpg.conflict_between(i.require, w.options -> 'require') as failure
+                   case when i.require <> '{}' then dtpg.conflict_between(i.require, w.options -> 'require') end as failure
             from dtpg.work_items w, lateral (select name, require from dtpg._instances where key = w.key offset 0) i
             where w.ctid = any (p_items) offset 0) w
         where pin is not null or failure is not null

@@ -32,7 +32,7 @@ create function dtpg.requirement_bytes() returns integer language sql immutable 
 -- What satisfies both. A label for which they have no value in common is left with none.
 create function dtpg.narrowed(p_inherited jsonb, p_own jsonb) returns jsonb language plpgsql immutable as $$
 begin
-    if p_own is null or p_inherited = '{}' then
+    if p_own is null or p_inherited = '{}' or p_inherited = p_own then
         return coalesce(p_own, p_inherited);
     end if;
     return p_inherited || p_own || coalesce((
@@ -52,8 +52,12 @@ end $$;
 -- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
 create function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
 declare
-    v_both jsonb := dtpg.narrowed(p_inherited, p_own);
+    v_both jsonb;
 begin
+    if p_own is null or p_inherited = '{}' or p_inherited = p_own then  -- the usual cases, which need no query
+        return null;
+    end if;
+    v_both := dtpg.narrowed(p_inherited, p_own);
     if v_both @? 'strict $.* ? (@.size() == 0)' then
         return dtpg.failure('InvalidArgumentError', format(
             'No worker can have both %s, which this call requires, and %s, which its orchestration requires. '

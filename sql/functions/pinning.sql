@@ -7,7 +7,9 @@ language sql immutable as $$ select p_options ?| '{require, pin}' $$;
 create function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
 language plpgsql stable as $$
 begin
-    if p_options ? 'require' then
+    if p_inherited = '{}' then  -- the usual case, which is spared two calls
+        p_inherited := coalesce(p_options -> 'require', p_inherited);
+    elsif p_options ? 'require' then
         if dtpg.conflict_between(p_inherited, p_options -> 'require') is not null then
             return '{"@worker": ["0"]}';  -- nobody has that id, and dtpg.place_calls is about to fail the task
         end if;
@@ -53,7 +55,7 @@ begin
     for v_item in
         select * from (
             select w.ctid as item, w.key, w.execution, w.task, w.queue_id, (w.options -> 'pin')::integer as pin, i.name,
-                   dtpg.conflict_between(i.require, w.options -> 'require') as failure
+                   case when i.require <> '{}' then dtpg.conflict_between(i.require, w.options -> 'require') end as failure
             from dtpg.work_items w, lateral (select name, require from dtpg._instances where key = w.key offset 0) i
             where w.ctid = any (p_items) offset 0) w
         where pin is not null or failure is not null
