@@ -63,6 +63,7 @@ def _facts(state: OrchestrationState, everything: bool) -> Iterator[tuple[str, o
     yield "created", output.stamp(state.created_at)
     yield "updated", output.stamp(state.last_updated_at)
     yield "priority", state.priority
+    yield "tenant", state.tenant
     yield "requires", describe(state.require)
     yield "parent", state.parent_instance_id
     yield "tags", ", ".join(f"{name}={value}" for name, value in state.tags.items())

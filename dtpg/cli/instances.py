@@ -12,6 +12,7 @@ from dtpg.cli.options import (
     InstanceId,
     Statuses,
     Tags,
+    Tenant,
     ago,
     connected,
     duration,
@@ -29,6 +30,7 @@ def list_instances(
     status: Statuses = None,
     prefix: Annotated[str | None, typer.Option(help="The beginning of the id.")] = None,
     tag: Tags = None,
+    tenant: Tenant = None,
     stalled: Annotated[bool, typer.Option("--stalled", help="Only the stalled.")] = False,
     since: Annotated[
         timedelta | None,
@@ -52,6 +54,7 @@ def list_instances(
         "statuses": status or None,
         "prefix": checked_prefix(prefix),
         "tags": limits.checked_tags(tags_from(tag)),
+        "tenant": limits.checked_tenant(tenant),
         "stalled": stalled or None,
         "created_from": ago(since),
     }
@@ -130,6 +133,7 @@ def document_of(state: "OrchestrationState") -> dict[str, object]:
         "suspended_reason": state.suspended_reason,
         "priority": state.priority,
         "require": state.require,
+        "tenant": state.tenant,
         "waiting_on": state.waiting_on,
         "unread_events": state.unread_events,
     }

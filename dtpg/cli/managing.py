@@ -12,6 +12,8 @@ from dtpg.cli.options import (
     InstanceIds,
     Status,
     Statuses,
+    Tags,
+    Tenant,
     Yes,
     ago,
     confirm,
@@ -19,6 +21,7 @@ from dtpg.cli.options import (
     duration,
     exactly,
     status_of,
+    tags_from,
 )
 from dtpg.model.errors import OrchestrationStateError
 
@@ -126,6 +129,8 @@ def purge(
         typer.Option(parser=duration, metavar="DURATION", help="All created that long ago."),
     ] = None,
     status: Statuses = None,
+    tenant: Tenant = None,
+    tag: Tags = None,
     everything: Annotated[bool, typer.Option("--all", help="All that have ended.")] = False,
     yes: Yes = False,
     as_json: AsJson = False,
@@ -134,8 +139,9 @@ def purge(
     """Delete ended instances. Live ones are never touched."""
     from dtpg.cli import output
 
-    if [bool(ids), older_than is not None or bool(status), everything].count(True) != 1:
-        raise typer.BadParameter("Give ids, or --older-than and --status, or --all.")
+    is_filtered = older_than is not None or tenant is not None or bool(status or tag)
+    if [bool(ids), is_filtered, everything].count(True) != 1:
+        raise typer.BadParameter("Give ids, or filters such as --older-than, or --all.")
     if live := [found for found in status or () if found not in ENDED]:
         raise typer.BadParameter(f"A {live[0]} instance cannot be purged. Terminate it first.")
     if ids:
@@ -149,10 +155,14 @@ def purge(
             _report_purged(sum(counts), as_json)
         return
     created = "" if older_than is None else f" created over {exactly(older_than)} ago"
+    whose = "" if tenant is None else f' of tenant "{tenant}"'
+    whose += f" tagged {', '.join(tag)}" if tag else ""
     with connected(database_url) as client:
-        confirm(f"Delete every {' or '.join(status or ['ended'])} instance{created}?", yes)
+        confirm(f"Delete every {' or '.join(status or ['ended'])} instance{whose}{created}?", yes)
         try:
-            deleted = _purge_matching(client, ago(older_than), status or list(ENDED))
+            deleted = _purge_matching(
+                client, ago(older_than), status or list(ENDED), tenant, tags_from(tag)
+            )
         except KeyboardInterrupt:
             output.note("What was deleted stays deleted. Run the command again for the rest.")
             raise
@@ -178,7 +188,13 @@ def _purge(client: "Client", instance_id: str) -> int:
     return deleted
 
 
-def _purge_matching(client: "Client", before: datetime | None, statuses: list[Status]) -> int:
+def _purge_matching(
+    client: "Client",
+    before: datetime | None,
+    statuses: list[Status],
+    tenant: str | None,
+    tags: dict[str, str] | None,
+) -> int:
     from dtpg.cli import output
 
     deleted, seconds = 0, 1.0
@@ -186,7 +202,12 @@ def _purge_matching(client: "Client", before: datetime | None, statuses: list[St
         task = bar.add_task("", total=None)
         while True:
             result = client.purge_orchestrations_by(
-                None, before, [found.public() for found in statuses], timeout=seconds
+                None,
+                before,
+                [found.public() for found in statuses],
+                timeout=seconds,
+                tenant=tenant,
+                tags=tags,
             )
             deleted += result.deleted_instance_count
             if result.is_complete:

@@ -110,6 +110,7 @@ Required = Annotated[
         help="A label that its workers need. Repeat a name to allow several values.",
     ),
 ]
+Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The tenant.")]
 Statuses = Annotated[
     list[Status] | None, typer.Option(case_sensitive=False, help="May be repeated.")
 ]

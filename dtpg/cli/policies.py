@@ -12,6 +12,7 @@ from dtpg.cli.options import (
     Required,
     Statuses,
     Tags,
+    Tenant,
     Yes,
     confirm,
     connected,
@@ -176,6 +177,7 @@ def create_schedule(
     version: Version = None,
     priority: Priority = None,
     require: Required = None,
+    tenant: Tenant = None,
     tag: Tags = None,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -201,6 +203,7 @@ def create_schedule(
             priority=priority,
             tags=tags_from(tag),
             require=parse_requirement(require or ()),
+            tenant=tenant,
         )
         _warn_if_never_hosted(client, "orchestration", name)
         due = next(one.next_run_at for one in client.schedules() if one.schedule_id == schedule_id)

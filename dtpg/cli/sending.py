@@ -13,6 +13,7 @@ from dtpg.cli.options import (
     InstanceId,
     Required,
     Tags,
+    Tenant,
     connected,
     duration,
     moment,
@@ -61,6 +62,7 @@ def start(
     version: Version = None,
     priority: Priority = None,
     require: Required = None,
+    tenant: Tenant = None,
     tag: Tags = None,
     at: At = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the output.")] = False,
@@ -97,6 +99,7 @@ def start(
                 reuse_id_policy=reuse_id,
                 tags=tags_from(tag),
                 require=parse_requirement(require or ()),
+                tenant=tenant,
                 version=version,
                 priority=priority,
             )

@@ -92,12 +92,17 @@ def purge_orchestrations_by(
     runtime_status: Iterable[OrchestrationStatus] | None = None,
     recursive: bool = False,
     timeout: float | timedelta | None = None,
+    *,
+    tenant: str | None = None,
+    tags: Mapping[str, str] | None = None,
 ) -> Plan[PurgeInstancesResult]:
     """Delete the ended instances that match, in steps that each commit by themselves."""
     fields = {
         "created_from": limits.optional_time("created_time_from", created_time_from),
         "created_to": limits.optional_time("created_time_to", created_time_to),
         "statuses": status_names(runtime_status),
+        "tenant": limits.checked_tenant(tenant),
+        "tags": limits.checked_tags(tags),
         "recursive": bool(recursive),
     }
     return (yield from _purge("purge_matching", fields, timeout))

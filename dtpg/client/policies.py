@@ -92,6 +92,7 @@ def create_schedule(
     priority: int | None = None,
     tags: Mapping[str, str] | None = None,
     require: Require | None = None,
+    tenant: str | None = None,
 ) -> Plan[None]:
     """Start the orchestrator once at each tick. The same id updates it: call this at each deploy.
 
@@ -116,6 +117,7 @@ def create_schedule(
         priority=checks.checked_priority(priority) or 0,
         tags=checks.checked_tags(tags),
         require=checked_requirement(require),
+        tenant=checks.checked_tenant(tenant),
         cron=cron,
         fields=None if cron is None else parse_cron(checks.checked_name("cron expression", cron)),
         every=None if interval is None else _period("interval", interval),
@@ -154,7 +156,7 @@ def schedules() -> Plan[list[Schedule]]:
         """select schedule_id, name, version, cron, date_part('epoch', "interval"), timezone,
                   input::text, priority, tags, overlap, catch_up, date_part('epoch', start_at),
                   date_part('epoch', end_at), paused, date_part('epoch', next_run_at),
-                  date_part('epoch', last_run_at), last_instance_id, require
+                  date_part('epoch', last_run_at), last_instance_id, require, tenant
            from dtpg.schedules order by schedule_id"""
     )
     return [_schedule(*row) for row in rows]

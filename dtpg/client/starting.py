@@ -33,6 +33,7 @@ def schedule_new_orchestration(
     version: str | None = None,
     priority: int | None = None,
     require: Require | None = None,
+    tenant: str | None = None,
     connection: object = None,
 ) -> Plan[str]:
     """Start an orchestration, and return its instance id.
@@ -40,6 +41,7 @@ def schedule_new_orchestration(
     An id that is taken raises OrchestrationAlreadyExistsError, unless `reuse_id_policy` says to
     `"use_existing"`, to replace it `"if_finished"`, or to `"terminate"` and replace it.
     Only workers with the labels in `require` run it, its activities and its children.
+    They inherit its `tenant` too, and take turns with other tenants' work.
     With `connection`, the start commits or rolls back with that connection's transaction.
     """
     [started] = yield from schedule_many(
@@ -52,6 +54,7 @@ def schedule_new_orchestration(
         version=version,
         priority=priority,
         require=require,
+        tenant=tenant,
         connection=connection,
     )
     return started
@@ -68,6 +71,7 @@ def schedule_many(
     version: str | None = None,
     priority: int | None = None,
     require: Require | None = None,
+    tenant: str | None = None,
     connection: object = None,
 ) -> Plan[list[str]]:
     """Start an orchestration for each input, all or none, and return their ids in order."""
@@ -95,6 +99,7 @@ def schedule_many(
             version=version,
             priority=limits.checked_priority(priority),
             require=checked_requirement(require),
+            tenant=limits.checked_tenant(tenant),
             tags=limits.checked_tags(tags),
             start_at=limits.optional_time("start_at", start_at),
             reuse_id_policy=reuse_id_policy,

@@ -84,6 +84,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
     unfetched: tuple[bool, bool, bool] | None
     """Whether it has an input, an output and a custom status, if they were not read."""
     require: dict[str, list[str]]
+    tenant: str | None
 
     @property
     def execution_id(self) -> str:
@@ -109,6 +110,7 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
             self.priority,
             self.unread_events or {},
             self.require,
+            self.tenant,
             tuple(compress(_PAYLOADS, self.unfetched)) if self.unfetched else (),
         )
 
@@ -206,6 +208,7 @@ def get_all_orchestration_states(
         "created_to": limits.optional_time("created_time_to", query.created_time_to),
         "prefix": checked_prefix(query.instance_id_prefix),
         "tags": limits.checked_tags(query.tags),
+        "tenant": limits.checked_tenant(query.tenant),
         "stalled": None if query.stalled is None else bool(query.stalled),
     }
     conditions = as_conditions(**fields)
@@ -266,7 +269,7 @@ def _filled_in(
         if isinstance(event, history.ExecutionStartedEvent):
             event.name, event.version, event.input = row.name, row.version, row.input
             event.instance_id, event.parent_instance_id = row.instance_id, row.parent_id
-            event.execution_id = row.execution_id
+            event.execution_id, event.tenant = row.execution_id, row.tenant
         elif isinstance(event, history.ExecutionCompletedEvent) and event.status == "completed":
             event.result = row.output
         elif isinstance(event, history.ExecutionTerminatedEvent):

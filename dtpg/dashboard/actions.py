@@ -99,6 +99,7 @@ def manage_schedule(visit: Visit) -> Response:
                 end_at=old.end_at if old else None,
                 tags=old.tags if old else None,
                 require=old.require if old else None,
+                tenant=old.tenant if old else None,
             )
         case "pause":
             client.pause_schedule(inputs.linked(visit.query, "id"))

@@ -90,8 +90,9 @@ class Hub:
         return await self.client.run(plan(asked))
 
     async def _start(self, asked: pb.CreateInstanceRequest, context: Context) -> object:
-        require = parse_requirement([_headers(context).get("dtpg-require", "")])
-        return await self.client.run(managing.start(asked, require))
+        headers = _headers(context)
+        require = parse_requirement([headers.get("dtpg-require", "")])
+        return await self.client.run(managing.start(asked, require, headers.get("dtpg-tenant")))
 
     async def _wait(self, plan: Callable[[Any], Plan[T]], asked: object, _: Context) -> T:
         """An instance may be awaited before its parent, or an entity, has started it."""

@@ -19,7 +19,7 @@ _ENDED = ["completed", "failed", "terminated"]
 
 
 def start(
-    asked: pb.CreateInstanceRequest, require: Requirement | None
+    asked: pb.CreateInstanceRequest, require: Requirement | None, tenant: str | None
 ) -> Plan[pb.CreateInstanceResponse]:
     instance_id = limits.checked_instance_id(asked.instanceId or starting.new_ids(1)[0])
     policy = asked.orchestrationIdReusePolicy
@@ -38,6 +38,7 @@ def start(
         start_at=wire.optional_time(asked, "scheduledStartTimestamp"),
         replaceable=replaceable,
         require=require,
+        tenant=limits.checked_tenant(tenant),
         trace=wire.stored_trace(asked.parentTraceContext),
         instances=[(instance_id, wire.stored_payload(asked.input, "input"))],
     )

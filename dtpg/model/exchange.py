@@ -88,6 +88,7 @@ class Start(_Sent):
     trace: str | None = None
     start_at: datetime | None = None
     require: Requirement | None = None
+    tenant: str | None = None
     replaces: bool = False
     """An ended instance gives up the id, as Microsoft's SDKs expect."""
 
@@ -360,6 +361,7 @@ class Invocation(_Received):
     last_heartbeat: str | None = None
     was_cancelled: bool = False
     context: CallContext | None = None
+    tenant: str | None = None
 
 
 class ClaimedTurn(_Received):
@@ -375,6 +377,7 @@ class ClaimedTurn(_Received):
     parent_id: str | None
     payload: str | None
     """An entity's state, or the input of an orchestration that has no history yet."""
+    tenant: str | None = None
     is_suspect: bool = False
     """From its queue's cursor."""
 

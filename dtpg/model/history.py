@@ -53,6 +53,7 @@ class ExecutionStartedEvent(_Unnumbered):
     instance_id: str = ""
     parent_instance_id: str | None = None
     execution_id: str = ""
+    tenant: str | None = None
 
 
 class RewindPlan(msgspec.Struct, omit_defaults=True):
@@ -130,6 +131,8 @@ class ActivityOptions(msgspec.Struct, omit_defaults=True):
     """What the call adds to its instance's requirement."""
     pin: int | None = None
     """The id of the only worker that may run it."""
+    tenant: str | None = None
+    """In place of its instance's."""
 
 
 class TaskScheduledEvent(Action):
@@ -157,6 +160,7 @@ class SubOrchestrationInstanceCreatedEvent(Action):
     retry: Retry | None = None
     tags: dict[str, str] | None = None
     require: Requirement | None = None
+    tenant: str | None = None
 
     def step(self) -> str:
         return f'call sub-orchestration "{self.name}"'

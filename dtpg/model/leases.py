@@ -68,5 +68,7 @@ class BeatReply(msgspec.Struct):
     """For how many seconds only the worker's renewer had kept the lease."""
     orphans: bool = False
     """A worker that seems dead holds work that this one may take."""
+    tenants_wait: bool = False
+    """Instances wait for this worker in a queue that has tenants."""
     unwanted: list[Report] | None = None
     """Those of the running activities that were cancelled, timed out or taken away."""

@@ -58,6 +58,10 @@ def checked_version(value: object) -> str:
     return "" if value is None or value == "" else checked_name("version", value)
 
 
+def checked_tenant(tenant: str | None) -> str | None:
+    return None if tenant is None else checked_name("tenant", tenant)
+
+
 def checked_priority(value: object) -> int | None:
     if value is None or (isinstance(value, int) and -9 <= value <= 9):
         return None if value is None else int(value)

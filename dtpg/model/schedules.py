@@ -60,6 +60,7 @@ class Schedule:
     last_run_at: datetime | None
     last_instance_id: str | None
     require: dict[str, list[str]] = field(default_factory=dict, hash=False)
+    tenant: str | None = None
 
 
 class CronFields(msgspec.Struct):

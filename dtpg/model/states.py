@@ -82,6 +82,7 @@ class OrchestrationState:
     """Once it has ended: how many events of each name were accepted and never read."""
     require: dict[str, list[str]] = field(default_factory=dict)
     """For each label that its workers need, the values of which they must have one."""
+    tenant: str | None = None
     _unfetched: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @overload
@@ -141,6 +142,7 @@ class OrchestrationQuery:
     limit: int | None = None
     after: str | None = None
     """The id of the previous page's last instance."""
+    tenant: str | None = None
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class CallOptions(TypedDict, total=False):
     priority: int | None
     tags: Mapping[str, str] | None
     require: Require | None
+    tenant: str | None
 
 
 class ActivityCallOptions(CallOptions, total=False):
@@ -101,6 +102,10 @@ class OrchestrationContext:
     @property
     def version(self) -> str | None:
         return self._execution.identity.version or None
+
+    @property
+    def tenant(self) -> str | None:
+        return self._execution.identity.tenant
 
     @property
     def current_utc_datetime(self) -> datetime:
@@ -166,12 +171,14 @@ class OrchestrationContext:
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
         require: Require | None = None,
+        tenant: str | None = None,
         same_worker_as: Task[Any] | None = None,
     ) -> Task[Any]:
         """Run an activity on whichever worker hosts it.
 
         `timeout` bounds each attempt from its claim, and is retried. `start_timeout` bounds the
-        wait for a worker, and is not. The version and the priority default to the orchestration's.
+        wait for a worker, and is not. The version, the priority and the tenant default to the
+        orchestration's.
 
         `require` adds labels to those that the orchestration requires. `same_worker_as` is an
         activity's task that has ended: only its worker may run this, or WorkerLostError is raised.
@@ -205,9 +212,10 @@ class OrchestrationContext:
                 _timeout_seconds("timeout", timeout),
                 _timeout_seconds("start_timeout", start_timeout),
             )
-        if require is not None or same_worker_as is not None:
+        if require is not None or same_worker_as is not None or tenant is not None:
             action.options = options = action.options or history.ActivityOptions()
             options.require = checked_requirement(require)
+            options.tenant = limits.checked_tenant(tenant)
             options.pin = None if same_worker_as is None else worker_of(same_worker_as)
         decode = _decoder(activity, return_type)
         action.event_id = execution.journal.new_id()  # last, so that a refused call takes no id
@@ -261,6 +269,7 @@ class OrchestrationContext:
         priority: int | None = None,
         tags: Mapping[str, str] | None = None,
         require: Require | None = None,
+        tenant: str | None = None,
     ) -> Task[Any]:
         """Run a child, routed by its own name and version. `require` adds to this one's labels."""
         execution = self._execution
@@ -275,6 +284,7 @@ class OrchestrationContext:
             stored_retry(retry_policy),
             limits.checked_tags(tags),
             checked_requirement(require),
+            limits.checked_tenant(tenant),
         )
         decode = _decoder(orchestrator, return_type)
         action.event_id = execution.journal.new_id()

@@ -79,6 +79,7 @@ class EntityContext:
         *,
         version: str | None = None,
         require: Require | None = None,
+        tenant: str | None = None,
     ) -> str:
         """Start an orchestration when this operation commits, unless the id is taken by then."""
         name, registered = target_of("orchestration", orchestration_name)
@@ -89,6 +90,7 @@ class EntityContext:
             limits.checked_version(registered if version is None else version),
             self._counted(payloads.encode_input(input, f'input of "{name}"', annotation)),
             require=checked_requirement(require),
+            tenant=limits.checked_tenant(tenant),
         )
         self._starts.append(start)
         return start.instance_id
@@ -137,9 +139,10 @@ class DurableEntity:
         *,
         version: str | None = None,
         require: Require | None = None,
+        tenant: str | None = None,
     ) -> str:
         return self.entity_context.schedule_new_orchestration(
-            orchestration_name, input, instance_id, version=version, require=require
+            orchestration_name, input, instance_id, version=version, require=require, tenant=tenant
         )
 
     def delete(self, input: object = None) -> None:

@@ -33,6 +33,7 @@ class Identity(NamedTuple):
     name: str
     version: str
     parent_instance_id: str | None
+    tenant: str | None = None
 
 
 class Returned(NamedTuple):

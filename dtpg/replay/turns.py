@@ -194,6 +194,7 @@ def _request(action: history.Action, actions: Actions) -> None:
                     action.tags,
                     action.retry,
                     require=action.require,
+                    tenant=action.tenant,
                 )
             )
         case history.EventSentEvent():

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from dtpg.store.session import Session
 
 _COLUMNS = """
-    o.key, o.execution, o.request_id::text, o.instance_id, o.parent_id, o.name, o.version, o.input,
-    o.output, array(select events from {} h where h.key = o.key order by turn) as turns
+    o.key, o.execution, o.request_id::text, o.instance_id, o.parent_id, o.tenant, o.name, o.version,
+    o.input, o.output, array(select events from {} h where h.key = o.key order by turn) as turns
 """
 _IS_REPLAYABLE = "o.kind = 'orchestration' and not o.sdk and o.stalled_reason is null"
 
@@ -19,6 +19,7 @@ class StoredExecution(NamedTuple):
     request_id: str
     instance_id: str
     parent_id: str | None
+    tenant: str | None
     name: str
     version: str
     input: str | None

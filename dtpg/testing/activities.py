@@ -37,6 +37,7 @@ def activity_context(
     orchestration_id: str = "test",
     task_id: int = 1,
     attempt: int = 1,
+    tenant: str | None = None,
     idempotency_key: str | None = None,
     last_heartbeat: object = None,
     cancelled: bool = False,
@@ -53,6 +54,7 @@ def activity_context(
         trace=None,
         input=None,
         attempt=attempt,
+        tenant=tenant,
         last_heartbeat=payloads.encode(last_heartbeat, "last heartbeat"),
     )
     control = Control(connection=connection)

@@ -112,6 +112,7 @@ def _replay(hosted: Hosted, stored: StoredExecution) -> dict[int, Change]:
         stored.name,
         stored.version,
         stored.parent_id,
+        stored.tenant,
     )
     ending, changes = replay(hosted, identity, stored.input, history.decode_turns(stored.turns))
     if not isinstance(ending, Returned) or ending.output == stored.output:

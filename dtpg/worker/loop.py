@@ -217,6 +217,8 @@ class Loop:
         self._maintenance.notice(beat.due_in)
         self._ended.clear()
         self._instances.note_listening(beat.is_listening)
+        if beat.tenants_wait:
+            self._instances.make_way()
         self._instances.cache.expire(time.monotonic())
         for report in filter(None, map(Attempt.unsaved_progress, self.running_attempts())):
             self._outbox.add(Notice("heartbeats", report))
@@ -437,8 +439,11 @@ class Loop:
             claim.trace,
             call.input,
         )
-        if type(call.options) is SdkOptions:
-            invocation.context = call.options.context
+        invocation.tenant = claim.tenant
+        if (options := call.options) is not None:
+            invocation.tenant = options.tenant or claim.tenant
+            if type(options) is SdkOptions:
+                invocation.context = options.context
         hosted = self._registry.find("activity", call.name, call.version)
         return Attempt(invocation, hosted, call.version, token=0)
 

@@ -42,6 +42,7 @@ class BeatAnswered(msgspec.Struct):
     due_in: float
     is_listening: bool
     """Whether notifications reach the worker."""
+    tenants_wait: bool = False
 
 
 class Borrow(msgspec.Struct):

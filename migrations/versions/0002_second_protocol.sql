@@ -174,7 +174,7 @@ end $$;
 
 -- The types of the new exchange. sql/tables/1_types.sql explains them.
 drop type dtpg.head, dtpg.turn_actions;
-alter type dtpg.claimed add attribute with_mail bigint[];
+alter type dtpg.claimed add attribute with_mail bigint[], add attribute last_position bigint;
 
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
@@ -195,7 +195,8 @@ create type dtpg.bulk as (
 );
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb,
+    tenant text
 );
 create type dtpg.turns_outcome as (
     ready dtpg.queue_cursor[],
@@ -346,7 +347,8 @@ update dtpg.work_items w
 
 -- Schema 1 kept an item's route and priority in its row, and the rest in its rank, the top byte of its
 -- position: three ranks for each priority, by who had written the history, and the suspects from 57 on.
--- The other bytes come from one sequence, so they alone keep the order within a queue.
+-- The other bytes come from one sequence, so they alone keep the order within a queue. They now
+-- count rounds, each of 65536 positions.
 create table dtpg.queues (
     id integer generated always as identity primary key,
     kind dtpg.kind not null,
@@ -387,7 +389,7 @@ begin
             alter column queue_id type integer
                 using (%L::jsonb -> (kind, name, version, priority, position >> 56)::text)::integer,
             alter column queue_id set not null,
-            alter column position type bigint using position & ((1::bigint << 56) - 1)', v_queue_ids);
+            alter column position type bigint using (position & ((1::bigint << 56) - 1)) << 16', v_queue_ids);
 end $$;
 
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
@@ -395,6 +397,8 @@ create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 
 create sequence dtpg.flushes;
+alter sequence dtpg.positions start 65536 increment 65536;
+select setval('dtpg.positions', last_value << 16) from dtpg.positions;
 
 -- migrations/changes/0002/9_requirements.sql
 
@@ -423,6 +427,30 @@ create table dtpg.pins (
 
 create table dtpg.pinning_names (name text collate "C" not null);
 create index pinning_names_by_name on dtpg.pinning_names (name);
+
+-- migrations/changes/0002/9_tenants.sql
+
+alter type dtpg.start add attribute tenant text;
+alter table dtpg._instances add column tenant text collate "C";
+alter table dtpg._schedules add column tenant text collate "C";
+alter table dtpg._dead_letters add column tenant text collate "C";
+alter table dtpg.sends add column tenant text collate "C";
+alter table dtpg.work_items add column tenant text collate "C";
+alter table dtpg.queues add column tenants_since bigint;
+
+create index _instances_by_tenant on dtpg._instances (tenant, key) where tenant is not null;
+create index _dead_letters_by_tenant on dtpg._dead_letters (tenant) where tenant is not null;
+create index sends_by_tenant on dtpg.sends (tenant) where tenant is not null;
+create index work_items_by_tenant on dtpg.work_items (queue_id, tenant, position)
+    where tenant is not null and worker_id is null;
+
+create table dtpg.rounds (
+    queue_id integer,
+    id bigint generated always as identity,
+    served_to bigint not null,
+    furthest bigint not null,
+    primary key (queue_id, id)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- sql/tables/0_clock.sql
 
@@ -479,7 +507,7 @@ end $$;
 create or replace function dtpg.send_from_turns(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     insert into dtpg.sends
-        (target_id, target_key, type, execution, task, name, payload, sender_key, due_at)
+        (target_id, target_key, type, execution, task, name, payload, sender_key, due_at, tenant)
     select * from (
         select coalesce(
                    s.target_id,
@@ -487,7 +515,8 @@ begin
                    (select min(e collate "C") from unnest(s.entities) e)) as target_id,
                s.target_key, s.type,
                coalesce(s.execution, case when s.task is not null then t.execution end), s.task,
-               s.name, s.payload, t.key, coalesce(s.due_at, '-infinity')
+               s.name, s.payload, t.key, coalesce(s.due_at, '-infinity'),
+               case when s.type in ('event', 'operation') then t.tenant end
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'sends') s (
             target_id text, target_key bigint, entities text[], type dtpg.message_type,
             execution integer, task integer, name text, payload text, due_at timestamptz)
@@ -510,7 +539,7 @@ declare
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
                    parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
                    parent_id => t.instance_id, trace => coalesce(s.trace, p.trace),
-                   require => dtpg.narrowed(t.require, s.require))
+                   require => dtpg.narrowed(t.require, s.require), tenant => coalesce(s.tenant, t.tenant))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -518,7 +547,7 @@ declare
             from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
-            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb)
+            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb, tenant text)
         where s.require is null or dtpg.may_start_child(t, s.task, s.require));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
@@ -615,9 +644,9 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require)
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require, tenant)
         values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure,
-                p_start.require);
+                p_start.require, p_start.tenant);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
     elsif v_found.is_own then
@@ -769,7 +798,9 @@ begin
     with freed as (
         update dtpg.work_items
         set worker_id = null, token = null, ready_at = dtpg.now(), due_at = dtpg.after(options -> 'start_timeout'),
-            queue_id = case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end
+            (queue_id, position) = (
+                select id, coalesce(case when id <> queue_id then dtpg.front_of(id, tenant) end, position)
+                from (select case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end as id offset 0) q)
         where ctid = any (p_items)
         returning queue_id, position)
     select array(select (queue_id, position)::dtpg.queue_cursor from freed) into v_ready;
@@ -941,6 +972,8 @@ begin
             select key from dtpg._instances
             where parent_key = (select key from dtpg._instances where instance_id = p_filter ->> 'parent')
             limit p_most);
+    elsif p_filter ? 'tenant' then
+        v_keys := array(select key from dtpg.instances_after(0, p_filter ->> 'tenant') limit p_most);
     elsif p_filter ? 'stalled' then
         v_keys := array(select key from dtpg._instances where stalled_reason is not null
                         order by name limit p_most);
@@ -1198,21 +1231,23 @@ begin
             select case  -- `Invocation` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
                     w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
-                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
+                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context',
+                    nullif(w.tenant, ''))
                 else json_build_array(
                     w.key, i.execution, i.turns, i.rewinds, i.instance_id, i.request_id, i.trace, i.parent_id,
-                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
+                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end, i.tenant)
             end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths), array_agg(key) filter (where has_mail),
-           case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
-    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at
+           case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end, max(position)
+    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at,
+         v_claim.last_position
     from taken;
     return v_claim;
 end $$;
 
 create or replace function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
-language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null)::dtpg.claimed $$;
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create or replace function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -1235,13 +1270,18 @@ end $$;
 create or replace function dtpg.serving_order(
     p_worker dtpg._workers, inout cursors dtpg.queue_cursor[], out names_left integer[]
 ) language plpgsql as $$
+declare
+    v_ordered dtpg.queue_cursor[];
+    v_has_tenants boolean;
 begin
-    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
-    from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
+    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names), count(tenants_since) > 0
+    into v_ordered, names_left, v_has_tenants
+    from (select id, position, tenants_since, dense_rank() over (partition by kind order by name_place desc) as names
           from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
                 from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history, require)
                 order by id, position) q
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
+    cursors := case when v_has_tenants then dtpg.take_turns_among_queues(v_ordered, cursors) else v_ordered end;
 end $$;
 
 -- How many items a name may claim with its share of the slots. It gets no more slots than any of
@@ -1338,6 +1378,9 @@ begin
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
         end if;
+        if v_queue.tenants_since is not null and v_claim.last_position is not null then
+            v_claim := dtpg.note_served(v_queue.id, v_claim);
+        end if;
         v_outcome.claims := v_outcome.claims || json_build_array(
             dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),
             v_queue.version, v_claim.resume_at, v_claim.items, v_claim.deaths);
@@ -1390,9 +1433,9 @@ create or replace function dtpg.record_signals(p_turns dtpg.committed_turn[]) re
 begin
     delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
-    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation)
+    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation, tenant)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
-           s.awaits_operation is true
+           s.awaits_operation is true, dtpg.tenant_of(s.sender_key)
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
         name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
 end $$;
@@ -1472,7 +1515,7 @@ begin
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
-                'require', v_letter.require,
+                'require', v_letter.require, 'tenant', v_letter.tenant,
                 'instances', jsonb_build_array(jsonb_build_array(v_target_id, v_letter.payload))));
     end case;
     perform dtpg.relay_now(v_target_id);
@@ -1730,11 +1773,11 @@ returns boolean language sql stable as $$
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout or a requirement of its own needs a work item, and so does an input of a kilobyte, which would
--- crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
+-- A timeout, a requirement or a tenant of its own needs a work item, and so does an input of a kilobyte, which
+-- would crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
 create or replace function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
     select (p_call).eager and dtpg.size((p_call).input) < 1000
-       and ((p_call).options ?| '{timeout, require, pin}') is not true
+       and ((p_call).options ?| '{timeout, require, pin, tenant}') is not true
        and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version, '{}')
 $$;
 
@@ -1775,12 +1818,13 @@ end $$;
 create or replace function dtpg.spill_eager(p_keys bigint[]) returns void language plpgsql as $$
 begin
     insert into dtpg.work_items
-        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
-    select key, execution, (eager).task,
-           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require),
-           nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
-           updated_at, updated_at, eager_worker_id, eager_token
-    from dtpg._instances where key = any (p_keys) and eager_token is not null;
+        (key, execution, task, queue_id, tenant, position, input, bytes, options, created_at, ready_at, worker_id, token)
+    select key, execution, (eager).task, queue_id, tenant,
+           coalesce(dtpg.front_of(queue_id, tenant), nextval('dtpg.positions')),
+           (eager).input, dtpg.size((eager).input), (eager).options, updated_at, updated_at, eager_worker_id, eager_token
+    from dtpg._instances,
+    dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require) queue_id
+    where key = any (p_keys) and eager_token is not null;
     if found then
         update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
         where key = any (p_keys) and eager_token is not null;
@@ -1955,9 +1999,9 @@ begin
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
     if v_operation.task is null then
-        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, tenant)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
-                v_operation.payload, p_failure);
+                v_operation.payload, p_failure, dtpg.tenant_of(v_operation.sender_key));
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
@@ -2253,8 +2297,9 @@ begin
         kept as (
             insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
         lost as (
-            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
-            select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
+            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, tenant, failure)
+            select 'event', target_id, name, dtpg.id_of(sender_key), payload,
+                   coalesce(tenant, dtpg.tenant_of(key)), case
                 when key is not null then dtpg.failure('OrchestrationFinishedError',
                     format('The orchestration "%s" is %s, and takes no more events.', target_id, status))
                 when target_key is not null then dtpg.failure('OrchestrationNotFoundError',
@@ -2456,6 +2501,160 @@ returns table (item tid, key bigint, execution integer, task integer, payload te
              where key = r.key and execution = r.execution and task = r.task offset 0) w
     where w.token = r.token and w.worker_id = p_worker_id
 $$;
+
+-- sql/functions/fairness.sql
+
+-- Tenants take turns. That is decided when an item is queued, so a claim still reads one range of one index.
+--
+-- A position is a round and a seat in it. Each tenant has its seat, from a hash, and each of its items
+-- takes that seat in the first round that is past both the queue's last claim and the tenant's own last
+-- item. A queue that has never had a tenant skips all this: each item takes seat 0 of a new round.
+
+create or replace function dtpg.round_length() returns bigint language sql immutable as 'select 65536::bigint';
+
+-- Tenants that share a seat have equal positions, and are served one after the other.
+create or replace function dtpg.seat_of(p_tenant text) returns bigint language sql immutable as $$
+    select case when p_tenant = '' then 0
+                else 1 + (hashtext(p_tenant collate "C") & 2147483647) % (dtpg.round_length() - 1) end
+$$;
+
+create or replace function dtpg.round_of(p_position bigint) returns bigint
+language sql immutable as 'select p_position - p_position % dtpg.round_length()';
+
+create or replace function dtpg.latest_round(p_queue_id integer) returns setof dtpg.rounds language sql stable as $$
+    select * from dtpg.rounds where queue_id = p_queue_id order by id desc limit 1
+$$;
+
+-- A tenant's items in one queue, between two positions. The caller orders them.
+create or replace function dtpg.items_of_tenant(p_queue_id integer, p_tenant text, p_from bigint, p_to bigint default null)
+returns table (item tid, "position" bigint) language sql stable as $$
+    select ctid, position from dtpg.work_items
+    where queue_id = p_queue_id and tenant = p_tenant and worker_id is null
+      and position between p_from and coalesce(p_to, 9223372036854775807)
+$$;
+
+-- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
+create or replace function dtpg.next_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
+declare
+    v_after bigint;
+    v_tenants_since bigint;
+    v_position bigint;
+begin
+    select greatest(r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
+                                  order by position desc limit 1)),
+           (select tenants_since from dtpg.queues where id = p_queue_id)
+    into v_after, v_tenants_since from dtpg.latest_round(p_queue_id) r;
+    if v_tenants_since is null then
+        v_after := coalesce(dtpg.begin_rounds(p_queue_id), v_after);
+    elsif p_tenant = '' then
+        v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
+    end if;
+
+    v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
+    if v_position > v_after then
+        return v_position;
+    end if;
+    -- Empty rounds are skipped, or this tenant would have them all to itself.
+    return coalesce(
+        (select dtpg.round_of(position) + dtpg.seat_of(p_tenant)
+         from dtpg.ready_items(p_queue_id, dtpg.round_of(v_after) + dtpg.round_length()) limit 1),
+        v_position + dtpg.round_length());
+end $$;
+
+-- For a queue's first tenant. Returns where the rounds begin, or null if they have begun. It waits for
+-- nobody: if another transaction is marking the queue and rolls back, the next item marks it.
+create or replace function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
+declare
+    v_served_to bigint;
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest)
+    select p_queue_id, position, position from coalesce(
+        (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
+        nextval('dtpg.positions')) position
+    where not exists (select from dtpg.latest_round(p_queue_id))
+    returning served_to into v_served_to;
+    begin
+        update dtpg.queues
+        set tenants_since = coalesce((select position from dtpg.work_items
+                                      where queue_id = p_queue_id and worker_id is null and position >= 0
+                                      order by position desc limit 1), 0)
+        where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null
+                      for update skip locked);
+    exception when serialization_failure then
+        null;  -- it was marked after a caller's transaction took its snapshot
+    end;
+    return v_served_to;
+end $$;
+
+-- The position of an item that should be next if it is given back, and whose own would mean nothing in
+-- this queue. Null if neither the queue nor the item has a tenant.
+create or replace function dtpg.front_of(p_queue_id integer, p_tenant text) returns bigint language plpgsql stable as $$
+begin
+    return coalesce((select served_to from dtpg.latest_round(p_queue_id)), case when p_tenant is not null then 0 end);
+end $$;
+
+-- The position of a parked item that becomes ready, and its tenant as that queue writes it.
+create or replace function dtpg.place_in(p_queue_id integer, inout tenant text, out "position" bigint) language plpgsql as $$
+begin
+    tenant := coalesce(tenant, (select '' from dtpg.queues where id = p_queue_id and tenants_since is not null));
+    position := case when tenant is null then nextval('dtpg.positions') else dtpg.next_position(p_queue_id, tenant) end;
+end $$;
+
+-- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
+-- it goes on from the furthest, past the dead rows.
+create or replace function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest)
+    select p_queue_id, case when claim.resume_at is null then furthest else claim.last_position end, furthest
+    from greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id))) furthest;
+    if claim.resume_at is not null then
+        claim.resume_at := claim.last_position;  -- another item may have the same
+    end if;
+end $$;
+
+-- A heartbeat's share. Keeps only the newest row of each queue that exists.
+create or replace function dtpg.forget_rounds() returns void language plpgsql as $$
+begin
+    delete from dtpg.rounds where ctid = any (array(
+        select ctid from dtpg.rounds r
+        where queue_id > 0 and (id < (select id from dtpg.latest_round(r.queue_id))
+                                or not exists (select from dtpg.queues where id = r.queue_id offset 0))
+        limit 10000 for update skip locked));
+end $$;
+
+-- Reorders the queues of each name that has tenants, since their positions say nothing about each other.
+-- Those of one priority go as the worker asked, and it asks last for what it was last served from.
+-- One claim in eight puts new instances level with running ones, so that a busy tenant shuts out no other.
+create or replace function dtpg.take_turns_among_queues(p_ordered dtpg.queue_cursor[], p_asked dtpg.queue_cursor[])
+returns dtpg.queue_cursor[] language plpgsql as $$
+declare
+    v_running_first boolean := random() >= 0.125;
+begin
+    return array(
+        select (id, position)::dtpg.queue_cursor
+        from (select *, min(place) over name as name_place, count(tenants_since) over name > 0 as has_tenants
+              from dtpg.queues_at(p_ordered) window name as (partition by kind, name)) q
+        order by name_place, case when not has_tenants then place end, is_suspect, priority desc,
+                 v_running_first and history = 'none',
+                 (select min(ordinality) from unnest(p_asked) with ordinality where queue_id = q.id));
+end $$;
+
+create or replace function dtpg.tenant_of(p_key bigint) returns text language plpgsql stable strict as $$
+begin
+    return (select tenant from dtpg._instances where key = p_key);
+end $$;
+
+-- Whether a queue of instances that has tenants has work for this worker, which should then keep none for long.
+create or replace function dtpg.do_tenants_wait_for(p_worker dtpg._workers) returns boolean language plpgsql stable as $$
+begin
+    return exists (
+        select from (select distinct on (queue_id) queue_id, served_to from dtpg.rounds
+                     order by queue_id desc, id desc) r,
+        lateral (select from dtpg.queues
+                 where id = r.queue_id and kind = 'orchestration'
+                   and dtpg.may_take(p_worker, kind, name, version, history, require) offset 0) q,
+        lateral (select from dtpg.ready_items(r.queue_id, r.served_to) limit 1) w);
+end $$;
 
 -- sql/functions/labels.sql
 
@@ -2740,6 +2939,7 @@ begin
         perform dtpg.reap();
     end if;
     perform dtpg.tend_pins(v_worker);
+    perform dtpg.forget_rounds();
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
@@ -2752,6 +2952,7 @@ begin
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
         'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
+        'tenants_wait', dtpg.do_tenants_wait_for(v_worker),
         'orphans', exists (
             select from dtpg._workers l, lateral (
                 select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
@@ -2872,11 +3073,11 @@ begin
         insert into dtpg._instances
             (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
              tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
-             trace, require)
+             trace, require, tenant)
         select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
                input, priority, tags, start_at, retry, request_id,
                parent_key, parent_execution, parent_task,
-               case when parent_key is not null then parent_id end, trace, require
+               case when parent_key is not null then parent_id end, trace, require, tenant
         from numbered
         order by instance_id  -- so that two creators of the same ids cannot deadlock
         on conflict (instance_id) do nothing
@@ -3549,12 +3750,13 @@ declare
 begin
     with readied as (
         update dtpg.work_items w
-        set position = nextval('dtpg.positions'), queue_id = dtpg.requeue(w.queue_id, w.key, p_is_suspect => false),
+        set (queue_id, tenant, position) = (
+                select * from dtpg.requeue(w.queue_id, w.key, p_is_suspect => false) id, dtpg.place_in(id, w.tenant)),
             ready_at = least(w.due_at, dtpg.now()),
             due_at = dtpg.after(w.options -> 'start_timeout')
         from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
         returning w.queue_id, w.position)
-    select array(select (queue_id, position)::dtpg.queue_cursor from readied) into v_ready;
+    select array(select (queue_id, position)::dtpg.queue_cursor from readied where position >= 0) into v_ready;
     return dtpg.earliest(v_ready);
 end $$;
 
@@ -3692,7 +3894,7 @@ begin
     perform dtpg.start_many(jsonb_build_object(
         'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
         'priority', p_instance.priority, 'tags', p_instance.tags, 'require', p_instance.require,
-        'reuse_id_policy', 'if_finished',
+        'tenant', p_instance.tenant, 'reuse_id_policy', 'if_finished',
         'instances', jsonb_build_array(jsonb_build_array(
             p_new_id, (select input from dtpg._instances where key = p_instance.key)))));
 end $$;
@@ -4335,7 +4537,7 @@ begin
     select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter)),
            array_agg(o.key) filter (where (o.instance).former_id is not null)
     into v_last, v_roots, v_retired
-    from (select key, o as instance from dtpg._instances o where key > v_after order by key limit 900) o;
+    from (select key, o as instance from dtpg.instances_after(v_after, p_filter ->> 'tenant') o limit 900) o;
     if p_filter ? 'recursive' then
         v_roots := array(select distinct unnest(dtpg.ended_runs(instance_id))
                          from dtpg._instances where key = any (v_roots));
@@ -4358,11 +4560,12 @@ create or replace function dtpg.is_new(p_kind dtpg.kind, p_history text) returns
 language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'none' $$;
 
 -- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
+-- `no_tenant` is the tenant of its items that have none.
 create or replace function dtpg.find_queue(
     p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
-) returns setof integer language sql stable as $$
-    select id from dtpg.queues
+) returns table (id integer, no_tenant text) language sql stable as $$
+    select id, case when tenants_since is not null then '' end from dtpg.queues
     where name = p_name and kind = p_kind and version = p_version and priority = p_priority
       and require = p_require and history = p_history and is_suspect = p_is_suspect
     limit 1
@@ -4375,7 +4578,7 @@ create or replace function dtpg.queue_for(
 ) returns integer language plpgsql as $$
 declare
     v_id integer := (
-        select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
+        select id from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
 begin
     if v_id is null then
         insert into dtpg.queues (kind, name, version, priority, require, history, is_suspect)
@@ -4446,7 +4649,7 @@ end $$;
 -- Each cursor with its queue.
 create or replace function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
     id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
-    require jsonb, "position" bigint, place bigint
+    require jsonb, tenants_since bigint, "position" bigint, place bigint
 ) language sql stable as $$
     select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
     lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
@@ -4480,18 +4683,23 @@ declare
     v_ready dtpg.queue_cursor[];
 begin
     with made as (
-        insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
-        select k.key, 0, 0,
-               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.require, i.history)),
-                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.require, i.history)),
-               i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
+        insert into dtpg.work_items
+            (key, execution, task, queue_id, tenant, bytes, created_at, ready_at, position, due_at)
+        select k.key, 0, 0, i.queue_id, i.tenant, i.bytes, dtpg.now(), dtpg.now(),
+               case when i.later is not null then null
+                    when i.tenant is null then nextval('dtpg.positions')
+                    else dtpg.next_position(i.queue_id, i.tenant) end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, require, dtpg.history_of(kind, sdk) as history,
+            select coalesce(q.id, dtpg.queue_for(kind, name, version, priority, require, dtpg.history_of(kind, sdk)))
+                       as queue_id,
+                   coalesce(tenant, q.no_tenant) as tenant,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i
+            from dtpg._instances
+            left join dtpg.find_queue(kind, name, version, priority, require, dtpg.history_of(kind, sdk)) q on true
+            where key = k.key and status in ('pending', 'running') offset 0) i
         returning queue_id, position)
-    select array(select (queue_id, position)::dtpg.queue_cursor from made where position is not null) into v_ready;
+    select array(select (queue_id, position)::dtpg.queue_cursor from made where position >= 0) into v_ready;
     return dtpg.earliest(v_ready);
 end $$;
 
@@ -4568,7 +4776,7 @@ returns text language sql stable as $$
         case when not p_payloads then json_build_array(
             (p_instance).input is not null, (p_instance).output is not null,
             (p_instance).custom_status is not null) end,
-        (p_instance).require)::text
+        (p_instance).require, (p_instance).tenant)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -4597,12 +4805,22 @@ language sql stable as $$
     select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
        and coalesce((p_instance).version = p_filter ->> 'version', true)
+       and coalesce(coalesce((p_instance).tenant, '') = p_filter ->> 'tenant', true)
        and coalesce(p_filter -> 'statuses' ? (p_instance).status::text, true)
        and coalesce((p_instance).created_at >= (p_filter ->> 'created_from')::timestamptz, true)
        and coalesce((p_instance).created_at < (p_filter ->> 'created_to')::timestamptz, true)
        and coalesce(starts_with((p_instance).instance_id, p_filter ->> 'prefix'), true)
        and coalesce(coalesce((p_instance).tags, '{}') @> (p_filter -> 'tags'), true)
        and coalesce(((p_instance).stalled_reason is not null) = (p_filter -> 'stalled')::boolean, true)
+$$;
+
+-- The instances after a key, in order: one tenant's, or all for null.
+create or replace function dtpg.instances_after(p_key bigint, p_tenant text) returns setof dtpg._instances
+language sql stable as $$
+    (select * from dtpg._instances where p_tenant is null and key > p_key order by key offset 0)
+    union all
+    (select * from dtpg._instances where p_tenant is not null and tenant = p_tenant and key > p_key
+     order by key offset 0)
 $$;
 
 -- A page of the instances that match, oldest first, after the key p_after.
@@ -4612,8 +4830,8 @@ begin
     return query
     select dtpg.state_of(o, p_payloads, (
         select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
-    from dtpg._instances o
-    where o.key > p_after and dtpg.matches(o, p_filter) order by o.key limit p_limit;
+    from dtpg.instances_after(p_after, p_filter ->> 'tenant') o
+    where dtpg.matches(o, p_filter) limit p_limit;
 end $$;
 
 -- A page of the entities whose ids begin with p_filter.prefix, in id order, after the id p_after.
@@ -5324,7 +5542,7 @@ begin
         select dtpg.new_start(
                    id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
                    version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
-                   require => p_schedule.require,
+                   require => p_schedule.require, tenant => p_schedule.tenant,
                    tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
@@ -5355,7 +5573,7 @@ begin
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
-        catch_up = excluded.catch_up, require = excluded.require;
+        catch_up = excluded.catch_up, require = excluded.require, tenant = excluded.tenant;
     update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,
@@ -5467,8 +5685,8 @@ begin
         raise exception 'The orchestration "%" is %, and takes no more events.',
             p_instance_id, v_instance.status using errcode = 'DT410';
     end if;
-    insert into dtpg.sends (target_id, target_key, type, name, payload)
-    values (p_instance_id, v_instance.key, 'event', p_name, p_payload);
+    insert into dtpg.sends (target_id, target_key, type, name, payload, tenant)
+    values (p_instance_id, v_instance.key, 'event', p_name, p_payload, v_instance.tenant);
 end $$;
 
 create or replace function dtpg.send_signal(
@@ -5675,14 +5893,15 @@ create or replace function dtpg.new_start(
     priority integer default null, tags jsonb default null, start_at timestamptz default null,
     retry jsonb default null, parent_key bigint default null, parent_execution integer default null,
     parent_task integer default null, parent_id text default null, trace text default null,
-    require jsonb default null
+    require jsonb default null, tenant text default null
 ) returns dtpg.start language sql immutable as $$
     select (instance_id, name, coalesce(version, ''), input, coalesce(priority, 0), tags, start_at, retry,
-            request_id, parent_key, parent_execution, parent_task, parent_id, trace, coalesce(require, '{}'))::dtpg.start
+            request_id, parent_key, parent_execution, parent_task, parent_id, trace, coalesce(require, '{}'),
+            tenant)::dtpg.start
 $$;
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
--- priority, require, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+-- priority, require, tenant, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create or replace function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
 declare
     v_request record;
@@ -5691,10 +5910,13 @@ declare
 begin
     select * into v_request from jsonb_to_record(p_request) r (
         request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
-        reuse_id_policy text, trace text, require jsonb);
+        reuse_id_policy text, trace text, require jsonb, tenant text);
     perform dtpg.check_name('orchestration name', v_request.name);
     if v_request.version <> '' then
         perform dtpg.check_name('version', v_request.version);
+    end if;
+    if v_request.tenant is not null then
+        perform dtpg.check_name('tenant', v_request.tenant);
     end if;
     if v_request.priority not between -9 and 9 then
         raise exception 'The priority is %, and must be from -9 to 9.', v_request.priority
@@ -5710,7 +5932,8 @@ begin
         select dtpg.new_start(
             instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
             request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
-            start_at => v_request.start_at, trace => v_request.trace, require => v_request.require)
+            start_at => v_request.start_at, trace => v_request.trace, require => v_request.require,
+            tenant => v_request.tenant)
         from jsonb_array_elements(p_request -> 'instances') i);
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
@@ -5797,14 +6020,14 @@ end $$;
 create or replace function dtpg.start_orchestration(
     name text, input json default null, instance_id text default null, version text default null,
     start_at timestamptz default null, tags jsonb default null, priority integer default 0,
-    reuse_id_policy text default 'error', require jsonb default null
+    reuse_id_policy text default 'error', require jsonb default null, tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
     instance_id := coalesce(instance_id, replace(gen_random_uuid()::text, '-', ''));
     perform dtpg.check_instance_id(instance_id), dtpg.check_tags(tags), dtpg.check_time('start_at', start_at);
     perform dtpg.start_many(jsonb_build_object(
         'request_id', gen_random_uuid(), 'name', name, 'version', version, 'priority', priority,
-        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy, 'require', require,
+        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy, 'require', require, 'tenant', tenant,
         'instances', jsonb_build_array(jsonb_build_array(instance_id, dtpg.checked_payload('input', input)))));
     return instance_id;
 end $$;
@@ -6033,7 +6256,8 @@ begin
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
                   ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when i.eager_token is null then t.calls end, t.actions, i.require)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions, i.require, i.tenant
+                  )::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,
@@ -6096,24 +6320,29 @@ declare
 begin
     with made as (
         insert into dtpg.work_items
-            (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
+            (key, execution, task, queue_id, tenant, position, input, bytes, options, created_at, ready_at,
              worker_id, token, due_at)
-        select key, execution, task,
-               coalesce((select * from dtpg.find_queue('activity', name, version, priority, require)),
-                        dtpg.queue_for('activity', name, version, priority, require)),
-               nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
+        select key, execution, task, queue_id, tenant,
+               case when tenant is null then nextval('dtpg.positions')
+                    when worker_id is null then dtpg.next_position(queue_id, tenant)
+                    else dtpg.front_of(queue_id, tenant) end,
+               input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
                worker_id, case when eager then p_token end,
                dtpg.after(options -> case when worker_id is null then 'start_timeout' else 'timeout' end)
-        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager, r.require,
-                     coalesce(c.priority, t.priority) as priority,
+        from (select t.key, t.execution, c.task, c.input, c.options, c.eager,
+                     coalesce(q.id, dtpg.queue_for('activity', c.name, c.version, r.priority, r.require)) as queue_id,
+                     coalesce(c.options ->> 'tenant', t.tenant, q.no_tenant) as tenant,
                      case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version, r.require)
                           then p_worker.worker_id end as worker_id
               from unnest(p_turns) t, unnest(t.calls) c, lateral (
                   select case when dtpg.has_own_requirement(c.options) then dtpg.requirement_of_call(t.require, c.options)
-                              else t.require end as require) r
+                              else t.require end as require,
+                         coalesce(c.priority, t.priority) as priority) r
+              left join dtpg.find_queue('activity', c.name, c.version, r.priority, r.require) q on true
               offset 0) asked
         returning ctid, key, task, queue_id, position, worker_id, token, due_at, options)
-    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
+    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor)
+                         filter (where worker_id is null and position >= 0)),
            count(due_at) > 0,
            -- A token without a worker marks a call that asked to be eager and may not be.
            json_agg(array[key, task]) filter (where worker_id is null and token is not null),
@@ -6172,22 +6401,24 @@ comment on function dtpg.worker_demand is 'Pending plus running work items of on
 create or replace view dtpg.items as
 select w.key, w.execution, w.task, q.kind, q.name, q.version, q.history, q.priority, w.position,
        w.worker_id, w.token, w.created_at, w.ready_at, w.due_at, w.attempt, w.deaths, w.cancelled, w.last_failure,
-       q.require
+       q.require, nullif(w.tenant, '') as tenant
 from dtpg.work_items w, lateral (select * from dtpg.queues where id = w.queue_id offset 0) q
 union all
 select key, execution, (eager).task, 'activity', (eager).name, (eager).version, 'none',
        coalesce((eager).priority, priority), 0::bigint,
-       eager_worker_id, eager_token, updated_at, updated_at, null, 1, 0::smallint, false, null, require
+       eager_worker_id, eager_token, updated_at, updated_at, null, 1, 0::smallint, false, null, require, tenant
 from dtpg._instances where eager_token is not null;
 
 -- Private. Those that workers hold, for a search with no key. No index leads to an eager activity, so
 -- it is found through its instance's own item.
 create or replace view dtpg.claimed_items as
 select w.worker_id, w.key, i.* from dtpg.work_items w, lateral (
-    select w.execution, w.task, w.token, w.ready_at, kind, name, version, history, require
+    select w.execution, w.task, w.token, w.ready_at, kind, name, version, history, require,
+           nullif(w.tenant, '') as tenant
     from dtpg.queues where id = w.queue_id
     union all
-    select execution, (eager).task, eager_token, updated_at, 'activity', (eager).name, (eager).version, 'none', require
+    select execution, (eager).task, eager_token, updated_at, 'activity', (eager).name, (eager).version, 'none', require,
+           tenant
     from dtpg._instances where w.task = 0 and key = w.key and eager_token is not null
     offset 0) i
 where w.worker_id is not null;
@@ -6274,7 +6505,7 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        case when dtpg.has_ended(status) then updated_at end as completed_at,
        input::json, output::json, custom_status::json, failure::json, tags, priority,
        parent_id as parent_instance_id, stalled_reason, suspended_reason,
-       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at, require
+       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at, require, tenant
 from dtpg._instances where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 
@@ -6318,7 +6549,7 @@ comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of eac
 create or replace view dtpg.schedules as
 select schedule_id, name, nullif(version, '') as version, cron, every as "interval", timezone,
        input::json, priority, tags, overlap, catch_up, start_at, end_at, paused,
-       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id, require
+       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id, require, tenant
 from dtpg._schedules;
 comment on view dtpg.schedules is 'The schedules, with their next and last runs.';
 

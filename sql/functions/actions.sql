@@ -45,7 +45,7 @@ end $$;
 create function dtpg.send_from_turns(p_turns dtpg.committed_turn[]) returns void language plpgsql as $$
 begin
     insert into dtpg.sends
-        (target_id, target_key, type, execution, task, name, payload, sender_key, due_at)
+        (target_id, target_key, type, execution, task, name, payload, sender_key, due_at, tenant)
     select * from (
         select coalesce(
                    s.target_id,
@@ -53,7 +53,8 @@ begin
                    (select min(e collate "C") from unnest(s.entities) e)) as target_id,
                s.target_key, s.type,
                coalesce(s.execution, case when s.task is not null then t.execution end), s.task,
-               s.name, s.payload, t.key, coalesce(s.due_at, '-infinity')
+               s.name, s.payload, t.key, coalesce(s.due_at, '-infinity'),
+               case when s.type in ('event', 'operation') then t.tenant end
         from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'sends') s (
             target_id text, target_key bigint, entities text[], type dtpg.message_type,
             execution integer, task integer, name text, payload text, due_at timestamptz)
@@ -76,7 +77,7 @@ declare
                    -- An entity is no parent. Its id serves only to say who asked, if the start is refused.
                    parent_key => p.key, parent_execution => p.execution, parent_task => s.task,
                    parent_id => t.instance_id, trace => coalesce(s.trace, p.trace),
-                   require => dtpg.narrowed(t.require, s.require))
+                   require => dtpg.narrowed(t.require, s.require), tenant => coalesce(s.tenant, t.tenant))
         from unnest(p_turns) t
         left join lateral (
             select key, t.execution, trace,
@@ -84,7 +85,7 @@ declare
             from dtpg._instances where key = t.key and kind = 'orchestration' offset 0) p on true,
         jsonb_to_recordset(t.actions -> 'starts') s (
             task integer, instance_id text, name text, version text, input text, priority smallint,
-            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb)
+            tags jsonb, retry jsonb, trace text, start_at timestamptz, require jsonb, tenant text)
         where s.require is null or dtpg.may_start_child(t, s.task, s.require));
     v_keys bigint[] := dtpg.create_instances(v_starts);
     v_start dtpg.start;
@@ -181,9 +182,9 @@ begin
             when v_is_of_earlier_run then ' An earlier run started it. Let it end or terminate it, then restart.'
             else '' end);
     if p_start.parent_key is null then
-        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require)
+        insert into dtpg._dead_letters (type, target_id, name, version, sender_id, payload, failure, require, tenant)
         values ('start', p_start.instance_id, p_start.name, p_start.version, p_start.parent_id, p_start.input, v_failure,
-                p_start.require);
+                p_start.require, p_start.tenant);
         raise warning 'An entity did not start "%": that instance id is taken. It is kept as a dead letter.',
             p_start.instance_id;
     elsif v_found.is_own then

@@ -112,7 +112,9 @@ begin
     with freed as (
         update dtpg.work_items
         set worker_id = null, token = null, ready_at = dtpg.now(), due_at = dtpg.after(options -> 'start_timeout'),
-            queue_id = case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end
+            (queue_id, position) = (
+                select id, coalesce(case when id <> queue_id then dtpg.front_of(id, tenant) end, position)
+                from (select case when task = 0 then dtpg.requeue(queue_id, key) else queue_id end as id offset 0) q)
         where ctid = any (p_items)
         returning queue_id, position)
     select array(select (queue_id, position)::dtpg.queue_cursor from freed) into v_ready;

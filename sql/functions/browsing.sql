@@ -52,6 +52,8 @@ begin
             select key from dtpg._instances
             where parent_key = (select key from dtpg._instances where instance_id = p_filter ->> 'parent')
             limit p_most);
+    elsif p_filter ? 'tenant' then
+        v_keys := array(select key from dtpg.instances_after(0, p_filter ->> 'tenant') limit p_most);
     elsif p_filter ? 'stalled' then
         v_keys := array(select key from dtpg._instances where stalled_reason is not null
                         order by name limit p_most);

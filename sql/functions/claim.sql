@@ -39,21 +39,23 @@ begin
             select case  -- `Invocation` and `ClaimedTurn` of dtpg/model/exchange.py
                 when w.task <> 0 then json_build_array(
                     w.key, w.execution, w.task, coalesce(i.former_id, i.instance_id),
-                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context')
+                    i.request_id, i.trace, w.input, w.attempt, w.heartbeat, w.cancelled, w.options -> 'context',
+                    nullif(w.tenant, ''))
                 else json_build_array(
                     w.key, i.execution, i.turns, i.rewinds, i.instance_id, i.request_id, i.trace, i.parent_id,
-                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end)
+                    case when i.kind = 'entity' then i.output when i.turns = 0 then i.input end, i.tenant)
             end from dtpg._instances i where i.key = w.key) as item)
     select coalesce(json_agg(item) filter (where item is not null), '[]'), array_agg(key),
            count(due_at) > 0, max(deaths), array_agg(key) filter (where has_mail),
-           case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end
-    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at
+           case when v_count = p_slots or v_count < cardinality(v_items) then max(position) + 1 end, max(position)
+    into v_claim.items, v_claim.keys, v_claim.has_deadlines, v_claim.deaths, v_claim.with_mail, v_claim.resume_at,
+         v_claim.last_position
     from taken;
     return v_claim;
 end $$;
 
 create function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
-language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null)::dtpg.claimed $$;
+language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;
 
 -- Whether an instance's input, history and mail are that small. No payload is read to find out.
 create function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
@@ -76,13 +78,18 @@ end $$;
 create function dtpg.serving_order(
     p_worker dtpg._workers, inout cursors dtpg.queue_cursor[], out names_left integer[]
 ) language plpgsql as $$
+declare
+    v_ordered dtpg.queue_cursor[];
+    v_has_tenants boolean;
 begin
-    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names) into cursors, names_left
-    from (select id, position, dense_rank() over (partition by kind order by name_place desc) as names
+    select coalesce(array_agg((id, position)::dtpg.queue_cursor), '{}'), array_agg(names), count(tenants_since) > 0
+    into v_ordered, names_left, v_has_tenants
+    from (select id, position, tenants_since, dense_rank() over (partition by kind order by name_place desc) as names
           from (select distinct on (id) *, min(place) over (partition by kind, name) as name_place
                 from dtpg.queues_at(cursors) where dtpg.may_take(p_worker, kind, name, version, history, require)
                 order by id, position) q
           order by kind, name_place, is_suspect, priority desc, history = 'none', position) ordered;
+    cursors := case when v_has_tenants then dtpg.take_turns_among_queues(v_ordered, cursors) else v_ordered end;
 end $$;
 
 -- How many items a name may claim with its share of the slots. It gets no more slots than any of
@@ -178,6 +185,9 @@ begin
                 p_worker.worker_id, p_token, v_queue, v_cursor, v_slots, v_bytes, v_largest);
         else
             v_claim := dtpg.claim_from(p_worker.worker_id, p_token, v_cursor, v_slots, v_bytes, v_largest);
+        end if;
+        if v_queue.tenants_since is not null and v_claim.last_position is not null then
+            v_claim := dtpg.note_served(v_queue.id, v_claim);
         end if;
         v_outcome.claims := v_outcome.claims || json_build_array(
             dtpg.describe_cursor(v_queue.id, v_cursor.position, v_kind, v_name, v_is_new, v_queue.is_suspect),

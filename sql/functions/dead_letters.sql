@@ -11,9 +11,9 @@ create function dtpg.record_signals(p_turns dtpg.committed_turn[]) returns void 
 begin
     delete from dtpg._dead_letters where id = any (array(
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
-    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation)
+    insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation, tenant)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
-           s.awaits_operation is true
+           s.awaits_operation is true, dtpg.tenant_of(s.sender_key)
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
         name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
 end $$;
@@ -93,7 +93,7 @@ begin
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
-                'require', v_letter.require,
+                'require', v_letter.require, 'tenant', v_letter.tenant,
                 'instances', jsonb_build_array(jsonb_build_array(v_target_id, v_letter.payload))));
     end case;
     perform dtpg.relay_now(v_target_id);

@@ -10,11 +10,11 @@ returns boolean language sql stable as $$
        and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
 $$;
 
--- A timeout or a requirement of its own needs a work item, and so does an input of a kilobyte, which would
--- crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
+-- A timeout, a requirement or a tenant of its own needs a work item, and so does an input of a kilobyte, which
+-- would crowd the instance's row. The worker that holds the instance has the labels that the call inherits.
 create function dtpg.needs_no_item(p_worker dtpg._workers, p_call dtpg.call) returns boolean language sql stable as $$
     select (p_call).eager and dtpg.size((p_call).input) < 1000
-       and ((p_call).options ?| '{timeout, require, pin}') is not true
+       and ((p_call).options ?| '{timeout, require, pin, tenant}') is not true
        and dtpg.may_run_eagerly(p_worker, (p_call).name, (p_call).version, '{}')
 $$;
 
@@ -55,12 +55,13 @@ end $$;
 create function dtpg.spill_eager(p_keys bigint[]) returns void language plpgsql as $$
 begin
     insert into dtpg.work_items
-        (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at, worker_id, token)
-    select key, execution, (eager).task,
-           dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require),
-           nextval('dtpg.positions'), (eager).input, dtpg.size((eager).input), (eager).options,
-           updated_at, updated_at, eager_worker_id, eager_token
-    from dtpg._instances where key = any (p_keys) and eager_token is not null;
+        (key, execution, task, queue_id, tenant, position, input, bytes, options, created_at, ready_at, worker_id, token)
+    select key, execution, (eager).task, queue_id, tenant,
+           coalesce(dtpg.front_of(queue_id, tenant), nextval('dtpg.positions')),
+           (eager).input, dtpg.size((eager).input), (eager).options, updated_at, updated_at, eager_worker_id, eager_token
+    from dtpg._instances,
+    dtpg.queue_for('activity', (eager).name, (eager).version, coalesce((eager).priority, priority), require) queue_id
+    where key = any (p_keys) and eager_token is not null;
     if found then
         update dtpg._instances set eager = null, eager_token = null, eager_worker_id = null
         where key = any (p_keys) and eager_token is not null;

@@ -164,9 +164,9 @@ begin
     raise warning 'Operation "%" of an entity failed: %', v_operation.name, p_failure::json ->> 'message';
 
     if v_operation.task is null then
-        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
+        insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, tenant)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
-                v_operation.payload, p_failure);
+                v_operation.payload, p_failure, dtpg.tenant_of(v_operation.sender_key));
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure

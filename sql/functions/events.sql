@@ -284,8 +284,9 @@ begin
         kept as (
             insert into dtpg.inbox (key, type, name, payload) select key, type, name, payload from late where is_kept),
         lost as (
-            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure)
-            select 'event', target_id, name, dtpg.id_of(sender_key), payload, case
+            insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, tenant, failure)
+            select 'event', target_id, name, dtpg.id_of(sender_key), payload,
+                   coalesce(tenant, dtpg.tenant_of(key)), case
                 when key is not null then dtpg.failure('OrchestrationFinishedError',
                     format('The orchestration "%s" is %s, and takes no more events.', target_id, status))
                 when target_key is not null then dtpg.failure('OrchestrationNotFoundError',

@@ -132,6 +132,7 @@ begin
         perform dtpg.reap();
     end if;
     perform dtpg.tend_pins(v_worker);
+    perform dtpg.forget_rounds();
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
@@ -144,6 +145,7 @@ begin
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
         'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
+        'tenants_wait', dtpg.do_tenants_wait_for(v_worker),
         'orphans', exists (
             select from dtpg._workers l, lateral (
                 select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w

@@ -13,11 +13,11 @@ begin
         insert into dtpg._instances
             (key, kind, status, created_at, updated_at, instance_id, name, version, input, priority,
              tags, start_at, retry, request_id, parent_key, parent_execution, parent_task, parent_id,
-             trace, require)
+             trace, require, tenant)
         select key, 'orchestration', 'pending', dtpg.now(), dtpg.now(), instance_id, name, version,
                input, priority, tags, start_at, retry, request_id,
                parent_key, parent_execution, parent_task,
-               case when parent_key is not null then parent_id end, trace, require
+               case when parent_key is not null then parent_id end, trace, require, tenant
         from numbered
         order by instance_id  -- so that two creators of the same ids cannot deadlock
         on conflict (instance_id) do nothing

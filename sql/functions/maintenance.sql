@@ -115,11 +115,12 @@ declare
 begin
     with readied as (
         update dtpg.work_items w
-        set position = nextval('dtpg.positions'), queue_id = dtpg.requeue(w.queue_id, w.key, p_is_suspect => false),
+        set (queue_id, tenant, position) = (
+                select * from dtpg.requeue(w.queue_id, w.key, p_is_suspect => false) id, dtpg.place_in(id, w.tenant)),
             ready_at = least(w.due_at, dtpg.now()),
             due_at = dtpg.after(w.options -> 'start_timeout')
         from unnest(p_items) i (item) where w.ctid = i.item and w.position is null
         returning w.queue_id, w.position)
-    select array(select (queue_id, position)::dtpg.queue_cursor from readied) into v_ready;
+    select array(select (queue_id, position)::dtpg.queue_cursor from readied where position >= 0) into v_ready;
     return dtpg.earliest(v_ready);
 end $$;

@@ -130,7 +130,7 @@ begin
     perform dtpg.start_many(jsonb_build_object(
         'request_id', p_request_id, 'name', p_instance.name, 'version', p_instance.version,
         'priority', p_instance.priority, 'tags', p_instance.tags, 'require', p_instance.require,
-        'reuse_id_policy', 'if_finished',
+        'tenant', p_instance.tenant, 'reuse_id_policy', 'if_finished',
         'instances', jsonb_build_array(jsonb_build_array(
             p_new_id, (select input from dtpg._instances where key = p_instance.key)))));
 end $$;

@@ -109,7 +109,7 @@ begin
     select max(o.key), array_agg(o.key) filter (where dtpg.matches(o.instance, p_filter)),
            array_agg(o.key) filter (where (o.instance).former_id is not null)
     into v_last, v_roots, v_retired
-    from (select key, o as instance from dtpg._instances o where key > v_after order by key limit 900) o;
+    from (select key, o as instance from dtpg.instances_after(v_after, p_filter ->> 'tenant') o limit 900) o;
     if p_filter ? 'recursive' then
         v_roots := array(select distinct unnest(dtpg.ended_runs(instance_id))
                          from dtpg._instances where key = any (v_roots));

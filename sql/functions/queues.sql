@@ -9,11 +9,12 @@ create function dtpg.is_new(p_kind dtpg.kind, p_history text) returns boolean
 language sql immutable as $$ select p_kind = 'orchestration' and p_history = 'none' $$;
 
 -- It is inlined, so a statement on many rows tries it before it calls dtpg.queue_for.
+-- `no_tenant` is the tenant of its items that have none.
 create function dtpg.find_queue(
     p_kind dtpg.kind, p_name text, p_version text, p_priority smallint, p_require jsonb,
     p_history text default 'none', p_is_suspect boolean default false
-) returns setof integer language sql stable as $$
-    select id from dtpg.queues
+) returns table (id integer, no_tenant text) language sql stable as $$
+    select id, case when tenants_since is not null then '' end from dtpg.queues
     where name = p_name and kind = p_kind and version = p_version and priority = p_priority
       and require = p_require and history = p_history and is_suspect = p_is_suspect
     limit 1
@@ -26,7 +27,7 @@ create function dtpg.queue_for(
 ) returns integer language plpgsql as $$
 declare
     v_id integer := (
-        select * from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
+        select id from dtpg.find_queue(p_kind, p_name, p_version, p_priority, p_require, p_history, p_is_suspect));
 begin
     if v_id is null then
         insert into dtpg.queues (kind, name, version, priority, require, history, is_suspect)
@@ -97,7 +98,7 @@ end $$;
 -- Each cursor with its queue.
 create function dtpg.queues_at(p_cursors dtpg.queue_cursor[]) returns table (
     id integer, kind dtpg.kind, priority smallint, is_suspect boolean, name text, version text, history text,
-    require jsonb, "position" bigint, place bigint
+    require jsonb, tenants_since bigint, "position" bigint, place bigint
 ) language sql stable as $$
     select q.*, c.position, c.ordinality from unnest(p_cursors) with ordinality c,
     lateral (select * from dtpg.queues where id = c.queue_id offset 0) q
@@ -131,18 +132,23 @@ declare
     v_ready dtpg.queue_cursor[];
 begin
     with made as (
-        insert into dtpg.work_items (key, execution, task, queue_id, bytes, created_at, ready_at, position, due_at)
-        select k.key, 0, 0,
-               coalesce((select * from dtpg.find_queue(i.kind, i.name, i.version, i.priority, i.require, i.history)),
-                        dtpg.queue_for(i.kind, i.name, i.version, i.priority, i.require, i.history)),
-               i.bytes, dtpg.now(), dtpg.now(), case when i.later is null then nextval('dtpg.positions') end, i.later
+        insert into dtpg.work_items
+            (key, execution, task, queue_id, tenant, bytes, created_at, ready_at, position, due_at)
+        select k.key, 0, 0, i.queue_id, i.tenant, i.bytes, dtpg.now(), dtpg.now(),
+               case when i.later is not null then null
+                    when i.tenant is null then nextval('dtpg.positions')
+                    else dtpg.next_position(i.queue_id, i.tenant) end, i.later
         from unnest(p_keys) k (key), lateral (
-            select kind, name, version, priority, require, dtpg.history_of(kind, sdk) as history,
+            select coalesce(q.id, dtpg.queue_for(kind, name, version, priority, require, dtpg.history_of(kind, sdk)))
+                       as queue_id,
+                   coalesce(tenant, q.no_tenant) as tenant,
                    dtpg.size(case when kind = 'entity' then output when turns = 0 then input end) as bytes,
                    case when start_at > dtpg.now() then start_at end as later
-            from dtpg._instances where key = k.key and status in ('pending', 'running') offset 0) i
+            from dtpg._instances
+            left join dtpg.find_queue(kind, name, version, priority, require, dtpg.history_of(kind, sdk)) q on true
+            where key = k.key and status in ('pending', 'running') offset 0) i
         returning queue_id, position)
-    select array(select (queue_id, position)::dtpg.queue_cursor from made where position is not null) into v_ready;
+    select array(select (queue_id, position)::dtpg.queue_cursor from made where position >= 0) into v_ready;
     return dtpg.earliest(v_ready);
 end $$;
 

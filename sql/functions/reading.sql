@@ -62,7 +62,7 @@ returns text language sql stable as $$
         case when not p_payloads then json_build_array(
             (p_instance).input is not null, (p_instance).output is not null,
             (p_instance).custom_status is not null) end,
-        (p_instance).require)::text
+        (p_instance).require, (p_instance).tenant)::text
 $$;
 
 -- A row for each of p_ids that exists. Its state is null until it has reached p_until, which is
@@ -91,12 +91,22 @@ language sql stable as $$
     select (p_instance).kind = 'orchestration' and (p_instance).former_id is null
        and coalesce((p_instance).name = p_filter ->> 'name', true)
        and coalesce((p_instance).version = p_filter ->> 'version', true)
+       and coalesce(coalesce((p_instance).tenant, '') = p_filter ->> 'tenant', true)
        and coalesce(p_filter -> 'statuses' ? (p_instance).status::text, true)
        and coalesce((p_instance).created_at >= (p_filter ->> 'created_from')::timestamptz, true)
        and coalesce((p_instance).created_at < (p_filter ->> 'created_to')::timestamptz, true)
        and coalesce(starts_with((p_instance).instance_id, p_filter ->> 'prefix'), true)
        and coalesce(coalesce((p_instance).tags, '{}') @> (p_filter -> 'tags'), true)
        and coalesce(((p_instance).stalled_reason is not null) = (p_filter -> 'stalled')::boolean, true)
+$$;
+
+-- The instances after a key, in order: one tenant's, or all for null.
+create function dtpg.instances_after(p_key bigint, p_tenant text) returns setof dtpg._instances
+language sql stable as $$
+    (select * from dtpg._instances where p_tenant is null and key > p_key order by key offset 0)
+    union all
+    (select * from dtpg._instances where p_tenant is not null and tenant = p_tenant and key > p_key
+     order by key offset 0)
 $$;
 
 -- A page of the instances that match, oldest first, after the key p_after.
@@ -106,8 +116,8 @@ begin
     return query
     select dtpg.state_of(o, p_payloads, (
         select waits from dtpg.waits_of(o.key, o.execution, o.awaited_events, o.updated_at)))
-    from dtpg._instances o
-    where o.key > p_after and dtpg.matches(o, p_filter) order by o.key limit p_limit;
+    from dtpg.instances_after(p_after, p_filter ->> 'tenant') o
+    where dtpg.matches(o, p_filter) limit p_limit;
 end $$;
 
 -- A page of the entities whose ids begin with p_filter.prefix, in id order, after the id p_after.

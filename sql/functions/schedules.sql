@@ -68,7 +68,7 @@ begin
         select dtpg.new_start(
                    id, p_schedule.name, dtpg.derived_request_id(p_schedule.seed || id),
                    version => p_schedule.version, input => p_schedule.input, priority => p_schedule.priority,
-                   require => p_schedule.require,
+                   require => p_schedule.require, tenant => p_schedule.tenant,
                    tags => coalesce(p_schedule.tags, '{}') || jsonb_build_object('schedule', p_schedule.schedule_id))
         from unnest(p_ids) id)));
 end $$;
@@ -99,7 +99,7 @@ begin
     on conflict (schedule_id) do update
     set name = excluded.name, version = excluded.version, input = excluded.input,
         priority = excluded.priority, tags = excluded.tags, overlap = excluded.overlap,
-        catch_up = excluded.catch_up, require = excluded.require;
+        catch_up = excluded.catch_up, require = excluded.require, tenant = excluded.tenant;
     update dtpg._schedules
     set cron = p_new.cron, fields = p_new.fields, timezone = p_new.timezone, every = p_new.every,
         anchor = p_new.anchor, start_at = p_new.start_at, end_at = p_new.end_at,

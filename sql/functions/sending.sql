@@ -19,8 +19,8 @@ begin
         raise exception 'The orchestration "%" is %, and takes no more events.',
             p_instance_id, v_instance.status using errcode = 'DT410';
     end if;
-    insert into dtpg.sends (target_id, target_key, type, name, payload)
-    values (p_instance_id, v_instance.key, 'event', p_name, p_payload);
+    insert into dtpg.sends (target_id, target_key, type, name, payload, tenant)
+    values (p_instance_id, v_instance.key, 'event', p_name, p_payload, v_instance.tenant);
 end $$;
 
 create function dtpg.send_signal(

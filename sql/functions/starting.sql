@@ -4,14 +4,15 @@ create function dtpg.new_start(
     priority integer default null, tags jsonb default null, start_at timestamptz default null,
     retry jsonb default null, parent_key bigint default null, parent_execution integer default null,
     parent_task integer default null, parent_id text default null, trace text default null,
-    require jsonb default null
+    require jsonb default null, tenant text default null
 ) returns dtpg.start language sql immutable as $$
     select (instance_id, name, coalesce(version, ''), input, coalesce(priority, 0), tags, start_at, retry,
-            request_id, parent_key, parent_execution, parent_task, parent_id, trace, coalesce(require, '{}'))::dtpg.start
+            request_id, parent_key, parent_execution, parent_task, parent_id, trace, coalesce(require, '{}'),
+            tenant)::dtpg.start
 $$;
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
--- priority, require, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+-- priority, require, tenant, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
 declare
     v_request record;
@@ -20,10 +21,13 @@ declare
 begin
     select * into v_request from jsonb_to_record(p_request) r (
         request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
-        reuse_id_policy text, trace text, require jsonb);
+        reuse_id_policy text, trace text, require jsonb, tenant text);
     perform dtpg.check_name('orchestration name', v_request.name);
     if v_request.version <> '' then
         perform dtpg.check_name('version', v_request.version);
+    end if;
+    if v_request.tenant is not null then
+        perform dtpg.check_name('tenant', v_request.tenant);
     end if;
     if v_request.priority not between -9 and 9 then
         raise exception 'The priority is %, and must be from -9 to 9.', v_request.priority
@@ -39,7 +43,8 @@ begin
         select dtpg.new_start(
             instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
             request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
-            start_at => v_request.start_at, trace => v_request.trace, require => v_request.require)
+            start_at => v_request.start_at, trace => v_request.trace, require => v_request.require,
+            tenant => v_request.tenant)
         from jsonb_array_elements(p_request -> 'instances') i);
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
@@ -126,14 +131,14 @@ end $$;
 create function dtpg.start_orchestration(
     name text, input json default null, instance_id text default null, version text default null,
     start_at timestamptz default null, tags jsonb default null, priority integer default 0,
-    reuse_id_policy text default 'error', require jsonb default null
+    reuse_id_policy text default 'error', require jsonb default null, tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
     instance_id := coalesce(instance_id, replace(gen_random_uuid()::text, '-', ''));
     perform dtpg.check_instance_id(instance_id), dtpg.check_tags(tags), dtpg.check_time('start_at', start_at);
     perform dtpg.start_many(jsonb_build_object(
         'request_id', gen_random_uuid(), 'name', name, 'version', version, 'priority', priority,
-        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy, 'require', require,
+        'tags', tags, 'start_at', start_at, 'reuse_id_policy', reuse_id_policy, 'require', require, 'tenant', tenant,
         'instances', jsonb_build_array(jsonb_build_array(instance_id, dtpg.checked_payload('input', input)))));
     return instance_id;
 end $$;

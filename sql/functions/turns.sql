@@ -54,7 +54,8 @@ begin
                       select from dtpg.inbox where key = t.key and id > greatest(t.read_to, i.read_to) offset 0
                   ) as has_mail,
                   (i.key, i.execution, i.kind, i.instance_id, i.priority, i.locked_by, was.read_to, t.read_to,
-                   case when i.eager_token is null then t.calls end, t.actions, i.require)::dtpg.committed_turn as turn),
+                   case when i.eager_token is null then t.calls end, t.actions, i.require, i.tenant
+                  )::dtpg.committed_turn as turn),
     recorded as (
         insert into dtpg.history (key, turn, events) select key, number, events from moved where events is not null)
     select array_agg(key) as keys,
@@ -117,24 +118,29 @@ declare
 begin
     with made as (
         insert into dtpg.work_items
-            (key, execution, task, queue_id, position, input, bytes, options, created_at, ready_at,
+            (key, execution, task, queue_id, tenant, position, input, bytes, options, created_at, ready_at,
              worker_id, token, due_at)
-        select key, execution, task,
-               coalesce((select * from dtpg.find_queue('activity', name, version, priority, require)),
-                        dtpg.queue_for('activity', name, version, priority, require)),
-               nextval('dtpg.positions'), input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
+        select key, execution, task, queue_id, tenant,
+               case when tenant is null then nextval('dtpg.positions')
+                    when worker_id is null then dtpg.next_position(queue_id, tenant)
+                    else dtpg.front_of(queue_id, tenant) end,
+               input, dtpg.size(input), options, dtpg.now(), dtpg.now(),
                worker_id, case when eager then p_token end,
                dtpg.after(options -> case when worker_id is null then 'start_timeout' else 'timeout' end)
-        from (select t.key, t.execution, c.task, c.name, c.version, c.input, c.options, c.eager, r.require,
-                     coalesce(c.priority, t.priority) as priority,
+        from (select t.key, t.execution, c.task, c.input, c.options, c.eager,
+                     coalesce(q.id, dtpg.queue_for('activity', c.name, c.version, r.priority, r.require)) as queue_id,
+                     coalesce(c.options ->> 'tenant', t.tenant, q.no_tenant) as tenant,
                      case when c.eager and dtpg.may_run_eagerly(p_worker, c.name, c.version, r.require)
                           then p_worker.worker_id end as worker_id
               from unnest(p_turns) t, unnest(t.calls) c, lateral (
                   select case when dtpg.has_own_requirement(c.options) then dtpg.requirement_of_call(t.require, c.options)
-                              else t.require end as require) r
+                              else t.require end as require,
+                         coalesce(c.priority, t.priority) as priority) r
+              left join dtpg.find_queue('activity', c.name, c.version, r.priority, r.require) q on true
               offset 0) asked
         returning ctid, key, task, queue_id, position, worker_id, token, due_at, options)
-    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor) filter (where worker_id is null)),
+    select dtpg.earliest(array_agg((queue_id, position)::dtpg.queue_cursor)
+                         filter (where worker_id is null and position >= 0)),
            count(due_at) > 0,
            -- A token without a worker marks a call that asked to be eager and may not be.
            json_agg(array[key, task]) filter (where worker_id is null and token is not null),

@@ -23,7 +23,7 @@ create type dtpg.queue_cursor as (queue_id integer, position bigint);
 -- What a claim on one queue got. `resume_at` is null when the queue has no more.
 create type dtpg.claimed as (
     items json, keys bigint[], bytes bigint, has_deadlines boolean, resume_at bigint, limited_for float8,
-    deaths smallint, with_mail bigint[]
+    deaths smallint, with_mail bigint[], last_position bigint
 );
 
 -- An orchestration that is about to be created.
@@ -31,7 +31,7 @@ create type dtpg.start as (
     instance_id text collate "C", name text, version text, input text, priority smallint,
     tags jsonb, start_at timestamptz, retry jsonb, request_id uuid,
     parent_key bigint, parent_execution integer, parent_task integer, parent_id text, trace text,
-    require jsonb
+    require jsonb, tenant text
 );
 
 -- The parts of a batch that grow with the load. They come in PostgreSQL's binary form, which the server
@@ -56,7 +56,8 @@ create type dtpg.bulk as (
 -- A turn that is in the history, and what is left to do for it.
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb,
+    tenant text
 );
 
 create type dtpg.turns_outcome as (

@@ -51,7 +51,8 @@ create table dtpg._instances (
     eager dtpg.call,                       -- an activity that has no work item: see functions/eager.sql
     eager_token bigint,
     eager_worker_id integer,
-    require jsonb not null default '{}'    -- of whoever runs any part of it: see functions/labels.sql
+    require jsonb not null default '{}',   -- of whoever runs any part of it: see functions/labels.sql
+    tenant text collate "C"                -- see functions/fairness.sql
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 
 create index _instances_children on dtpg._instances (parent_key, parent_task)
@@ -59,6 +60,7 @@ create index _instances_children on dtpg._instances (parent_key, parent_task)
 create index _instances_stalled on dtpg._instances (name) where stalled_reason is not null;
 create index _instances_retired on dtpg._instances (former_id) where former_id is not null;
 create index _instances_cancelled on dtpg._instances (cancelled_at) where cancelled_at is not null;
+create index _instances_by_tenant on dtpg._instances (tenant, key) where tenant is not null;
 
 -- One row per turn of the current execution, holding that turn's events. Append-only.
 -- dtpg.expand_events reads them as JSON.

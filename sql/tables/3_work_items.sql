@@ -1,4 +1,4 @@
-create sequence dtpg.positions;
+create sequence dtpg.positions start 65536 increment 65536;  -- a round each: see functions/fairness.sql
 create sequence dtpg.tokens;
 create sequence dtpg.flushes;  -- something cheap to write: see dtpg.flush_on_commit
 create sequence dtpg.flood;  -- a counter that no transaction waits for: see dtpg.join_flood
@@ -15,7 +15,8 @@ create table dtpg.queues (
     -- Who has written the history of its instances, and so can replay it: dtpg's own workers or
     -- Microsoft's SDKs. New instances, activities and entities have none.
     history text collate "C" not null check (history in ('none', 'native', 'sdk')),
-    require jsonb not null default '{}'    -- the labels that a worker needs: see functions/labels.sql
+    require jsonb not null default '{}',   -- the labels that a worker needs: see functions/labels.sql
+    tenants_since bigint                   -- its last position when the first tenant came, and null until then
 );
 
 -- Not unique, or a caller's open transaction that adds a queue would hold up every other start.
@@ -48,10 +49,11 @@ create table dtpg.work_items (
     lone_deaths smallint not null default 0,
     cancelled boolean not null default false,
     input text,
-    options jsonb,                         -- {retry, timeout, start_timeout, require, pin}
+    options jsonb,                         -- {retry, timeout, start_timeout, require, pin, tenant}
     last_failure text,
     heartbeat text,
     queue_id integer not null,
+    tenant text collate "C",               -- in a queue that has tenants, '' stands for none
     primary key (key, execution, task)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000,
         fillfactor = 50);                  -- a claim that stays on its page writes less WAL
@@ -60,6 +62,18 @@ create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 create index work_items_claimed on dtpg.work_items (worker_id) where worker_id is not null;
 create index work_items_due on dtpg.work_items (due_at) where due_at is not null;
+create index work_items_by_tenant on dtpg.work_items (queue_id, tenant, position)
+    where tenant is not null and worker_id is null;
+
+-- How far each queue that has tenants has been served. Its newest row counts. Claims only add rows,
+-- so that none waits for another, and an old snapshot leaves no chain of versions to walk.
+create table dtpg.rounds (
+    queue_id integer,
+    id bigint generated always as identity,
+    served_to bigint not null,
+    furthest bigint not null,
+    primary key (queue_id, id)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- The activities that only one worker may run. No index of the work items finds them in every state.
 -- A row may outlive its item by a heartbeat. See functions/pinning.sql.

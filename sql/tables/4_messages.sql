@@ -38,12 +38,14 @@ create table dtpg.sends (
     worker_id integer,
     attempt integer,
     started_at timestamptz,
+    tenant text collate "C",               -- of an event's or an operation's sender, or of a client's target
     primary key (target_id, due_at, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
 -- The predicate is always true. It keeps a search for one target from choosing this index.
 create index sends_due on dtpg.sends (due_at, id) where id > 0;
 create index sends_terminating on dtpg.sends (id) where type = 'terminate';
+create index sends_by_tenant on dtpg.sends (tenant) where tenant is not null;
 
 -- Requests that were applied, so that repeating one does nothing. See functions/receipts.sql.
 create table dtpg.receipts (
@@ -79,9 +81,11 @@ create table dtpg._dead_letters (
     sender_id text collate "C",
     payload text,
     failure text not null,
-    require jsonb                          -- of a start
+    require jsonb,                         -- of a start
+    tenant text collate "C"                -- of a start, of the sender, or else of the target
 );
 
+create index _dead_letters_by_tenant on dtpg._dead_letters (tenant) where tenant is not null;
 create index _dead_letters_waiting_by_target on dtpg._dead_letters (target_id, id) where awaits_operation;
 create index _dead_letters_waiting on dtpg._dead_letters (split_part(target_id, '@', 2), name, target_id)
     where awaits_operation;

@@ -43,7 +43,8 @@ create table dtpg._schedules (
     last_started_at timestamptz,
     live_ids text[] not null default '{}', -- of its runs that had not ended when the last one began
     seed uuid not null default gen_random_uuid(), -- its ticks' request ids are derived from this
-    require jsonb not null default '{}'
+    require jsonb not null default '{}',
+    tenant text collate "C"
 );
 
 create index _schedules_due on dtpg._schedules (next_at) where next_at is not null;

@@ -4,7 +4,7 @@ select instance_id, name, nullif(version, '') as version, status::text, created_
        case when dtpg.has_ended(status) then updated_at end as completed_at,
        input::json, output::json, custom_status::json, failure::json, tags, priority,
        parent_id as parent_instance_id, stalled_reason, suspended_reason,
-       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at, require
+       case when dtpg.has_ended(status) then unread_events end as unread_events, cancelled_at, require, tenant
 from dtpg._instances where kind = 'orchestration' and former_id is null;
 comment on view dtpg.instances is 'Every orchestration instance.';
 

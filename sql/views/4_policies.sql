@@ -6,7 +6,7 @@ comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of eac
 create view dtpg.schedules as
 select schedule_id, name, nullif(version, '') as version, cron, every as "interval", timezone,
        input::json, priority, tags, overlap, catch_up, start_at, end_at, paused,
-       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id, require
+       next_at as next_run_at, last_at as last_run_at, last_id as last_instance_id, require, tenant
 from dtpg._schedules;
 comment on view dtpg.schedules is 'The schedules, with their next and last runs.';
 

@@ -168,6 +168,11 @@ class ActivityContext:
         return self._invocation.instance_id
 
     @property
+    def tenant(self) -> str | None:
+        """That of the call, or else of its orchestration."""
+        return self._invocation.tenant
+
+    @property
     def task_id(self) -> int:
         return self._invocation.task
 

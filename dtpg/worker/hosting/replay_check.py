@@ -41,7 +41,12 @@ def _problem_with(registry: Registry, events: Sequence[history.HistoryEvent]) ->
         in_version = f' in version "{version}"' if version else ""
         return f'{start.instance_id}: this worker has no orchestrator "{start.name}"{in_version}.'
     identity = Identity(
-        start.instance_id, start.execution_id, start.name, version, start.parent_instance_id
+        start.instance_id,
+        start.execution_id,
+        start.name,
+        version,
+        start.parent_instance_id,
+        start.tenant,
     )
     try:
         replay(hosted, identity, start.input, events)

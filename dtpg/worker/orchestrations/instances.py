@@ -146,6 +146,8 @@ class Instances(Generic[P]):
         self.with_mail: set[int] = set()
         """The keys of those whose mail was announced."""
         self._stickiness, self._hears_of_mail = Stickiness(), False
+        self._sticky_after = 0
+        """Only an instance whose claim has a later token may be sticky."""
 
     def claimed(
         self, hosted: Hosted, version: str, claim: ClaimedTurn, token: int, is_small: bool
@@ -164,7 +166,9 @@ class Instances(Generic[P]):
             instance = None
         if instance is None:
             run = execution_id(claim.request_id, key, claim.execution)
-            identity = Identity(claim.instance_id, run, hosted.name, version, claim.parent_id)
+            identity = Identity(
+                claim.instance_id, run, hosted.name, version, claim.parent_id, claim.tenant
+            )
             instance = Instance(self._executor.load(hosted, identity, claim), claim)
         instance.claim, instance.token, instance.is_known_small = claim, token, is_small
         instance.read_to = instance.mail_size = 0
@@ -235,6 +239,11 @@ class Instances(Generic[P]):
     def note_listening(self, is_listening: bool) -> None:
         self._hears_of_mail = is_listening
 
+    def make_way(self) -> None:
+        """If every slot is taken, let each instance go after its next turn, and queue anew."""
+        if self.held and self._ledger.free(0, 0, 0).orchestrations <= 0:
+            self._sticky_after = max(instance.token for instance in self.held.values())
+
     def expect_mail(self, keys: Iterable[int]) -> None:
         self.with_mail.update(key for key in keys if key in self.held)
 
@@ -304,6 +313,8 @@ class Instances(Generic[P]):
         instance.awaits = awaits
         if awaits is None or instance.execution.ending is not None or not self._planner.is_open:
             return False
+        if instance.token <= self._sticky_after:
+            return False
         is_own = self._planner.hosts_name(awaits)
         if not (is_own or self._hears_of_mail) or instance.claim.is_suspect:
             return False
@@ -358,6 +369,7 @@ class Instances(Generic[P]):
             if instance.state is not State.UNLOADED:
                 self._drop(instance)
         self.cache.clear()
+        self._sticky_after = 0  # a restored hub gives out tokens again
 
     def _drop(self, instance: Instance[P]) -> None:
         self._let_go(instance)

@@ -80,18 +80,27 @@ class Cursors:
         """With no claims, the call failed, and everything is still wanted."""
         for cursor in wanted if claims is None else ():
             self.add(cursor)
-        for found in claims or ():
+        for found in _served_last(claims or []):
             cursor = found.cursor
             if found.resume_at is not None:
                 self.add(replace(cursor, position=found.resume_at))
             names = self._names[cursor.kind]
-            if found.resume_at != cursor.position and cursor.name in names:
+            if cursor.name in names and (found.resume_at != cursor.position or _has_items(found)):
                 names[cursor.name] = names.pop(cursor.name)  # it has been served
         if claims is not None and len(claims) < len(wanted):
             self._denied |= {c.queue for c in wanted} - {found.cursor.queue for found in claims}
         for cursor in wanted:
             if self._names[cursor.kind].get(cursor.name) == {}:
                 del self._names[cursor.kind][cursor.name]
+
+
+def _has_items(claims: Claims) -> bool:
+    return len(claims.items) > len("[]")
+
+
+def _served_last(claims: list[Claims]) -> list[Claims]:
+    """Where a name has tenants, its queues take turns in the order in which they are asked for."""
+    return claims if len(claims) < 2 else sorted(claims, key=_has_items)
 
 
 def has_room(slots: Slots, cursor: Cursor) -> bool:

@@ -246,4 +246,4 @@ class Heartbeat:
             longest = (30 if self._is_listening else 5) * interval
             self._look_at = began + max(0.8 * interval, min(50 * took, longest))
             self._poll_at = began + interval if interval < _BEAT_SECONDS else math.inf
-        self._loop.post(BeatAnswered(cursors, reply.due_in, self._is_listening))
+        self._loop.post(BeatAnswered(cursors, reply.due_in, self._is_listening, reply.tenants_wait))

@@ -1,6 +1,6 @@
 -- The types of the new exchange. sql/tables/1_types.sql explains them.
 drop type dtpg.head, dtpg.turn_actions;
-alter type dtpg.claimed add attribute with_mail bigint[];
+alter type dtpg.claimed add attribute with_mail bigint[], add attribute last_position bigint;
 
 create type dtpg.queue_cursor as (queue_id integer, position bigint);
 create type dtpg.report as (key bigint, execution integer, task integer, token bigint, payload text);
@@ -21,7 +21,8 @@ create type dtpg.bulk as (
 );
 create type dtpg.committed_turn as (
     key bigint, execution integer, kind dtpg.kind, instance_id text, priority smallint,
-    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb
+    locked_by bigint, read_from bigint, read_to bigint, calls dtpg.call[], actions jsonb, require jsonb,
+    tenant text
 );
 create type dtpg.turns_outcome as (
     ready dtpg.queue_cursor[],

@@ -1,6 +1,7 @@
 -- Schema 1 kept an item's route and priority in its row, and the rest in its rank, the top byte of its
 -- position: three ranks for each priority, by who had written the history, and the suspects from 57 on.
--- The other bytes come from one sequence, so they alone keep the order within a queue.
+-- The other bytes come from one sequence, so they alone keep the order within a queue. They now
+-- count rounds, each of 65536 positions.
 create table dtpg.queues (
     id integer generated always as identity primary key,
     kind dtpg.kind not null,
@@ -41,7 +42,7 @@ begin
             alter column queue_id type integer
                 using (%L::jsonb -> (kind, name, version, priority, position >> 56)::text)::integer,
             alter column queue_id set not null,
-            alter column position type bigint using position & ((1::bigint << 56) - 1)', v_queue_ids);
+            alter column position type bigint using (position & ((1::bigint << 56) - 1)) << 16', v_queue_ids);
 end $$;
 
 alter table dtpg.work_items drop column kind, drop column priority, drop column name, drop column version;
@@ -49,3 +50,5 @@ create index work_items_ready on dtpg.work_items (queue_id, position)
     where worker_id is null and position is not null;
 
 create sequence dtpg.flushes;
+alter sequence dtpg.positions start 65536 increment 65536;
+select setval('dtpg.positions', last_value << 16) from dtpg.positions;

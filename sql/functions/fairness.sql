@@ -1,0 +1,151 @@
+-- Tenants take turns. That is decided when an item is queued, so a claim still reads one range of one index.
+--
+-- A position is a round and a seat in it. Each tenant has its seat, from a hash, and each of its items
+-- takes that seat in the first round that is past both the queue's last claim and the tenant's own last
+-- item. A queue that has never had a tenant skips all this: each item takes seat 0 of a new round.
+
+create function dtpg.round_length() returns bigint language sql immutable as 'select 65536::bigint';
+
+-- Tenants that share a seat have equal positions, and are served one after the other.
+create function dtpg.seat_of(p_tenant text) returns bigint language sql immutable as $$
+    select case when p_tenant = '' then 0
+                else 1 + (hashtext(p_tenant collate "C") & 2147483647) % (dtpg.round_length() - 1) end
+$$;
+
+create function dtpg.round_of(p_position bigint) returns bigint
+language sql immutable as 'select p_position - p_position % dtpg.round_length()';
+
+create function dtpg.latest_round(p_queue_id integer) returns setof dtpg.rounds language sql stable as $$
+    select * from dtpg.rounds where queue_id = p_queue_id order by id desc limit 1
+$$;
+
+-- A tenant's items in one queue, between two positions. The caller orders them.
+create function dtpg.items_of_tenant(p_queue_id integer, p_tenant text, p_from bigint, p_to bigint default null)
+returns table (item tid, "position" bigint) language sql stable as $$
+    select ctid, position from dtpg.work_items
+    where queue_id = p_queue_id and tenant = p_tenant and worker_id is null
+      and position between p_from and coalesce(p_to, 9223372036854775807)
+$$;
+
+-- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
+create function dtpg.next_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
+declare
+    v_after bigint;
+    v_tenants_since bigint;
+    v_position bigint;
+begin
+    select greatest(r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
+                                  order by position desc limit 1)),
+           (select tenants_since from dtpg.queues where id = p_queue_id)
+    into v_after, v_tenants_since from dtpg.latest_round(p_queue_id) r;
+    if v_tenants_since is null then
+        v_after := coalesce(dtpg.begin_rounds(p_queue_id), v_after);
+    elsif p_tenant = '' then
+        v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
+    end if;
+
+    v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
+    if v_position > v_after then
+        return v_position;
+    end if;
+    -- Empty rounds are skipped, or this tenant would have them all to itself.
+    return coalesce(
+        (select dtpg.round_of(position) + dtpg.seat_of(p_tenant)
+         from dtpg.ready_items(p_queue_id, dtpg.round_of(v_after) + dtpg.round_length()) limit 1),
+        v_position + dtpg.round_length());
+end $$;
+
+-- For a queue's first tenant. Returns where the rounds begin, or null if they have begun. It waits for
+-- nobody: if another transaction is marking the queue and rolls back, the next item marks it.
+create function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
+declare
+    v_served_to bigint;
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest)
+    select p_queue_id, position, position from coalesce(
+        (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
+        nextval('dtpg.positions')) position
+    where not exists (select from dtpg.latest_round(p_queue_id))
+    returning served_to into v_served_to;
+    begin
+        update dtpg.queues
+        set tenants_since = coalesce((select position from dtpg.work_items
+                                      where queue_id = p_queue_id and worker_id is null and position >= 0
+                                      order by position desc limit 1), 0)
+        where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null
+                      for update skip locked);
+    exception when serialization_failure then
+        null;  -- it was marked after a caller's transaction took its snapshot
+    end;
+    return v_served_to;
+end $$;
+
+-- The position of an item that should be next if it is given back, and whose own would mean nothing in
+-- this queue. Null if neither the queue nor the item has a tenant.
+create function dtpg.front_of(p_queue_id integer, p_tenant text) returns bigint language plpgsql stable as $$
+begin
+    return coalesce((select served_to from dtpg.latest_round(p_queue_id)), case when p_tenant is not null then 0 end);
+end $$;
+
+-- The position of a parked item that becomes ready, and its tenant as that queue writes it.
+create function dtpg.place_in(p_queue_id integer, inout tenant text, out "position" bigint) language plpgsql as $$
+begin
+    tenant := coalesce(tenant, (select '' from dtpg.queues where id = p_queue_id and tenants_since is not null));
+    position := case when tenant is null then nextval('dtpg.positions') else dtpg.next_position(p_queue_id, tenant) end;
+end $$;
+
+-- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
+-- it goes on from the furthest, past the dead rows.
+create function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest)
+    select p_queue_id, case when claim.resume_at is null then furthest else claim.last_position end, furthest
+    from greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id))) furthest;
+    if claim.resume_at is not null then
+        claim.resume_at := claim.last_position;  -- another item may have the same
+    end if;
+end $$;
+
+-- A heartbeat's share. Keeps only the newest row of each queue that exists.
+create function dtpg.forget_rounds() returns void language plpgsql as $$
+begin
+    delete from dtpg.rounds where ctid = any (array(
+        select ctid from dtpg.rounds r
+        where queue_id > 0 and (id < (select id from dtpg.latest_round(r.queue_id))
+                                or not exists (select from dtpg.queues where id = r.queue_id offset 0))
+        limit 10000 for update skip locked));
+end $$;
+
+-- Reorders the queues of each name that has tenants, since their positions say nothing about each other.
+-- Those of one priority go as the worker asked, and it asks last for what it was last served from.
+-- One claim in eight puts new instances level with running ones, so that a busy tenant shuts out no other.
+create function dtpg.take_turns_among_queues(p_ordered dtpg.queue_cursor[], p_asked dtpg.queue_cursor[])
+returns dtpg.queue_cursor[] language plpgsql as $$
+declare
+    v_running_first boolean := random() >= 0.125;
+begin
+    return array(
+        select (id, position)::dtpg.queue_cursor
+        from (select *, min(place) over name as name_place, count(tenants_since) over name > 0 as has_tenants
+              from dtpg.queues_at(p_ordered) window name as (partition by kind, name)) q
+        order by name_place, case when not has_tenants then place end, is_suspect, priority desc,
+                 v_running_first and history = 'none',
+                 (select min(ordinality) from unnest(p_asked) with ordinality where queue_id = q.id));
+end $$;
+
+create function dtpg.tenant_of(p_key bigint) returns text language plpgsql stable strict as $$
+begin
+    return (select tenant from dtpg._instances where key = p_key);
+end $$;
+
+-- Whether a queue of instances that has tenants has work for this worker, which should then keep none for long.
+create function dtpg.do_tenants_wait_for(p_worker dtpg._workers) returns boolean language plpgsql stable as $$
+begin
+    return exists (
+        select from (select distinct on (queue_id) queue_id, served_to from dtpg.rounds
+                     order by queue_id desc, id desc) r,
+        lateral (select from dtpg.queues
+                 where id = r.queue_id and kind = 'orchestration'
+                   and dtpg.may_take(p_worker, kind, name, version, history, require) offset 0) q,
+        lateral (select from dtpg.ready_items(r.queue_id, r.served_to) limit 1) w);
+end $$;
