@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from dtpg.cli import (
+    bursts,
     checking,
     dead_letters,
     dev,
@@ -84,6 +85,8 @@ app.command()(gateway.gateway)
 app.command()(sending.start)
 app.command("raise")(sending.raise_event)
 app.command()(sending.signal)
+app.command("raise-or-start")(bursts.raise_or_start)
+app.command()(bursts.debounce)
 app.command("list")(instances.list_instances)
 app.command()(instances.show)
 app.command()(managing.cancel)

@@ -113,7 +113,7 @@ def start(
             output.print_json(documents if lines is not None else documents[0])
         else:
             typer.echo("\n".join(map(output.visible, started)))
-        _warn_if_unhosted(client, "orchestration", name)
+        warn_if_unhosted(client, "orchestration", name)
 
 
 def raise_event(
@@ -152,10 +152,10 @@ def signal(
     with connected(database_url) as client:
         client.signal_entity(entity_id, operation, data, at, idempotency_key=idempotency_key)
         output.say(f'Sent "{operation}" to {entity_id}.')
-        _warn_if_unhosted(client, "entity", entity_id.entity)
+        warn_if_unhosted(client, "entity", entity_id.entity)
 
 
-def _warn_if_unhosted(client: "Client", kind: str, name: str) -> None:
+def warn_if_unhosted(client: "Client", kind: str, name: str) -> None:
     from dtpg.cli import output
 
     for finding in client.diagnose():

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from dtpg.client import bursts, diagnosis, inspecting, managing, policies, starting, states, waiting
 from dtpg.client import dead_letters as letters
-from dtpg.client import diagnosis, inspecting, managing, policies, starting, states, waiting
 from dtpg.client.base import BaseClient, as_method
 from dtpg.client.steps import AwaitNews, Join, Pause, Plan, Query, Subscribe
 from dtpg.model.errors import DtpgError, OrchestrationNotFoundError, ScheduleNotFoundError
@@ -43,6 +43,8 @@ class Client(BaseClient):
     schedule_many = _method(starting.schedule_many)
     raise_orchestration_event = _method(starting.raise_orchestration_event)
     signal_entity = _method(starting.signal_entity)
+    raise_or_start = _method(bursts.raise_or_start)
+    debounce = _method(bursts.debounce)
     wait_for_orchestration_start = _method(waiting.wait_for_orchestration_start)
     wait_for_orchestration_completion = _method(waiting.wait_for_orchestration_completion)
     wait_for_many = _method(waiting.wait_for_many)
@@ -103,7 +105,7 @@ class Client(BaseClient):
                     case Query():
                         answer = self._query(step)
                     case Join():
-                        foreign.request(self.schema, *step)
+                        answer = foreign.request(self.schema, *step)
                     case Pause(seconds):
                         time.sleep(seconds)
                     case Subscribe(channel):

@@ -159,7 +159,7 @@ def raise_orchestration_event(
         instance_id=limits.checked_instance_id(instance_id),
         name=limits.checked_name("event name", event_name),
         payload=payloads.encode(data, "event data"),
-        idempotency_key=_checked_key(idempotency_key),
+        idempotency_key=checked_key(idempotency_key),
     )
 
 
@@ -180,9 +180,9 @@ def signal_entity(
         name=limits.checked_name("operation name", operation_name),
         payload=payloads.encode_input(input, "input"),
         due_at=limits.optional_time("signal_time", signal_time),
-        idempotency_key=_checked_key(idempotency_key),
+        idempotency_key=checked_key(idempotency_key),
     )
 
 
-def _checked_key(key: str | None) -> str | None:
+def checked_key(key: str | None) -> str | None:
     return None if key is None else limits.checked_name("idempotency key", key)

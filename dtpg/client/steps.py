@@ -29,7 +29,7 @@ class Query(NamedTuple):
 
 
 class Join(NamedTuple):
-    """Make a request in the caller's transaction."""
+    """Make a request in the caller's transaction. Gives its answer."""
 
     connection: object
     operation: str
@@ -66,8 +66,7 @@ def request(operation: str, connection: object = None, /, **fields: object) -> P
     }
     body = as_json({"request_id": _new_request_id(), "schema": SCHEMA_VERSION} | given)
     if connection is not None:
-        yield Join(connection, operation, body)
-        return None
+        return (yield Join(connection, operation, body))
     [(answer,)] = yield Query("call dtpg.submit($1, $2, null)", (operation, body), is_frequent=True)
     return None if answer is None else msgspec.json.decode(answer)
 

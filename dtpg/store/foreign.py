@@ -16,9 +16,10 @@ from dtpg.store.renaming import renamed_query
 
 _CALL = "select dtpg.request_in_transaction({}, {})"
 _NO_SUCH_SCHEMA = "3F000"
+_ANSWERS: msgspec.json.Decoder[str | tuple[str, str]] = msgspec.json.Decoder(str | tuple[str, str])
 
 
-def request(schema: str, connection: Any, operation: str, body: str) -> None:
+def request(schema: str, connection: Any, operation: str, body: str) -> str | None:
     if _is_async(connection):
         raise InvalidArgumentError(f"{type(connection).__name__} is asynchronous. Use AsyncClient.")
     call = renamed_query(_CALL, schema)
@@ -35,10 +36,10 @@ def request(schema: str, connection: Any, operation: str, body: str) -> None:
             answer = row["answer"] if isinstance(row, dict) else row[0]
         else:
             raise _unknown(connection)
-    _raise_refusal(answer)
+    return _unless_refused(answer)
 
 
-async def request_async(schema: str, connection: Any, operation: str, body: str) -> None:
+async def request_async(schema: str, connection: Any, operation: str, body: str) -> str | None:
     if not _is_async(connection):
         raise InvalidArgumentError(
             f"{type(connection).__name__} is no asynchronous connection or session. Use Client."
@@ -55,7 +56,7 @@ async def request_async(schema: str, connection: Any, operation: str, body: str)
             answer = await connection.fetchval(call.format("$1", "$2"), operation, body)
         else:
             raise _unknown(connection)
-    _raise_refusal(answer)
+    return _unless_refused(answer)
 
 
 def _is_async(connection: object) -> bool:
@@ -81,9 +82,11 @@ def _unknown(connection: object) -> InvalidArgumentError:
     )
 
 
-def _raise_refusal(answer: str | None) -> None:
-    if answer is not None:
-        raise refusal(*msgspec.json.decode(answer, type=tuple[str, str]))
+def _unless_refused(answer: str | None) -> str | None:
+    decoded = None if answer is None else _ANSWERS.decode(answer)
+    if isinstance(decoded, tuple):
+        raise refusal(*decoded)
+    return decoded
 
 
 @contextmanager

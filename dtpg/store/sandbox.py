@@ -95,6 +95,7 @@ class Clock:
             from (select least((select min(due_at) from dtpg.timers),
                                (select min(due_at) from dtpg.work_items),
                                (select min(next_at) from dtpg._schedules),
+                               (select min(due_at) from dtpg.start_requests),
                                (select dtpg.now() + make_interval(secs => min(dtpg.rate_wait(l)))
                                 from dtpg._limits l, unnest(dtpg.cursors_of(l.kind, l.name))),
                                dtpg.next_send_at()) as due_at) d

@@ -428,6 +428,39 @@ create table dtpg.pins (
 create table dtpg.pinning_names (name text collate "C" not null);
 create index pinning_names_by_name on dtpg.pinning_names (name);
 
+-- migrations/changes/0002/9_start_requests.sql
+
+alter table dtpg._instances add column has_promised_events boolean;
+
+create table dtpg.start_requests (
+    id bigint generated always as identity,
+    created_at timestamptz not null default dtpg.now(),
+    due_at timestamptz not null default dtpg.now(),
+    wait interval,
+    max_wait interval,
+    is_passed_on boolean not null default false,
+    target_id text collate "C" not null,
+    event_name text,
+    payload text,
+    idempotency_key text,
+    options jsonb not null,
+    input text,
+    primary key (target_id, id)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+create index start_requests_due on dtpg.start_requests (due_at) where id > 0;
+
+create table dtpg.promised_events (
+    key bigint,
+    id bigint,
+    started_with integer,
+    follows_cancel boolean not null,
+    casefolded_name text collate "C",
+    options jsonb not null,
+    input text,
+    primary key (key, casefolded_name, id)
+);
+
 -- migrations/changes/0002/9_tenants.sql
 
 alter type dtpg.start add attribute tenant text;
@@ -1536,6 +1569,131 @@ begin
     return cardinality(v_ids) = 1000;
 end $$;
 
+-- sql/functions/debouncing.sql
+
+-- One start for a burst of calls. The first makes an instance with a delayed start, and each later one
+-- replaces its input and moves its start. That ends when its time comes, which is before a worker can
+-- claim it, so no input changes under a turn.
+--
+-- A key's instances are numbered in their ids. So a key needs no row of its own, and callers that
+-- cannot see each other's transactions still name the same instance.
+
+-- "@@", which no instance id can begin with, and then how the ids of this key's instances begin.
+create or replace function dtpg.debounce_target(p_options jsonb, p_key text) returns text language sql stable as $$
+    select concat('@@debounce:', left(p_key, 64), ':', left(encode(sha256(convert_to(
+        jsonb_build_array(p_options ->> 'name', p_options ->> 'tenant', p_key)::text, 'UTF8')), 'hex'), 24), ':')
+$$;
+
+create or replace function dtpg.is_debounce_target(p_target_id text) returns boolean
+language sql immutable as $$ select p_target_id like '@@debounce:%' $$;
+
+-- The id of the key's instance that is still waiting, or else the id for a new one.
+create or replace function dtpg.debounced_id(p_target_id text) returns text language plpgsql stable as $$
+declare
+    v_prefix text := substr(p_target_id, 3);
+    v_last record;
+begin
+    select key, instance_id into v_last from dtpg._instances
+    where instance_id between v_prefix || '0000000000' and v_prefix || '9999999999'
+      and substr(instance_id, length(v_prefix) + 1) ~ '^[0-9]{10}$'
+    order by instance_id desc limit 1;
+    if found and dtpg.awaits_its_start(v_last.key) then
+        return v_last.instance_id;
+    end if;
+    return v_prefix || lpad((coalesce(right(v_last.instance_id, 10)::bigint, 0) + 1)::text, 10, '0');
+end $$;
+
+-- The time is that of the statement's beginning, and maintenance may have readied the item since.
+create or replace function dtpg.awaits_its_start(p_key bigint) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg._instances where key = p_key and start_at > dtpg.now()
+                     and status in ('pending', 'suspended') and execution = 1 and turns = 0)
+       and not exists (select from dtpg.work_items where key = p_key and position is not null);
+end $$;
+
+-- p_request is {key, wait, max_wait, options, input}, with the durations in seconds. Returns the instance id.
+create or replace function dtpg.request_debounce(p_request jsonb) returns text language plpgsql as $$
+declare
+    v_target_id text := dtpg.debounce_target(p_request -> 'options', p_request ->> 'key');
+    v_wait numeric := p_request ->> 'wait';
+    v_max_wait numeric := p_request ->> 'max_wait';
+    v_id text;
+begin
+    perform dtpg.check_name('debounce key', p_request ->> 'key'), dtpg.check_start_options(p_request -> 'options');
+    if v_wait is null or least(v_wait, v_max_wait) < 0 or greatest(v_wait, v_max_wait) > 365000 * 86400.0 then
+        raise exception 'wait and max_wait must be from zero to 1000 years, and only max_wait may be null.'
+            using errcode = 'DT400';
+    end if;
+    insert into dtpg.start_requests (target_id, wait, max_wait, options, input)
+    values (v_target_id, make_interval(secs => v_wait), make_interval(secs => v_max_wait),
+            p_request -> 'options', p_request ->> 'input');
+    if not p_request ? 'in_transaction' then
+        v_id := dtpg.finish_start_request(v_target_id);
+    end if;
+    return coalesce(v_id, dtpg.debounced_id(v_target_id));
+end $$;
+
+-- Carries out the last of a key's requests, which outdates the others. Returns the instance id.
+create or replace function dtpg.apply_debounces(p_target_id text) returns text language plpgsql as $$
+declare
+    v_id text := dtpg.debounced_id(p_target_id);
+    v_key bigint;
+    v_last dtpg.start_requests;
+begin
+    select key into v_key from dtpg._instances where instance_id = v_id for no key update;
+    if found and not dtpg.awaits_its_start(v_key) then
+        raise exception 'The instance has just begun.' using errcode = 'DT409';
+    end if;
+    with taken as (delete from dtpg.start_requests where target_id = p_target_id returning *)
+    select * into v_last from taken order by id desc limit 1;
+    if not found then
+        return v_id;
+    elsif v_key is null then
+        perform dtpg.start_many(v_last.options || jsonb_build_object(
+            'request_id', gen_random_uuid(), 'start_at', dtpg.now() + least(v_last.wait, v_last.max_wait),
+            'instances', jsonb_build_array(jsonb_build_array(v_id, v_last.input))));
+    else
+        perform dtpg.postpone_start(v_key, v_last);
+    end if;
+    return v_id;
+end $$;
+
+-- Gives a locked instance that awaits its start the input, the options and the wait of a later call.
+create or replace function dtpg.postpone_start(p_key bigint, p_request dtpg.start_requests) returns void language plpgsql as $$
+declare
+    v_was_due_at timestamptz := (select start_at from dtpg._instances where key = p_key);
+    v_due_at timestamptz;
+begin
+    update dtpg._instances
+    set start_at = least(dtpg.now() + p_request.wait, created_at + p_request.max_wait), updated_at = dtpg.now(),
+        input = p_request.input, version = coalesce(o.version, ''), priority = coalesce(o.priority, 0),
+        tags = o.tags, trace = o.trace, require = coalesce(dtpg.checked_requirement(o.require), '{}')
+    from jsonb_to_record(p_request.options) o (version text, priority smallint, tags jsonb, trace text, require jsonb)
+    where key = p_key returning start_at into v_due_at;
+    -- The options decide its queue.
+    delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
+    perform dtpg.announce(dtpg.enqueue(array[p_key]));
+    if v_due_at < v_was_due_at then  -- workers learn of a later time when they wake for the earlier
+        perform dtpg.announce_maintenance();
+    end if;
+end $$;
+
+create or replace function dtpg.debounce(
+    name text, key text, wait interval, input json default null, max_wait interval default null,
+    version text default null, tags jsonb default null, priority integer default 0, require jsonb default null,
+    tenant text default null
+) returns text language plpgsql security definer as $$
+begin
+    perform dtpg.check_tags(tags);
+    return dtpg.request_debounce(jsonb_build_object(
+        'in_transaction', true, 'key', key, 'wait', extract(epoch from wait), 'max_wait', extract(epoch from max_wait),
+        'input', dtpg.checked_payload('input', input),
+        'options', jsonb_build_object(
+            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
+            'tenant', tenant)));
+end $$;
+comment on function dtpg.debounce is 'Starts an orchestration once, when the calls with this key have paused.';
+
 -- sql/functions/demand.sql
 
 -- An autoscaler's metric: pending plus running work. It stops counting at `cap`, to stay cheap.
@@ -2207,10 +2365,18 @@ begin
     end if;
 end $$;
 
--- An ended child's history is about to go. The events in it that went unread, which are the last
--- of their names, are saved for its next attempt.
+-- An ended child's history is about to go. The events in it that went unread are saved for its next attempt.
 create or replace function dtpg.save_unread_history(p_key bigint) returns void language plpgsql as $$
 begin
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    -- Release 0.1 recorded no sequence.
+    select p_key, coalesce(id, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(name), name, payload
+    from dtpg.unread_history(p_key);
+end $$;
+
+-- The events in an ended instance's history that went unread, which are the last of their names.
+create or replace function dtpg.unread_history(p_key bigint) returns table (id bigint, name text, payload text)
+language sql stable as $$
     with unread as (
         select lower(name collate "C") as name, sum(count) as count from (
             select key as name, value::bigint as count
@@ -2228,12 +2394,10 @@ begin
         rows from (json_to_recordset(dtpg.expand_events(h.events)) as (type text, sequence bigint, name text, input text))
             with ordinality e (type, sequence, name, input, place)
         where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
-    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
-    -- Release 0.1 recorded no sequence.
-    select p_key, coalesce(r.sequence, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(r.name), r.name, r.input
+    select r.sequence, r.name, r.input
     from raised r where r.from_last <= (select count from unread u where u.name = lower(r.name collate "C"))
-    order by r.turn, r.place;
-end $$;
+    order by r.turn, r.place
+$$;
 
 create or replace function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
 begin
@@ -3119,17 +3283,20 @@ create or replace function dtpg.end_instances(p_keys bigint[]) returns boolean l
 declare
     v_children bigint[];
     v_has_leftovers bigint[];
+    v_not_failed bigint[];
+    v_promised bigint[];
     v_had_sections boolean := false;
 begin
     select array_agg(k.key) filter (where o.parent_key is not null),
-           array_agg(k.key) filter (where o.cancelled_at is not null
+           array_agg(k.key) filter (where o.cancelled_at is not null or o.has_promised_events
                or o.execution > 1 and exists (select from dtpg.saved_events where key = k.key offset 0)
                or exists (select from dtpg.inbox where key = k.key offset 0)
                or exists (select from dtpg.timers where key = k.key offset 0)
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key, execution, cancelled_at from dtpg._instances where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at, has_promised_events
+             from dtpg._instances where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
@@ -3137,16 +3304,19 @@ begin
         where key = any (v_has_leftovers) and cancelled_at is not null;
         perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
-        v_has_leftovers := array(select key from dtpg._instances
-                                 where key = any (v_has_leftovers) and status <> 'failed');
-        delete from dtpg.inbox where key = any (v_has_leftovers);
-        delete from dtpg.timers where key = any (v_has_leftovers);
+        select array_agg(key) filter (where status <> 'failed'), array_agg(key) filter (where has_promised_events)
+        into v_not_failed, v_promised from dtpg._instances where key = any (v_has_leftovers);
+        delete from dtpg.inbox where key = any (v_not_failed);
+        delete from dtpg.timers where key = any (v_not_failed);
     end if;
     if v_children is not null then
         perform dtpg.retry_children(v_children);
         perform dtpg.tell_parents(v_children);
     end if;
     perform dtpg.announce_instances('dtpg_ended', p_keys);
+    if v_promised is not null then  -- last, since it may replace them
+        perform dtpg.pass_on_events(v_promised);
+    end if;
     return v_had_sections or v_children is not null;
 end $$;
 
@@ -3643,6 +3813,7 @@ begin
         (select due_at from dtpg.timers order by due_at limit 1),
         (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
         dtpg.next_send_at(),
+        (select due_at from dtpg.start_requests where id > 0 order by due_at limit 1),
         (select next_at from dtpg._schedules where next_at is not null order by next_at limit 1),
         (select due_at from dtpg.retention_scan),
         dtpg.now() + interval '1 minute')) - dtpg.now());
@@ -3699,7 +3870,7 @@ begin
     if coalesce(p_only = 'sends', true) then
         v_step := dtpg.relay();
         ready := ready || v_step.ready;
-        progressed := progressed or v_step.progressed;
+        progressed := dtpg.retry_start_requests() or progressed or v_step.progressed;
     end if;
 end $$;
 
@@ -4710,6 +4881,204 @@ begin
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;
 
+-- sql/functions/raise_or_start.sql
+
+-- Raising an event to an id, whose instance is started if it has no live one.
+--
+-- Such an event is promised a reader. If its instance completes or fails without having read it, it
+-- goes back to `start_requests` in that same transaction, as if it had been raised just after the end.
+-- That cannot go on for ever: an instance must read at least one of the events that it was started
+-- for, or they all become dead letters.
+
+-- p_request is {instance_id, name, payload, idempotency_key, options, input}.
+create or replace function dtpg.request_raise_or_start(p_request jsonb) returns void language plpgsql as $$
+declare
+    v_id text := p_request ->> 'instance_id';
+begin
+    perform dtpg.check_instance_id(v_id), dtpg.check_name('event name', p_request ->> 'name'),
+            dtpg.check_start_options(p_request -> 'options');
+    if p_request ->> 'idempotency_key' is not null then
+        perform dtpg.check_name('idempotency key', p_request ->> 'idempotency_key');
+    end if;
+    insert into dtpg.start_requests (target_id, event_name, payload, idempotency_key, options, input)
+    values (v_id, p_request ->> 'name', p_request ->> 'payload', p_request ->> 'idempotency_key',
+            p_request -> 'options', p_request ->> 'input');
+    if not p_request ? 'in_transaction' then
+        perform dtpg.finish_start_request(v_id);
+    end if;
+end $$;
+
+-- Gives the requested events to the id's live instance, or to one that the first of them starts.
+create or replace function dtpg.apply_promised_events(p_instance_id text) returns void language plpgsql as $$
+declare
+    v_key bigint;
+    v_ids bigint[];
+    v_first record;
+    v_started_with integer;
+begin
+    perform from dtpg._instances where instance_id = p_instance_id for no key update;
+    if exists (select from dtpg.sends where target_id = p_instance_id) then  -- they were sent earlier
+        perform dtpg.announce((dtpg.relay_to(array[p_instance_id])).ready);
+    end if;
+    select key into v_key from dtpg._instances where instance_id = p_instance_id and not dtpg.has_ended(status)
+    for no key update;
+    v_ids := dtpg.lock_new_requests(p_instance_id);
+    if v_ids = '{}' then
+        return;
+    end if;
+
+    select options, input, created_at into v_first from dtpg.start_requests
+    where target_id = p_instance_id and id = v_ids[1];
+    if v_key is null then
+        v_key := dtpg.start_requested(p_instance_id, v_first.options, v_first.input);
+        v_started_with := cardinality(v_ids);
+    elsif exists (select from dtpg.timers where key = v_key) then
+        -- A deadline that passed before the call wins, as it does against any event.
+        perform dtpg.announce(dtpg.deliver(array(
+            select m from unnest(dtpg.with_earlier_timers(
+                array[dtpg.new_message(v_key, 'event')], array[v_first.created_at])) m
+            where m.type = 'timer')));
+    end if;
+    perform dtpg.deliver_promised(v_key, p_instance_id, v_ids, v_started_with);
+end $$;
+
+-- Comes before the id in the receipt of an idempotency key. Under the plain id, the key would be
+-- forgotten when its instance is replaced.
+create or replace function dtpg.lasting_keys_of(p_tenant text) returns text
+language sql stable as $$ select concat('@@', octet_length(p_tenant), ':', p_tenant, ':') $$;
+
+-- Locks an id's requests, drops those that repeat an idempotency key, and returns the rest in order.
+create or replace function dtpg.lock_new_requests(p_instance_id text) returns bigint[] language plpgsql as $$
+declare
+    v_request record;
+    v_ids bigint[] := '{}';
+begin
+    for v_request in
+        select id, idempotency_key, options ->> 'tenant' as tenant from dtpg.start_requests where target_id = p_instance_id
+        order by is_passed_on desc, id for update
+    loop
+        if dtpg.is_new_key(dtpg.lasting_keys_of(v_request.tenant) || p_instance_id, v_request.idempotency_key) then
+            v_ids := v_ids || v_request.id;
+        else
+            delete from dtpg.start_requests where target_id = p_instance_id and id = v_request.id;
+        end if;
+    end loop;
+    return v_ids;
+end $$;
+
+-- Moves these requests' events to the inbox of a locked, live instance.
+create or replace function dtpg.deliver_promised(p_key bigint, p_instance_id text, p_ids bigint[], p_started_with integer)
+returns void language plpgsql as $$
+declare
+    v_names text[];
+begin
+    with numbered as materialized (
+        select nextval('dtpg.inbox_id_seq') as inbox_id, r.item from unnest(p_ids) i (id), lateral (
+            select ctid as item from dtpg.start_requests where target_id = p_instance_id and id = i.id offset 0) r),
+    taken as (
+        delete from dtpg.start_requests r using numbered n where r.ctid = n.item
+        returning n.inbox_id, r.event_name, dtpg.casefolded(r.event_name) as casefolded_name, r.payload,
+                  r.options, r.input),
+    promised as (
+        insert into dtpg.promised_events (key, id, started_with, follows_cancel, casefolded_name, options, input)
+        select p_key, inbox_id, p_started_with, (select cancelled from dtpg._instances where key = p_key),
+               casefolded_name, options, input from taken),
+    delivered as (
+        -- With a sender, a steady stream cannot keep the instance from ending: see dtpg.would_end_past_events.
+        insert into dtpg.inbox (key, id, type, name, payload, sender_key) overriding system value
+        select p_key, inbox_id, 'event', event_name, payload, p_key from taken)
+    select array_agg(distinct casefolded_name) into v_names from taken;
+
+    update dtpg._instances set has_promised_events = true where key = p_key and has_promised_events is null;
+    if p_started_with is null then
+        perform dtpg.forget_read_events(p_key, name) from unnest(v_names) name;
+        perform dtpg.announce(dtpg.wake(array[p_key]));
+    end if;
+end $$;
+
+-- Keeps `promised_events` small for an instance that lives for ever.
+create or replace function dtpg.forget_read_events(p_key bigint, p_casefolded_name text) returns void language plpgsql as $$
+declare
+    v_instance record;
+begin
+    select read_to, unread_events into v_instance from dtpg._instances where key = p_key;
+    -- The history may hold an unread one. A live instance counts only its first hundred names.
+    if exists (select from jsonb_object_keys(v_instance.unread_events) with ordinality u (name, place)
+               where dtpg.casefolded(name) = p_casefolded_name or place = 100) then
+        return;
+    end if;
+    delete from dtpg.promised_events where key = p_key and casefolded_name = p_casefolded_name and id < least(
+        (select id from dtpg.inbox where key = p_key and id > v_instance.read_to order by id limit 1),
+        (select id from dtpg.saved_events where key = p_key and casefolded_name = p_casefolded_name
+         order by id limit 1));
+end $$;
+
+-- Settles the promised events of those of these locked instances that have ended.
+create or replace function dtpg.pass_on_events(p_keys bigint[]) returns void language plpgsql as $$
+declare
+    v_instance record;
+begin
+    for v_instance in
+        select key, instance_id from dtpg._instances
+        where key = any (p_keys) and has_promised_events and dtpg.has_ended(status)
+    loop
+        if dtpg.release_unread(v_instance.key, v_instance.instance_id) then
+            perform dtpg.try_start_requests(v_instance.instance_id, '20ms');
+        end if;
+    end loop;
+end $$;
+
+-- Makes a request or a dead letter of each promised event that went unread. Says whether it made a request.
+-- An instance that someone has stopped must not come back by itself, so what it had by then is not passed on.
+create or replace function dtpg.release_unread(p_key bigint, p_instance_id text) returns boolean
+language plpgsql as $$
+declare
+    v_has_requests boolean;
+begin
+    with unread as materialized (
+        select e.*, p.options, p.input,
+               case when o.status = 'terminated' or o.cancelled and not p.follows_cancel
+                        then 'was terminated or cancelled before it read the event'
+                    when p.started_with = count(p.started_with) over ()
+                        then 'was started for the event, and ended without reading it' end as obstacle
+        from (select status, cancelled from dtpg._instances where key = p_key offset 0) o,
+             (select id, name, payload from dtpg.unread_history(p_key)
+              union all
+              select id, name, payload from dtpg.inbox where key = p_key and type = 'event'
+              union all
+              select id, name, payload from dtpg.saved_events where key = p_key) e,
+        lateral (select * from dtpg.promised_events
+                 where key = p_key and casefolded_name = dtpg.casefolded(e.name) and id = e.id offset 0) p),
+    kept as (
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, failure)
+        select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)),
+               dtpg.failure('OrchestrationFinishedError', format('The orchestration "%s" %s.', p_instance_id, obstacle))
+        from unread where obstacle is not null order by id),
+    requested as (
+        insert into dtpg.start_requests (target_id, is_passed_on, event_name, payload, options, input)
+        select p_instance_id, true, name, payload, options, input from unread where obstacle is null order by id)
+    select exists (select from unread where obstacle is null) into v_has_requests;
+    delete from dtpg.promised_events where key = p_key;
+    return v_has_requests;
+end $$;
+
+create or replace function dtpg.raise_or_start(
+    name text, instance_id text, event_name text, data json default null, input json default null,
+    idempotency_key text default null, version text default null, tags jsonb default null,
+    priority integer default 0, require jsonb default null, tenant text default null
+) returns text language plpgsql security definer as $$
+begin
+    perform dtpg.check_tags(tags);
+    perform dtpg.request_raise_or_start(jsonb_build_object(
+        'in_transaction', true, 'instance_id', instance_id, 'name', event_name, 'idempotency_key', idempotency_key,
+        'payload', dtpg.checked_payload('event data', data), 'input', dtpg.checked_payload('input', input),
+        'options', jsonb_build_object(
+            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
+            'tenant', tenant)));
+    return instance_id;
+end $$;
+comment on function dtpg.raise_or_start is 'Raises an event to a live orchestration, or starts one that gets it.';
+
 -- sql/functions/reading.sql
 
 -- What clients read, and histories. Times are in UTC: further east, a distant timer would fall in the year 10000.
@@ -5178,6 +5547,10 @@ begin
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
+        when 'raise_or_start' then
+            perform dtpg.request_raise_or_start(p_request);
+        when 'debounce' then
+            return to_json(dtpg.request_debounce(p_request));
         when 'cancel' then
             -- Events that were raised earlier come first.
             perform dtpg.announce((dtpg.relay_to(array[v_id])).ready);
@@ -5228,12 +5601,11 @@ begin
 end $$;
 
 -- The same inside a caller's transaction, through any driver. A refusal comes back as
--- [code, message], so that the transaction stays usable. Success is null.
+-- [code, message], so that the transaction stays usable. Success is null, or a JSON string.
 create or replace function dtpg.request_in_transaction(p_operation text, p_request text) returns text
 language plpgsql as $$
 begin
-    perform dtpg.request(p_operation, p_request::jsonb || '{"in_transaction": true}');
-    return null;
+    return dtpg.request(p_operation, p_request::jsonb || '{"in_transaction": true}');
 exception when sqlstate 'DT000' then
     return json_build_array(sqlstate, sqlerrm);
 end $$;
@@ -5251,7 +5623,7 @@ begin
     end if;
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
     reply := dtpg.request(p_operation, p_request);
-    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
+    if p_operation operator(pg_catalog.=) any ('{start,event,signal,raise_or_start,debounce}') then
         v_quiet_until := dtpg.join_flood();
     end if;
     v_notifications := pg_catalog.current_setting('dtpg.notifications');
@@ -5885,6 +6257,106 @@ begin
         where l.kind = 'orchestration' and l.concurrency > 0 and s.parents >= l.concurrency and s.is_held_back);
 end $$;
 
+-- sql/functions/start_requests.sql
+
+-- What raise_or_start and debounce share. Each must look at an instance and then change or start it,
+-- which takes its lock. A caller's open transaction must not hold that, or it would stall workers.
+--
+-- So a call only adds a row to `start_requests`, and a trigger carries it out as the transaction
+-- commits. No lock is waited for long, so nothing can deadlock. What could not be locked is left for
+-- the next call with that target, or for maintenance.
+
+-- Everything is checked at the call, since an error at the commit would roll the caller's work back.
+create or replace function dtpg.check_start_options(p_options jsonb) returns void language plpgsql as $$
+begin
+    perform dtpg.start_many(p_options || '{"instances": []}');
+end $$;
+
+-- Starts an instance in the place of an ended one, and returns its key. It raises DT409 if a live one has the id.
+create or replace function dtpg.start_requested(p_instance_id text, p_options jsonb, p_input text) returns bigint
+language plpgsql as $$
+begin
+    perform dtpg.start_many(p_options || jsonb_build_object(
+        'request_id', gen_random_uuid(), 'reuse_id_policy', 'if_finished',
+        'instances', jsonb_build_array(jsonb_build_array(p_instance_id, p_input))));
+    return (select key from dtpg._instances where instance_id = p_instance_id);
+end $$;
+
+-- Carries out all of one target's requests, or puts them off if a lock takes longer than p_patience.
+-- Returns the id of the instance that they went to, or else null.
+create or replace function dtpg.try_start_requests(p_target_id text, p_patience text) returns text
+language plpgsql set lock_timeout = '1ms' as $$  -- the clause makes the setting below end with the function
+begin
+    perform set_config('lock_timeout', p_patience, true);
+    for v_try in 1 .. 10 loop
+        begin
+            if dtpg.is_debounce_target(p_target_id) then
+                return dtpg.apply_debounces(p_target_id);
+            end if;
+            perform dtpg.apply_promised_events(p_target_id);
+            return p_target_id;
+        exception
+            when sqlstate 'DT409' then
+                null;  -- someone has just started the instance, and the next try finds it
+            when lock_not_available or deadlock_detected then
+                exit;
+        end;
+    end loop;
+    update dtpg.start_requests set due_at = dtpg.now() + interval '50 milliseconds'
+    where ctid = any (array(select ctid from dtpg.start_requests where target_id = p_target_id for update skip locked));
+    return null;
+end $$;
+
+-- For a client's own call, which holds no other instance and commits at once. It waits for less than
+-- PostgreSQL does before it looks for a deadlock.
+create or replace function dtpg.finish_start_request(p_target_id text) returns text
+language sql as $$ select dtpg.try_start_requests(p_target_id, '500ms') $$;
+
+create or replace function dtpg.start_at_commit() returns trigger language plpgsql security definer as $$
+declare
+    v_was_put_off boolean;
+begin
+    select due_at <> new.due_at into v_was_put_off from dtpg.start_requests
+    where target_id = new.target_id and id = new.id;
+    if not found then  -- it was carried out with an earlier one
+        return null;
+    end if;
+    -- It is too late to collect notifications for after the commit.
+    perform set_config('dtpg.notifications', '', true);
+    -- An older snapshot could miss what the lock's last holder wrote.
+    if v_was_put_off or current_setting('transaction_isolation') <> 'read committed' then
+        perform dtpg.announce_maintenance();
+    elsif dtpg.try_start_requests(new.target_id, '20ms') is null then
+        perform dtpg.announce_maintenance();
+    end if;
+    return null;
+end $$;
+
+-- A constraint trigger is the only kind that can wait for the commit. It has no `or replace`.
+do $$
+begin
+    if not exists (select from pg_trigger where tgrelid = 'dtpg.start_requests'::regclass and tgname = 'at_commit') then
+        create constraint trigger at_commit after insert on dtpg.start_requests
+            initially deferred for each row execute function dtpg.start_at_commit();
+    end if;
+end $$;
+
+-- Maintenance's share of the requests that were left. Says whether it carried any out.
+create or replace function dtpg.retry_start_requests() returns boolean language plpgsql as $$
+declare
+    v_target_id text;
+    v_progressed boolean := false;
+begin
+    for v_target_id in
+        select distinct target_id from (
+            select target_id from dtpg.start_requests where id > 0 and due_at <= dtpg.now()
+            order by due_at limit 50) r
+    loop
+        v_progressed := dtpg.try_start_requests(v_target_id, '1ms') is not null or v_progressed;
+    end loop;
+    return v_progressed;
+end $$;
+
 -- sql/functions/starting.sql
 
 -- Makes a `dtpg.start` by name. It is inlined, and so costs nothing.
@@ -6461,6 +6933,10 @@ where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
+select 'orchestration', options ->> 'name', coalesce(options ->> 'version', ''), created_at, null, 'none', false,
+       coalesce(dtpg.checked_requirement(nullif(options -> 'require', 'null')), '{}')
+from (select distinct on (target_id) options, created_at from dtpg.start_requests order by target_id, id) r
+union all
 select 'orchestration', name, version, next_at, null, 'none', false, require
 from dtpg._schedules where next_at <= dtpg.now();
 
@@ -6587,6 +7063,7 @@ from (values
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
+    ('{client}', '{raise_or_start, debounce}'),
     ('{client, monitor}', '{read_states, query_states, query_entities, read_backlog}'),
     ('{client, monitor}', '{demand, worker_demand}'),
     ('{client, monitor}', '{diagnose, stranded_by}'),

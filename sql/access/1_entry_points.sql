@@ -13,6 +13,7 @@ from (values
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
+    ('{client}', '{raise_or_start, debounce}'),
     ('{client, monitor}', '{read_states, query_states, query_entities, read_backlog}'),
     ('{client, monitor}', '{demand, worker_demand}'),
     ('{client, monitor}', '{diagnose, stranded_by}'),

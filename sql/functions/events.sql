@@ -194,10 +194,18 @@ begin
     end if;
 end $$;
 
--- An ended child's history is about to go. The events in it that went unread, which are the last
--- of their names, are saved for its next attempt.
+-- An ended child's history is about to go. The events in it that went unread are saved for its next attempt.
 create function dtpg.save_unread_history(p_key bigint) returns void language plpgsql as $$
 begin
+    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
+    -- Release 0.1 recorded no sequence.
+    select p_key, coalesce(id, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(name), name, payload
+    from dtpg.unread_history(p_key);
+end $$;
+
+-- The events in an ended instance's history that went unread, which are the last of their names.
+create function dtpg.unread_history(p_key bigint) returns table (id bigint, name text, payload text)
+language sql stable as $$
     with unread as (
         select lower(name collate "C") as name, sum(count) as count from (
             select key as name, value::bigint as count
@@ -215,12 +223,10 @@ begin
         rows from (json_to_recordset(dtpg.expand_events(h.events)) as (type text, sequence bigint, name text, input text))
             with ordinality e (type, sequence, name, input, place)
         where exists (select from unread) and h.key = p_key and e.type = 'EventRaised')
-    insert into dtpg.saved_events (key, id, casefolded_name, name, payload)
-    -- Release 0.1 recorded no sequence.
-    select p_key, coalesce(r.sequence, nextval('dtpg.inbox_id_seq')), dtpg.casefolded(r.name), r.name, r.input
+    select r.sequence, r.name, r.input
     from raised r where r.from_last <= (select count from unread u where u.name = lower(r.name collate "C"))
-    order by r.turn, r.place;
-end $$;
+    order by r.turn, r.place
+$$;
 
 create function dtpg.count_unread(p_key bigint, p_names text[]) returns void language plpgsql as $$
 begin

@@ -59,17 +59,20 @@ create function dtpg.end_instances(p_keys bigint[]) returns boolean language plp
 declare
     v_children bigint[];
     v_has_leftovers bigint[];
+    v_not_failed bigint[];
+    v_promised bigint[];
     v_had_sections boolean := false;
 begin
     select array_agg(k.key) filter (where o.parent_key is not null),
-           array_agg(k.key) filter (where o.cancelled_at is not null
+           array_agg(k.key) filter (where o.cancelled_at is not null or o.has_promised_events
                or o.execution > 1 and exists (select from dtpg.saved_events where key = k.key offset 0)
                or exists (select from dtpg.inbox where key = k.key offset 0)
                or exists (select from dtpg.timers where key = k.key offset 0)
                or exists (select from dtpg.critical_sections where key = k.key offset 0))
     into v_children, v_has_leftovers
     from unnest(p_keys) k (key),
-    lateral (select parent_key, execution, cancelled_at from dtpg._instances where key = k.key offset 0) o;
+    lateral (select parent_key, execution, cancelled_at, has_promised_events
+             from dtpg._instances where key = k.key offset 0) o;
 
     if v_has_leftovers is not null then
         v_had_sections := dtpg.leave_sections(v_has_leftovers);
@@ -77,16 +80,19 @@ begin
         where key = any (v_has_leftovers) and cancelled_at is not null;
         perform dtpg.record_unread(v_has_leftovers);
         -- A failed instance keeps its timers and mail, which a rewind needs.
-        v_has_leftovers := array(select key from dtpg._instances
-                                 where key = any (v_has_leftovers) and status <> 'failed');
-        delete from dtpg.inbox where key = any (v_has_leftovers);
-        delete from dtpg.timers where key = any (v_has_leftovers);
+        select array_agg(key) filter (where status <> 'failed'), array_agg(key) filter (where has_promised_events)
+        into v_not_failed, v_promised from dtpg._instances where key = any (v_has_leftovers);
+        delete from dtpg.inbox where key = any (v_not_failed);
+        delete from dtpg.timers where key = any (v_not_failed);
     end if;
     if v_children is not null then
         perform dtpg.retry_children(v_children);
         perform dtpg.tell_parents(v_children);
     end if;
     perform dtpg.announce_instances('dtpg_ended', p_keys);
+    if v_promised is not null then  -- last, since it may replace them
+        perform dtpg.pass_on_events(v_promised);
+    end if;
     return v_had_sections or v_children is not null;
 end $$;
 

@@ -8,6 +8,7 @@ begin
         (select due_at from dtpg.timers order by due_at limit 1),
         (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
         dtpg.next_send_at(),
+        (select due_at from dtpg.start_requests where id > 0 order by due_at limit 1),
         (select next_at from dtpg._schedules where next_at is not null order by next_at limit 1),
         (select due_at from dtpg.retention_scan),
         dtpg.now() + interval '1 minute')) - dtpg.now());
@@ -64,7 +65,7 @@ begin
     if coalesce(p_only = 'sends', true) then
         v_step := dtpg.relay();
         ready := ready || v_step.ready;
-        progressed := progressed or v_step.progressed;
+        progressed := dtpg.retry_start_requests() or progressed or v_step.progressed;
     end if;
 end $$;
 

@@ -61,6 +61,10 @@ begin
         when 'signal' then
             perform dtpg.send_signal(v_id, p_request ->> 'name', p_request ->> 'payload',
                 (p_request ->> 'due_at')::timestamptz, p_request ->> 'idempotency_key');
+        when 'raise_or_start' then
+            perform dtpg.request_raise_or_start(p_request);
+        when 'debounce' then
+            return to_json(dtpg.request_debounce(p_request));
         when 'cancel' then
             -- Events that were raised earlier come first.
             perform dtpg.announce((dtpg.relay_to(array[v_id])).ready);
@@ -111,12 +115,11 @@ begin
 end $$;
 
 -- The same inside a caller's transaction, through any driver. A refusal comes back as
--- [code, message], so that the transaction stays usable. Success is null.
+-- [code, message], so that the transaction stays usable. Success is null, or a JSON string.
 create function dtpg.request_in_transaction(p_operation text, p_request text) returns text
 language plpgsql as $$
 begin
-    perform dtpg.request(p_operation, p_request::jsonb || '{"in_transaction": true}');
-    return null;
+    return dtpg.request(p_operation, p_request::jsonb || '{"in_transaction": true}');
 exception when sqlstate 'DT000' then
     return json_build_array(sqlstate, sqlerrm);
 end $$;
@@ -134,7 +137,7 @@ begin
     end if;
     v_notifications := pg_catalog.set_config('dtpg.notifications', ';', true);
     reply := dtpg.request(p_operation, p_request);
-    if p_operation operator(pg_catalog.=) any ('{start,event,signal}') then
+    if p_operation operator(pg_catalog.=) any ('{start,event,signal,raise_or_start,debounce}') then
         v_quiet_until := dtpg.join_flood();
     end if;
     v_notifications := pg_catalog.current_setting('dtpg.notifications');

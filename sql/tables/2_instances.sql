@@ -52,6 +52,7 @@ create table dtpg._instances (
     eager_token bigint,
     eager_worker_id integer,
     require jsonb not null default '{}',   -- of whoever runs any part of it: see functions/labels.sql
+    has_promised_events boolean,           -- see functions/raise_or_start.sql
     tenant text collate "C"                -- see functions/fairness.sql
 ) with (fillfactor = 70);                  -- room to update in place: a turn changes no indexed column
 

@@ -34,5 +34,9 @@ where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
+select 'orchestration', options ->> 'name', coalesce(options ->> 'version', ''), created_at, null, 'none', false,
+       coalesce(dtpg.checked_requirement(nullif(options -> 'require', 'null')), '{}')
+from (select distinct on (target_id) options, created_at from dtpg.start_requests order by target_id, id) r
+union all
 select 'orchestration', name, version, next_at, null, 'none', false, require
 from dtpg._schedules where next_at <= dtpg.now();

@@ -1,6 +1,7 @@
 """What `wide` measures. Each takes a hub, an interface and a size, and times only its `with`."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from tests.benchmarks.wide_worker import Order, OrderModel, order_of
 
 LIMIT = 20
 PAIRS = 10
+BURST = 10
 
 
 class Feature(NamedTuple):
@@ -61,6 +63,25 @@ def events(hub, via, n):
         via.raise_events(dict(zip(ids, items(n), strict=True)))
         results = outputs(hub, ids)
     verify(results, items(n))
+
+
+def in_bursts(n):
+    return [str(i // BURST) for i in range(-(-n // BURST) * BURST)]
+
+
+def raise_or_start(hub, via, n):
+    ids = in_bursts(n)
+    with hub.meter:
+        via.raise_or_start(ids, BURST)
+        results = outputs(hub, ids[::BURST])
+    verify(results, [[1] * BURST] * len(results))
+
+
+def debounce(hub, via, n):
+    keys = in_bursts(n)
+    with hub.meter:
+        results = outputs(hub, via.debounce(keys, timedelta(milliseconds=100)))
+    verify(results, keys)
 
 
 def signals(hub, via, n):
@@ -175,6 +196,8 @@ FEATURES = {
     "single_starts": Feature(single_starts, 200, "requests", "start_singly", True),
     "timers": Feature(partial(many, "timer"), 300, "workflows"),
     "events": Feature(events, 200, "waiting workflows", "raise_events", True),
+    "raise_or_start": Feature(raise_or_start, 200, f"calls, {BURST} an id", "raise_or_start"),
+    "debounce": Feature(debounce, 200, f"calls, {BURST} a key, that wait 0.1 s", "debounce"),
     "retries": Feature(partial(many, "flaky"), 100, "activities that fail twice"),
     "children": Feature(partial(one_of_many, "children"), 200, "children of one parent"),
     "signals": Feature(signals, 200, "entities, signalled and then listed", "signal", True),

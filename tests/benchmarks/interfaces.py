@@ -58,6 +58,13 @@ class Blocking:
         send = self.client.raise_orchestration_event
         self.each(lambda one: send(one, "go", data=data_by_id[one]), data_by_id)
 
+    def raise_or_start(self, ids, input):
+        send = self.client.raise_or_start
+        self.each(lambda one: send("gather_events", one, "go", data=1, input=input), ids)
+
+    def debounce(self, keys, wait):
+        return self.each(lambda key: self.client.debounce("echo", key, input=key, wait=wait), keys)
+
     def signal(self, entities):
         self.each(lambda entity: self.client.signal_entity(entity, "add", 1), entities)
 
@@ -144,6 +151,15 @@ class Sql:
         self.column(
             "select dtpg.raise_event(key, 'go', value) from json_each(%s)", as_json(data_by_id)
         )
+
+    def raise_or_start(self, ids, input):
+        query = "select dtpg.raise_or_start('gather_events', %s, 'go', '1', %s)"
+        for one in ids:
+            self.column(query, one, as_json(input))
+
+    def debounce(self, keys, wait):
+        query = "select dtpg.debounce('echo', %s, %s, %s)"
+        return [self.column(query, key, wait, as_json(key))[0] for key in keys]
 
     def signal(self, entities):
         query = "select dtpg.signal_entity(%s, key, 'add', '1') from unnest(%s::text[]) key"

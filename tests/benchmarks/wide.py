@@ -29,7 +29,7 @@ class Hub:
     def empty(self):
         tables = (
             "_instances history work_items timers inbox sends receipts critical_sections "
-            "_limits admitted _schedules"
+            "_limits admitted _schedules promised_events"
         )
         # Not truncate, whose locks could deadlock with the worker's.
         self.db.execute("; ".join(f"delete from dtpg.{table}" for table in tables.split()))

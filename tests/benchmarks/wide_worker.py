@@ -132,6 +132,11 @@ async def event(ctx, _):
 
 
 @worker.orchestrator
+async def gather_events(ctx, count):
+    return [await ctx.wait_for_external_event("go") for _ in range(count)]
+
+
+@worker.orchestrator
 async def patient(ctx, n):
     await dtpg.when_all([ctx.call_sub_orchestrator(event) for _ in range(n)])
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.faults.chaos import ledger, losses, placement
+from tests.faults.chaos import bursts, ledger, losses, placement
 from tests.faults.chaos.run import run
 
 
@@ -36,6 +36,7 @@ def forgeries(runs, expected):
             changed("status = 'running'", "instance_id like 'fork-%'"),
         ],
         losses.EVENT_UNREAD: [(without("handle"), "")],
+        bursts.DEBOUNCE_WRONG: [changed("output = '-1'", "name = 'debounced'")],
         losses.NEVER_RAN: [(without("receipt"), "")],
         losses.ACTIVITY_OUTLIVED: [(repeated("receipt", instance_id=terminated), "")],
         losses.CHILD_OUTLIVED: [

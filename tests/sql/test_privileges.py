@@ -19,8 +19,9 @@ from tests.support.programs import eventually
 ACCESS = ("worker", "client", "monitor")
 COUNTER = dtpg.EntityInstanceId("counter", "c")
 VIEWS = ("backlog", "workers", "instances", "history_events", "entities")
+# A trigger's function runs without anyone's right to call it.
 UNLISTED = """select proname from pg_proc where pronamespace = 'dtpg'::regnamespace and prosecdef
-    and proname not in (select name from dtpg.entry_points)"""
+    and prorettype <> 'trigger'::regtype and proname not in (select name from dtpg.entry_points)"""
 
 # A twin that raises, for each function and operator of pg_catalog that dtpg's code seems to name.
 DECOYS = """
@@ -133,6 +134,9 @@ def test_each_role_can_do_its_job(roles, caplog):
         assert execute(roles.monitor, demand) == [(1, 2)]
         client.terminate_orchestration("b")
         assert client.purge_orchestration("b").deleted_instance_count == 1
+        execute(roles.client, "select dtpg.raise_or_start('order', 'c', 'go')")
+        [(debounced,)] = execute(roles.client, "select dtpg.debounce('order', 'key', '1 hour')")
+        assert all(map(monitor.get_orchestration_state, ["c", debounced]))
     assert caplog.messages == []
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 import dtpg
-from tests.faults.chaos import placement, policies
+from tests.faults.chaos import bursts, placement, policies
 from tests.faults.chaos.losses import losses
 from tests.faults.chaos.workflows import (
     ACCOUNTS,
@@ -67,6 +67,7 @@ _MUST_BE_EMPTY = {
     "a dead letter": "select * from dtpg.dead_letters",
     **policies.MUST_BE_EMPTY,
     **placement.MUST_BE_EMPTY,
+    **bursts.MUST_BE_EMPTY,
 }
 
 
@@ -75,6 +76,7 @@ def is_quiet(db):
         "work_items",
         "inbox",
         "sends",
+        "start_requests",
         "pins",
         "_schedules where next_at is not null",
         _NEEDLESS_FORMER_RUNS,

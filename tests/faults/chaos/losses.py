@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 
+from tests.faults.chaos import bursts
+
 RAN_AGAIN = "an activity of a worker that was only busy ran again"
 FORK_HUNG = "a forking activity hung"
 EVENT_UNREAD = "an accepted event was not read"
@@ -46,6 +48,7 @@ def losses(db, expected, ledger):
             *(i for i in expected.forks if endings.get(i, ["lost"])[0] != "completed"),
         ],
         EVENT_UNREAD: sorted(expected.events - reads.keys()),
+        bursts.DEBOUNCE_WRONG: bursts.wrong_debounces(db, expected.debounces),
         NEVER_RAN: [(i, ran, due) for i, ran, due in receipts if ran < due],
         ACTIVITY_OUTLIVED: [i for i, ran, due in receipts if ran and not due],
         CHILD_OUTLIVED: live_children.fetchall(),

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import dtpg
-from tests.faults.chaos import demanding, ledger
+from tests.faults.chaos import bursts, demanding, ledger
 from tests.processes.support import pids_in
 from tests.support.programs import eventually
 
@@ -29,6 +29,8 @@ class Expected:
     forks: set = field(default_factory=set)
     events: set = field(default_factory=set)
     """The id and the number of each accepted event."""
+    debounces: dict = field(default_factory=dict)
+    """For each id that a debounce returned, the input of the last call that did."""
     receipts: dict = field(default_factory=dict)
     """By id, how many of its runs' unawaited activities must run."""
     terminated_parents: set = field(default_factory=set)
@@ -57,6 +59,8 @@ class Scenarios:
             self.fork: 1,
             self.kill_a_child: 1,
             self.drain: 2,
+            self.send_webhooks: 1,
+            self.debounce: 1,
             self.leave_receipts: 1,
             self.leave_children: 2,
             self.lose_a_start: 2,
@@ -126,6 +130,29 @@ class Scenarios:
             self.expected.events.add((instance_id, number))
             if self._is_over.wait(2 ** choices.uniform(-10, -4)):
                 return
+
+    def send_webhooks(self, instance_id, choices):
+        """Three senders share the id. Each instance reads one event, so none is left waiting."""
+
+        def send(number):
+            self._client.raise_or_start(
+                "webhooks", instance_id, "number", data=number, priority=_PRIORITY
+            )
+            self.expected.events.add((instance_id, number))
+            time.sleep(pauses[number])
+
+        pauses = [2 ** choices.uniform(-8, -3) for _ in range(12)]
+        with ThreadPoolExecutor(3) as senders:
+            list(senders.map(send, range(len(pauses))))
+        self._await_completion(instance_id)
+
+    def debounce(self, key, choices):
+        for number in range(10):
+            instance_id = self._client.debounce(
+                "debounced", key, input=number, wait=bursts.WAIT, priority=_PRIORITY
+            )
+            self.expected.debounces[instance_id] = number
+            time.sleep(choices.uniform(0, 1.5) * bursts.WAIT.total_seconds())
 
     def leave_receipts(self, prefix, choices):
         """No receipt can run until its id has been reused, purged or terminated."""

@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import dtpg
-from tests.faults.chaos import demanding, ledger, placement
+from tests.faults.chaos import bursts, demanding, ledger, placement
 
 ACCOUNTS = 12
 BUSY = "cruncher"
@@ -261,6 +261,7 @@ OF_THE_LOAD = (
     placement.pinned,
 )
 OUTSIDE_THE_LOAD = (survive, tick, call, compute, drain, mail, family, approval)
+OUTSIDE_THE_LOAD += (bursts.webhooks, bursts.debounced)
 
 
 def worker_for(role):

@@ -1,0 +1,126 @@
+"""Real code, real workers and real drivers."""
+
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
+
+import pytest
+
+from dtpg.store.connect import connect
+from tests.client.test_transactions import ASYNC, BLOCKING, RollBackError, in_transaction
+from tests.support.programs import eventually
+
+IDS, SENDERS, CALLS = 3, 6, 25
+
+
+async def session(ctx, style):
+    """Each style leaves events unread in another place: the inbox, the history, or set aside."""
+    for _ in range(3):
+        await ctx.call_activity("handle", input=await ctx.wait_for_external_event("HOOK"))
+        if style == "drain" and not (wait := ctx.wait_for_external_event("hook")).is_complete:
+            return
+        if style == "drain":
+            await ctx.call_activity("handle", input=wait.result)
+    if style == "continue":
+        ctx.continue_as_new("fail")
+    elif style == "fail":
+        raise ValueError("on purpose")
+
+
+async def index(ctx, value):
+    return value
+
+
+async def deaf(ctx, _):
+    await ctx.call_activity("handle", input="ran")
+
+
+@pytest.fixture
+def handled(hub):
+    seen = {}
+
+    def handle(ctx, value):
+        seen[ctx.idempotency_key] = (ctx.orchestration_id, value)
+
+    for _ in range(2):
+        hub.serve(session, index, deaf, activities=[handle])
+    return seen.values()
+
+
+def test_a_burst_of_webhooks_is_read_once_and_in_each_senders_order(hub, handled):
+    def send(sender):
+        choices, debounced = random.Random(sender), set()
+        with connect(hub.url) as db:
+            db.prepare_threshold = None
+            for number in range(CALLS):
+                instance_id = f"id-{choices.randrange(IDS)}"
+                with db.transaction():
+                    options = {"connection": db if sender % 2 else None}
+                    hub.client.raise_or_start(
+                        session,
+                        instance_id,
+                        "hook",
+                        data=[sender, number],
+                        input=choices.choice(["return", "drain", "continue", "fail"]),
+                        **options,
+                    )
+                    wait = timedelta(milliseconds=20)
+                    debounced.add(
+                        hub.client.debounce(index, f"{sender}", input=number, wait=wait, **options)
+                    )
+                    time.sleep(choices.uniform(0, 0.01))
+                if choices.random() < 0.1:
+                    hub.client.purge_orchestration(instance_id)
+        return min(debounced).rpartition(":")[0]
+
+    with ThreadPoolExecutor(SENDERS) as threads:
+        prefixes = list(threads.map(send, range(SENDERS)))
+    eventually(lambda: hub.is_empty("start_requests", "work_items", "inbox"))
+
+    assert sorted(value for _, value in handled) == [
+        [sender, number] for sender in range(SENDERS) for number in range(CALLS)
+    ]
+    last = {}
+    for instance_id, (sender, number) in handled:
+        assert number > last.get((instance_id, sender), -1)
+        last[instance_id, sender] = number
+    assert hub.is_empty("_dead_letters")
+    for prefix in prefixes:
+        query = "select output from dtpg.instances where instance_id ^@ %s order by instance_id"
+        outputs = [output for (output,) in hub.rows(query, prefix)]
+        assert (outputs, outputs[-1]) == (sorted(set(outputs)), CALLS - 1)
+
+
+def test_code_that_never_reads_the_name_runs_once(hub, handled):
+    hub.client.raise_or_start(deaf, "a", "hook", data=1)
+    assert hub.wait("a").unread_events == {"hook": 1}
+    [letter] = hub.client.dead_letters()
+    assert "ended without reading it" in letter.failure_details.message
+    assert list(handled) == [("a", "ran")]
+    assert hub.is_empty("start_requests", "work_items", "promised_events")
+
+
+@pytest.mark.parametrize("library", BLOCKING | ASYNC)
+def test_both_commit_or_roll_back_with_the_caller(hub, library):
+    answers = []
+
+    async def noted(call):
+        answers.append(await call)
+
+    def steps(value, client, connection, _):
+        yield client.raise_or_start("cart", "a", "hook", input=value, connection=connection)
+        call = client.debounce("index", "k", input=value, wait=timedelta(1), connection=connection)
+        yield noted(call) if library in ASYNC else answers.append(call)
+        assert hub.is_empty("_instances")
+        if value == "undone":
+            raise RollBackError
+
+    with pytest.raises(RollBackError):
+        in_transaction(library, hub.url, hub.url, partial(steps, "undone"))
+    in_transaction(library, hub.url, hub.url, partial(steps, "done"))
+    assert hub.rows("select instance_id, input from dtpg.instances order by 1") == [
+        ("a", "done"),
+        (answers[-1], "done"),
+    ]
