@@ -16,10 +16,11 @@ def is_history_full(length: int, size: int) -> bool:
     return length >= limits.HISTORY_EVENTS or size >= limits.HISTORY_BYTES
 
 
-def out_of_room() -> Turn:
+def out_of_room(unread_events: dict[str, int] | None = None) -> Turn:
     """The turn that fails an instance whose history is full. No retry or rewind could help."""
     info = RewindInfo(retryable=False, tasks=[], obstacle="history")
-    return Turn(status="failed", failure=encode_failure(history_full()), rewind=info)
+    failure = encode_failure(history_full())
+    return Turn(status="failed", failure=failure, rewind=info, unread_events=unread_events)
 
 
 def not_before_timers(

@@ -50,8 +50,9 @@ def take_turn(
     if now is not started.timestamp:
         events[0] = started = replace(started, timestamp=now)
 
+    unread_before = execution.events.unread_counts(None)
     if is_history_full(execution.length, history_bytes):
-        return out_of_room()
+        return out_of_room(unread_before)
 
     _record(execution, events, turn)  # what a rewind has set going
     clock = execution.journal.now
@@ -77,7 +78,7 @@ def take_turn(
             events.append(event)  # a rewind will need it
 
     if execution.length + len(events) > limits.HISTORY_EVENTS:
-        return out_of_room()
+        return out_of_room(unread_before)
     if execution.ending is not None:
         _end(execution, started, events, turn, ahead)
     else:

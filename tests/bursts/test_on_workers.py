@@ -8,6 +8,8 @@ from functools import partial
 
 import pytest
 
+import dtpg
+from dtpg.model import limits
 from dtpg.store.connect import connect
 from tests.client.test_transactions import ASYNC, BLOCKING, RollBackError, in_transaction
 from tests.support.programs import eventually
@@ -100,6 +102,45 @@ def test_code_that_never_reads_the_name_runs_once(hub, handled):
     assert "ended without reading it" in letter.failure_details.message
     assert list(handled) == [("a", "ran")]
     assert hub.is_empty("start_requests", "work_items", "promised_events")
+
+
+def test_an_instance_whose_history_is_full_passes_on_what_it_had_buffered(hub, monkeypatch):
+    async def gate(ctx, is_first):
+        if is_first:
+            await ctx.wait_for_external_event("open")
+            await dtpg.when_all([ctx.create_timer(timedelta(0)) for _ in range(30)])
+        return await ctx.wait_for_external_event("hook")
+
+    monkeypatch.setattr(limits, "HISTORY_EVENTS", 20)
+    hub.serve(gate)
+    hub.start(gate, True, instance_id="a")
+    hub.client.raise_or_start(gate, "a", "hook", data="kept", input=False)
+    eventually(lambda: hub.events("a", dtpg.EventRaisedEvent))
+    hub.client.raise_orchestration_event("a", "open")
+    assert hub.output("a") == "kept"
+
+
+def test_a_child_keeps_the_event_for_its_retry_and_then_passes_it_on(hub):
+    async def child(ctx, is_child):
+        if not is_child:
+            return await ctx.wait_for_external_event("hook")
+        if await ctx.wait_for_external_event("go") == "fail":
+            raise ValueError("on purpose")
+        return "second attempt"
+
+    async def parent(ctx, _):
+        retry = dtpg.RetryPolicy(first_retry_interval=timedelta(0), max_number_of_attempts=2)
+        return await ctx.call_sub_orchestrator(
+            "child", input=True, instance_id="c", retry_policy=retry
+        )
+
+    hub.serve(parent, child)
+    parent_id = hub.start(parent)
+    eventually(lambda: hub.state("c"))
+    hub.client.raise_or_start(child, "c", "hook", data="kept", input=False)
+    for word in ("fail", "finish"):
+        hub.client.raise_orchestration_event("c", "go", data=word)
+    assert (hub.output(parent_id), hub.output("c")) == ("second attempt", "kept")
 
 
 @pytest.mark.parametrize("library", BLOCKING | ASYNC)
