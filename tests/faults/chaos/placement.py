@@ -39,7 +39,7 @@ async def placed(ctx, site):
 async def pinned(ctx, site):
     while True:
         place = await (staged := ctx.call_activity("stage", input={"site": site}))
-        await ctx.create_timer(timedelta(milliseconds=50))
+        await ctx.create_timer(timedelta(seconds=1))  # so that faults often strike between the two
         try:
             return await ctx.map("consume", [place] * 2, max_concurrency=1, same_worker_as=staged)
         except dtpg.WorkerLostError:
