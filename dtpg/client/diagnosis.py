@@ -17,7 +17,7 @@ from dtpg.store.scheduler import as_json
 GRACE = timedelta(minutes=5)
 
 
-class _FormerHosts(msgspec.Struct):
+class _PastHosts(msgspec.Struct):
     """The worker names that host a route and have met a requirement."""
 
     names: list[str]
@@ -36,7 +36,7 @@ class _Blocked(Route):
     last_seen_at: datetime | None
     require: Requirement
     missing_label: MissingLabel | None
-    former_hosts: _FormerHosts | None
+    past_hosts: _PastHosts | None
 
 
 class _Stranded(Route):
@@ -135,10 +135,10 @@ def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None
             "began can go on only there, and one that a dtpg worker began only on a dtpg worker.",
             "Run a worker of the kind that began them until they have ended.",
         )
-    if route.missing_label and route.former_hosts and route.last_seen_at:
-        seen_at = route.former_hosts.last_seen_at
+    if route.missing_label and route.past_hosts and route.last_seen_at:
+        seen_at = route.past_hosts.last_seen_at
         if seen_at is None or (route.is_demand and min(waited, facts.now - seen_at) >= grace):
-            return _missing_label(route, backlog, route.former_hosts, facts.now)
+            return _missing_label(route, backlog, route.past_hosts, facts.now)
     elif route.obstacle == "unhosted" and (
         route.last_seen_at is None
         or (route.is_demand and min(waited, facts.now - route.last_seen_at) >= grace)
@@ -153,21 +153,21 @@ def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None
     return None
 
 
-def _missing_label(route: _Blocked, backlog: str, former: _FormerHosts, now: datetime) -> Finding:
+def _missing_label(route: _Blocked, backlog: str, past: _PastHosts, now: datetime) -> Finding:
     message = f"No live worker with the label {route.missing_label} hosts {backlog}."
     if len(route.require) > 1:
         message += f" The work requires {describe(route.require)}."
     labels = describe({label: values[0] for label, values in route.require.items()})
-    if former.last_seen_at is None:
+    if past.last_seen_at is None:
         message += " None ever has."
         fix = (
             f"Start a worker that hosts it with DTPG_LABELS={labels}, and the work goes on. If the "
             "requirement is wrong, correct the caller and terminate the instances that wait."
         )
     else:
-        message += f" One was last seen {in_words(now - former.last_seen_at)} ago."
+        message += f" One was last seen {in_words(now - past.last_seen_at)} ago."
         fix = (
-            f"Start worker {quoted(former.names)} with {describe(route.require)}, or find out why "
+            f"Start worker {quoted(past.names)} with {describe(route.require)}, or find out why "
             "its autoscaler has not."
         )
     return route.finding("missing_label", message, fix)

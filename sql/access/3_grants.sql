@@ -45,7 +45,8 @@ create function dtpg.rights_of(p_access text) returns setof text language sql st
     select 'usage on schema dtpg'
     union all
     select format('execute on routine %s', p.oid::regprocedure)
-    from dtpg.entry_points e join pg_proc p on p.proname = e.name
+    -- A migration may have left a former function for an application's sake: see migrations/carry_over.sql.
+    from dtpg.entry_points e join pg_proc p on p.proname in (e.name, 'former_' || e.name)
     where e.access = p_access and p.pronamespace = 'dtpg'::regnamespace
     union all
     select format('select on %s', c.oid::regclass)

@@ -30,8 +30,8 @@ begin
         select coalesce(json_agg(u), '[]') from (
             select c.kind, c.name, c.version, c.obstacle, c.pending, c.since, c.require,
                    dtpg.missing_label(c.kind, c.name, c.version, c.require),
-                   case when c.require <> '{}' then dtpg.former_hosts(c.kind, c.name, c.version, c.require) end
-                       as former_hosts,
+                   case when c.require <> '{}' then dtpg.past_hosts(c.kind, c.name, c.version, c.require) end
+                       as past_hosts,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits

@@ -46,7 +46,7 @@ begin
 end $$;
 
 -- The worker names that host this route and have had such labels, and when one of them was last seen.
-create function dtpg.former_hosts(
+create function dtpg.past_hosts(
     p_kind dtpg.kind, p_name text, p_version text, p_require jsonb, out names text[], out last_seen_at timestamptz
 ) language plpgsql stable as $$
 begin

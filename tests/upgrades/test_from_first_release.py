@@ -70,7 +70,6 @@ def test_roles_grants_and_an_applications_own_sql_survive(migrator, empty_url, d
 
         migrate(owner_url if migrator == "owner" else empty_url)
 
-        assert_same_schema(empty_url, direct_url)
         owners = """select proowner::regrole::text from pg_proc
             where pronamespace = 'dtpg'::regnamespace
             union select relowner::regrole::text from pg_class
@@ -81,6 +80,24 @@ def test_roles_grants_and_an_applications_own_sql_survive(migrator, empty_url, d
         assert execute(client_url, "select * from shop.demand") == [(1, 0)]
         for view in VIEWS.split():
             execute(client_url, f"select * from shop.{view}")
+
+        # Only what the migrator could not bind anew has kept a function of 0.1, which follows access.
+        query = "select proname::text from pg_proc where proname ~ '^former_' order by 1"
+        kept = [name for (name,) in execute(empty_url, query)]
+        others = ["former_start_orchestration", "former_worker_demand"] * (migrator == "owner")
+        assert kept == ["former_demand", *others]
+        call = "select dtpg.former_demand('orchestration', 'order')"
+        monitor, monitor_url = roles["monitor"]
+        execute(owner_url, f"select dtpg.revoke_access('{monitor}', 'monitor')")
+        may_call = (
+            f"select has_function_privilege('{monitor}', 'dtpg.former_demand'::regproc, 'execute')"
+        )
+        assert execute(empty_url, may_call) == [(False,)]
+        execute(owner_url, f"select dtpg.grant_access('{monitor}', 'monitor')")
+        assert execute(monitor_url, call) == [(1,)]
+
+        execute(empty_url, "".join(f"drop function dtpg.{name} cascade;" for name in kept))
+        assert_same_schema(empty_url, direct_url)
 
 
 def test_a_schedule_knows_its_live_runs_and_a_cancellation_its_time(former, first_fleet):

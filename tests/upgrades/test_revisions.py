@@ -170,7 +170,7 @@ def test_changed_functions_keep_their_callers_and_grants(changing, server_url, e
     "caller",
     [
         "view report as select dtpg.gone(null)",
-        "materialized view report as select dtpg.price('tea')",
+        "materialized view report as select * from dtpg.read_stock()",
         "view report as select * from dtpg.gone_view",
     ],
 )
@@ -180,6 +180,15 @@ def test_a_caller_that_cannot_be_kept_stops_the_migration_by_name(changing, empt
     with pytest.raises(SchemaMismatchError, match=r"changed nothing.*view report.*Drop"):
         changing.migrate(empty_url)
     assert describe(empty_url) == before
+
+
+def test_a_caller_that_cannot_be_bound_anew_reaches_a_successor_with_more_arguments(
+    changing, empty_url
+):
+    rows(empty_url, "create materialized view report as select dtpg.price('tea')")
+    changing.migrate(empty_url)
+    rows(empty_url, "refresh materialized view report")
+    assert rows(empty_url, "select * from report") == [(2,)]
 
 
 def test_a_role_loses_what_its_access_no_longer_includes(checkout, empty_url):
