@@ -52,7 +52,7 @@ def test_every_report_names_the_label_and_the_nearest_value(direct, hub, cli, vi
     assert said in cli("backlog").stdout
     assert f"no live worker with {said}" in cli("show", instance_id).stdout
     assert "region=eu-west" in cli("workers").stdout
-    assert f"2 for a worker with {said}" in words(visitor.page("/"), "routes")
+    assert f"2 for a worker with {said}" in words(visitor.sees("2 for a worker", "/"), "routes")
     assert said in words(visitor.page("/instance", id=instance_id), "waits")
     assert "region=eu-west" in words(visitor.page("/workers"))
     series = scrape(visitor, name="Ship", label="region=eu", nearest="region=eu-west")

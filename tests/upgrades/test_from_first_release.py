@@ -81,7 +81,7 @@ def test_roles_grants_and_an_applications_own_sql_survive(migrator, empty_url, d
         for view in VIEWS.split():
             execute(client_url, f"select * from shop.{view}")
 
-        # Only what the migrator could not bind anew has kept a function of 0.1, which follows access.
+        # What the migrator could not bind anew keeps a function of 0.1, which follows access.
         query = "select proname::text from pg_proc where proname ~ '^former_' order by 1"
         kept = [name for (name,) in execute(empty_url, query)]
         others = ["former_start_orchestration", "former_worker_demand"] * (migrator == "owner")
