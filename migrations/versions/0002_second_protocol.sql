@@ -1783,8 +1783,8 @@ begin
         select coalesce(json_agg(u), '[]') from (
             select c.kind, c.name, c.version, c.obstacle, c.pending, c.since, c.require,
                    dtpg.missing_label(c.kind, c.name, c.version, c.require),
-                   case when c.require <> '{}' then dtpg.former_hosts(c.kind, c.name, c.version, c.require) end
-                       as former_hosts,
+                   case when c.require <> '{}' then dtpg.past_hosts(c.kind, c.name, c.version, c.require) end
+                       as past_hosts,
                    dtpg.room_for(c.kind, c.name) is null
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits
@@ -4301,7 +4301,7 @@ begin
 end $$;
 
 -- The worker names that host this route and have had such labels, and when one of them was last seen.
-create or replace function dtpg.former_hosts(
+create or replace function dtpg.past_hosts(
     p_kind dtpg.kind, p_name text, p_version text, p_require jsonb, out names text[], out last_seen_at timestamptz
 ) language plpgsql stable as $$
 begin
@@ -7180,7 +7180,8 @@ create or replace function dtpg.rights_of(p_access text) returns setof text lang
     select 'usage on schema dtpg'
     union all
     select format('execute on routine %s', p.oid::regprocedure)
-    from dtpg.entry_points e join pg_proc p on p.proname = e.name
+    -- A migration may have left a former function for an application's sake: see migrations/carry_over.sql.
+    from dtpg.entry_points e join pg_proc p on p.proname in (e.name, 'former_' || e.name)
     where e.access = p_access and p.pronamespace = 'dtpg'::regnamespace
     union all
     select format('select on %s', c.oid::regclass)
@@ -7219,6 +7220,7 @@ end $$;
 do $$
 declare
     v_caller record;
+    v_former record;
     v_routines text;
     v_statement text;
 begin
@@ -7227,12 +7229,36 @@ begin
     for v_caller in select * from dtpg.former_callers order by caller loop
         begin
             execute v_caller.definition;
-        exception when insufficient_privilege or undefined_function or undefined_column or ambiguous_function
-                       or invalid_table_definition or invalid_function_definition or invalid_column_reference then
+        exception when insufficient_privilege then
+            null;  -- it is another role's, and stays bound to the former routine
+        when undefined_function or undefined_column or ambiguous_function
+             or invalid_table_definition or invalid_function_definition or invalid_column_reference then
             raise exception 'The migration changed nothing: % calls a function of dtpg that has changed, and '
                 'could not be defined again (%). Drop it, migrate, and create it again.', v_caller.caller, sqlerrm
                 using errcode = 'object_not_in_prerequisite_state';
         end;
+    end loop;
+
+    -- What could not be bound anew, such as a trigger's condition, keeps its function if the successor only
+    -- adds optional arguments. That function then calls the successor, with its caller's rights.
+    for v_former in
+        select old.oid, old.proname, old.pronargs, old.provolatile, f.name
+        from dtpg.former_routines f join pg_proc old on old.oid = f.routine
+        join pg_proc new on new.pronamespace = old.pronamespace and new.proname = f.name
+        where pg_get_function_result(new.oid) = pg_get_function_result(old.oid) and not old.proretset
+          and (new.proargtypes::oid[])[0:old.pronargs - 1] = (old.proargtypes::oid[])[0:old.pronargs - 1]
+          and new.pronargs - new.pronargdefaults <= old.pronargs
+          and exists (select from pg_depend
+                      where refclassid = 'pg_proc'::regclass and refobjid = old.oid
+                        and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
+    loop
+        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s as %L',
+            v_former.proname, pg_get_function_arguments(v_former.oid), pg_get_function_result(v_former.oid),
+            case when v_former.provolatile <> 'v' then 'stable' end,
+            format('select dtpg.%I(%s)', v_former.name,
+                   (select string_agg('$' || place, ', ' order by place) from generate_series(1, v_former.pronargs) place)));
+        execute format('comment on function %s is null', v_former.oid::regprocedure);
+        update dtpg.former_routines set routine = null where routine = v_former.oid;
     end loop;
 
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines
