@@ -241,7 +241,7 @@ class Instances(Generic[P]):
 
     def make_way(self) -> None:
         """If every slot is taken, let each instance go after its next turn, and queue anew."""
-        if self.held and self._ledger.free(0, 0, 0).orchestrations <= 0:
+        if self.held and self._ledger.free(0, [], (), now=0).orchestrations <= 0:
             self._sticky_after = max(instance.token for instance in self.held.values())
 
     def expect_mail(self, keys: Iterable[int]) -> None:
