@@ -92,6 +92,7 @@ from dtpg.model.states import (
     OrchestrationStatus,
     PurgeInstancesResult,
     RouteBacklog,
+    TenantBacklog,
     Wait,
     WorkerInfo,
 )
@@ -205,6 +206,7 @@ __all__ = [
     "TaskFailedEvent",
     "TaskScheduledEvent",
     "TaskTimeoutError",
+    "TenantBacklog",
     "TimerCreatedEvent",
     "TimerFiredEvent",
     "TimerTask",

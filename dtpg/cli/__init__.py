@@ -19,6 +19,7 @@ from dtpg.cli import (
     schema_option,
     sending,
     serving,
+    tenants,
 )
 from dtpg.cli.options import ExitCode
 from dtpg.model.errors import DtpgError
@@ -105,5 +106,6 @@ app.command()(checking.replay)
 app.command()(keda.keda)
 app.add_typer(policies.schedules, name="schedules")
 app.add_typer(policies.limits, name="limits")
+app.add_typer(tenants.app, name="tenants")
 app.add_typer(policies.retention, name="retention")
 app.add_typer(dead_letters.app, name="dead-letters")

@@ -29,6 +29,7 @@ from dtpg.model.hubs import name_hub
 from dtpg.model.labels import parse_requirement
 
 if TYPE_CHECKING:
+    from dtpg import Limit
     from dtpg.client.admin import AdminClient
 
 limits = typer.Typer(invoke_without_command=True)
@@ -39,6 +40,10 @@ LimitKind = Annotated[
     Kind, typer.Argument(metavar="KIND", help="orchestration, activity or entity.")
 ]
 LimitName = Annotated[str, typer.Argument(metavar="NAME", help="The name that work is routed by.")]
+EachTenant = Annotated[bool, typer.Option("--each-tenant", help="The default for each tenant.")]
+OwnTenant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="This tenant's own, instead of the default.")
+]
 ScheduleId = Annotated[str, typer.Argument(metavar="ID", help="The schedule's id.")]
 
 
@@ -71,12 +76,35 @@ def list_limits(
     if as_json:
         output.print_json(found)
         return
+    has_tenants = any(one.per_tenant for one in found)
     rows = [
-        (one.kind, one.name, one.concurrency, one.in_use, one.rate and f"{one.rate:,} in {per}")
+        (
+            one.kind,
+            one.name,
+            *([_tenant_cell(one)] if has_tenants else []),
+            one.concurrency,
+            one.in_use,
+            one.rate and f"{one.rate:,} in {exactly(one.per)}",
+        )
         for one in found
-        for per in [exactly(one.per)]
     ]
-    output.show_table(("kind", "name", ">concurrency", ">in use", "rate"), rows, "No limit is set.")
+    headings = ["kind", "name", *["tenant"] * has_tenants, ">concurrency", ">in use", "rate"]
+    output.show_table(headings, rows, "No limit is set.")
+
+
+def _tenant_cell(limit: "Limit") -> str:
+    if not limit.per_tenant:
+        return "(all together)"
+    return "(each)" if limit.tenant is None else limit.tenant or "(none)"
+
+
+def _subject(kind: Kind, name: str, each_tenant: bool, tenant: str | None) -> str:
+    if each_tenant and tenant is not None:
+        raise typer.BadParameter("Give --each-tenant or --tenant, not both.")
+    whom = (
+        " for each tenant" if each_tenant else "" if tenant is None else f' for tenant "{tenant}"'
+    )
+    return f'{kind} "{name}"{whom}'
 
 
 @limits.command("set")
@@ -90,9 +118,11 @@ def set_limit(
     per: Annotated[
         timedelta | None, typer.Option(parser=duration, metavar="DURATION", help="By default 1s.")
     ] = None,
+    each_tenant: EachTenant = False,
+    tenant: OwnTenant = None,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Limit a name, replacing any earlier limit of it."""
+    """Limit a name or its tenants, replacing the earlier limit."""
     from dtpg.cli import output
 
     if concurrency is None and rate is None:
@@ -100,23 +130,39 @@ def set_limit(
     if per is not None and rate is None:
         raise typer.BadParameter("--per is the window of --rate. Give both, or leave it out.")
     window = timedelta(seconds=1) if per is None else per
+    subject = _subject(kind, name, each_tenant, tenant)
     with connected(database_url) as client:
-        client.set_limit(kind, name, concurrency=concurrency, rate=rate, per=window)
+        if each_tenant or tenant is not None:
+            client.set_tenant_limit(
+                kind, name, tenant=tenant, concurrency=concurrency, rate=rate, per=window
+            )
+        else:
+            client.set_limit(kind, name, concurrency=concurrency, rate=rate, per=window)
         _warn_if_never_hosted(client, kind, name)
-    output.say(f'Limited {kind} "{name}".')
+    output.say(f"Limited {subject}.")
 
 
 @limits.command("remove")
-def remove_limit(kind: LimitKind, name: LimitName, database_url: DatabaseUrl = None) -> None:
-    """Lift the limit of a name."""
+def remove_limit(
+    kind: LimitKind,
+    name: LimitName,
+    each_tenant: EachTenant = False,
+    tenant: OwnTenant = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Lift the limit of a name or of its tenants."""
     from dtpg.cli import output
 
+    subject = _subject(kind, name, each_tenant, tenant)
     with connected(database_url) as client:
         before = len(client.limits())
-        client.remove_limit(kind, name)
+        if each_tenant or tenant is not None:
+            client.remove_tenant_limit(kind, name, tenant=tenant)
+        else:
+            client.remove_limit(kind, name)
         if len(client.limits()) == before:
-            raise InvalidArgumentError(f'The {kind} "{name}" has no limit. See `dtpg limits`.')
-    output.say(f'Lifted the limit of {kind} "{name}".')
+            raise InvalidArgumentError(f"The {subject} has no limit. See `dtpg limits`.")
+    output.say(f"Lifted the limit of {subject}.")
 
 
 @schedules.callback()

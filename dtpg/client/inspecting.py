@@ -17,7 +17,7 @@ from dtpg.model.entities import (
     entity_name,
     stored_entity_id,
 )
-from dtpg.model.states import RouteBacklog, WorkerInfo
+from dtpg.model.states import RouteBacklog, TenantBacklog, WorkerInfo
 from dtpg.store.scheduler import as_json
 
 T = TypeVar("T")
@@ -93,6 +93,18 @@ def _read_entities(
 def backlog() -> Plan[list[RouteBacklog]]:
     """Return, for each route, its pending and running work and its live workers."""
     return (yield from _read_view("backlog", "kind, name, version nulls first", RouteBacklog))
+
+
+def tenant_backlog(
+    tenant: str | None = None, *, limit: int | None = None
+) -> Plan[list[TenantBacklog]]:
+    """Return the pending and running work of each tenant and name, the most pending first."""
+    rows = yield Query(
+        "select to_json(v)::text from dtpg.tenant_backlog v where tenant = $1 or $1 is null "
+        "order by pending desc, tenant nulls first, kind, name limit $2",
+        (limits.checked_tenant(tenant), checked_count("limit", limit, 0)),
+    )
+    return [msgspec.json.decode(row, type=TenantBacklog) for (row,) in rows]
 
 
 def workers() -> Plan[list[WorkerInfo]]:

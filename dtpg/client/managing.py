@@ -108,6 +108,18 @@ def purge_orchestrations_by(
     return (yield from _purge("purge_matching", fields, timeout))
 
 
+def erase_tenant(
+    tenant: str, *, timeout: float | timedelta | None = None
+) -> Plan[PurgeInstancesResult]:
+    """Terminate and delete all that the tenant has, in steps that each commit by themselves.
+
+    An activity that another instance has called for it fails. Entities belong to no tenant, and
+    keep their state.
+    """
+    fields = {"tenant": limits.checked_name("tenant", tenant)}
+    return (yield from _purge("erase_tenant", fields, timeout))
+
+
 def _purge(
     operation: str, fields: Mapping[str, object], timeout: float | timedelta | None
 ) -> Plan[PurgeInstancesResult]:

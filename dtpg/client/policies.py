@@ -36,17 +36,20 @@ def set_limit(
     `concurrency` counts claimed activities or entities, or orchestrations that have begun and not
     ended; 0 pauses the name. `rate` counts claims, or first turns, in any window of length `per`.
     """
+    amounts = _amounts(concurrency, rate, per, "remove_limit")
+    yield from request("set_limit", **_route(kind, name), **amounts)
+
+
+def _amounts(
+    concurrency: int | None, rate: int | None, per: timedelta, remover: str
+) -> dict[str, object]:
     if concurrency is None and rate is None:
-        raise InvalidArgumentError(
-            "Give a concurrency or a rate. To lift a limit, use remove_limit."
-        )
-    yield from request(
-        "set_limit",
-        **_route(kind, name),
-        concurrency=_checked_number("concurrency", concurrency, 0),
-        rate=_checked_number("rate", rate, 1),
-        per=_period("per", per),
-    )
+        raise InvalidArgumentError(f"Give a concurrency or a rate. To lift a limit, use {remover}.")
+    return {
+        "concurrency": _checked_number("concurrency", concurrency, 0),
+        "rate": _checked_number("rate", rate, 1),
+        "per": _period("per", per),
+    }
 
 
 def remove_limit(kind: Kind, name: Named) -> Plan[None]:
@@ -54,16 +57,51 @@ def remove_limit(kind: Kind, name: Named) -> Plan[None]:
     yield from request("remove_limit", **_route(kind, name))
 
 
+def set_tenant_limit(
+    kind: Kind,
+    name: Named,
+    *,
+    tenant: str | None = None,
+    concurrency: int | None = None,
+    rate: int | None = None,
+    per: timedelta = timedelta(seconds=1),
+) -> Plan[None]:
+    """Limit each tenant of a name by itself, beside any limit that `set_limit` gives them all.
+
+    With `tenant`, that one gets this limit instead of the default. Work with no tenant counts as
+    one tenant, which `""` names.
+    """
+    amounts = _amounts(concurrency, rate, per, "remove_tenant_limit")
+    yield from request("set_tenant_limit", **_tenant_of_route(kind, name, tenant), **amounts)
+
+
+def remove_tenant_limit(kind: Kind, name: Named, *, tenant: str | None = None) -> Plan[None]:
+    """Lift the default of a name's tenants or, with `tenant`, put that one back under it."""
+    yield from request("remove_tenant_limit", **_tenant_of_route(kind, name, tenant))
+
+
 def limits() -> Plan[list[Limit]]:
-    """Return the limits, and how many slots of each are in use."""
+    """Return the limits of names and of tenants, and how many slots of each are in use."""
     rows = yield Query(
-        "select kind, name, concurrency, rate, date_part('epoch', per), in_use "
-        "from dtpg.limits order by kind, name"
+        "select kind, name, concurrency, rate, date_part('epoch', per), in_use, per_tenant, tenant "
+        "from dtpg.limits order by kind, name, per_tenant, tenant nulls first"
     )
     return [
-        Limit(kind, name, concurrency, rate, timedelta(seconds=per), in_use)
-        for kind, name, concurrency, rate, per, in_use in rows
+        Limit(kind, name, concurrency, rate, timedelta(seconds=per), *rest)
+        for kind, name, concurrency, rate, per, *rest in rows
     ]
+
+
+def _tenant_of_route(kind: Kind, name: Named, tenant: str | None) -> dict[str, str | None]:
+    if kind == "entity":
+        raise InvalidArgumentError(
+            "An entity belongs to no tenant, so it has no limit for tenants. Use set_limit, or "
+            "limit the orchestrations that call it."
+        )
+    return {
+        **_route(kind, name),
+        "tenant": tenant if tenant == "" else checks.checked_tenant(tenant),
+    }
 
 
 def _route(kind: Kind, name: Any) -> dict[str, str]:

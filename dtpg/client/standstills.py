@@ -57,6 +57,21 @@ class _Unended(msgspec.Struct):
     role: str
 
 
+class _PausedTenant(Route):
+    """The work that a limit of 0 holds back, for one tenant or as the default."""
+
+    tenant: str | None
+    pending: int
+    since: datetime
+
+
+class _TenantDeadlock(msgspec.Struct):
+    """A tenant whose every slot of a name is held by an instance that waits for another."""
+
+    name: str
+    tenant: str
+
+
 class StandstillFacts(Facts):
     """What the findings of this file are made from."""
 
@@ -67,6 +82,8 @@ class StandstillFacts(Facts):
     cancelled: list[_Cancelled]
     lock_deadlocks: list[_LockDeadlock]
     limit_deadlocks: list[str]
+    tenant_deadlocks: list[_TenantDeadlock]
+    paused_tenants: list[_PausedTenant]
 
 
 def standstills(facts: StandstillFacts, grace: timedelta) -> list[Finding]:
@@ -87,6 +104,12 @@ def standstills(facts: StandstillFacts, grace: timedelta) -> list[Finding]:
         *(_cancelled(cancelled, facts) for cancelled in facts.cancelled),
         *map(_lock_deadlock, facts.lock_deadlocks),
         *map(_limit_deadlock, facts.limit_deadlocks),
+        *(_limit_deadlock(found.name, found.tenant) for found in facts.tenant_deadlocks),
+        *(
+            _paused_tenant(paused, facts)
+            for paused in facts.paused_tenants
+            if facts.now - paused.since >= grace
+        ),
     ]
 
 
@@ -161,10 +184,24 @@ def _lock_deadlock(found: _LockDeadlock) -> Finding:
     )
 
 
-def _limit_deadlock(name: str) -> Finding:
+def _paused_tenant(paused: _PausedTenant, facts: Facts) -> Finding:
+    whom, option = "each tenant", "--each-tenant"
+    if paused.tenant is not None:
+        whom, option = f'tenant "{paused.tenant}"', f"--tenant {shlex.quote(paused.tenant)}"
+    return paused.finding(
+        "tenant_paused",
+        f"A limit of 0 has paused {paused} for {whom} ({facts.counted(paused.pending)} pending, "
+        f"oldest {in_words(facts.now - paused.since)}).",
+        "Raise the limit, or run "
+        f"`dtpg limits remove {paused.kind} {shlex.quote(paused.name)} {option}`.",
+    )
+
+
+def _limit_deadlock(name: str, tenant: str | None = None) -> Finding:
+    whose = "" if tenant is None else f' for tenant "{tenant}"'
     return Route("orchestration", name, "").finding(
         "limit_deadlock",
-        f'Every slot of the limit of orchestration "{name}" is held by an instance whose child '
-        "needs one too. If they await their children, none can go on.",
+        f'Every slot of the limit of orchestration "{name}"{whose} is held by an instance whose '
+        "child needs one too. If they await their children, none can go on.",
         "Raise the limit, and give the children a name of their own.",
     )

@@ -1,6 +1,7 @@
 """What the forms do. Each is one call of the client, whose refusals reach the visitor."""
 
 from datetime import timedelta
+from functools import partial
 
 from starlette.responses import Response
 
@@ -119,18 +120,33 @@ def manage_limit(visit: Visit) -> Response:
     form, query = visit.form, visit.query
     kind = inputs.choice(query if "kind" in query else form, "kind", Kind)
     name = inputs.linked(query, "name") if "name" in query else inputs.required(form, "name")
+    whom = (query if "kind" in query else form).get("whom")
+    is_for_tenants = whom in ("each tenant", "one tenant")
+    tenant = None
+    if whom == "one tenant":  # a link leaves out the "" of the work with no tenant
+        tenant = query.get("tenant", "") if "kind" in query else inputs.required(form, "tenant")
+    elif inputs.typed(form, "tenant"):
+        raise InvalidArgumentError('A tenant is given, so choose "one tenant", or clear it.')
+    client = visit.client
     match form.get("action"):
         case "save":
             per = inputs.seconds(form, "per")
-            visit.client.set_limit(
+            save = (
+                partial(client.set_tenant_limit, tenant=tenant)
+                if is_for_tenants
+                else client.set_limit
+            )
+            save(
                 kind,
                 name,
                 concurrency=inputs.integer(form, "concurrency"),
                 rate=inputs.integer(form, "rate", 1),
                 per=timedelta(seconds=1) if per is None else per,
             )
+        case "delete" if is_for_tenants:
+            client.remove_tenant_limit(kind, name, tenant=tenant)
         case "delete":
-            visit.client.remove_limit(kind, name)
+            client.remove_limit(kind, name)
         case _:
             raise _unknown(visit)
     return visit.go_to("limits")

@@ -35,6 +35,10 @@ class Limit:
     rate: int | None
     per: timedelta
     in_use: int
+    """For the default of a name's tenants, by the busiest of them."""
+    per_tenant: bool = False
+    tenant: str | None = None
+    """Whose own it is. None for the default, and `""` for the work that has no tenant."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -180,6 +180,20 @@ class RouteBacklog:
 
 
 @dataclass(frozen=True, slots=True)
+class TenantBacklog:
+    """A row of the view `dtpg.tenant_backlog`."""
+
+    tenant: str | None
+    kind: Kind
+    name: str
+    pending: int
+    running: int
+    limited: int
+    """Of the pending, those that the tenant's limit holds back."""
+    oldest_pending_at: datetime | None
+
+
+@dataclass(frozen=True, slots=True)
 class DeclaredFilter:
     """A name that a worker takes work for."""
 

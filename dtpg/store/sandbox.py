@@ -94,6 +94,7 @@ class Clock:
                        + case when due_at is not null then 0 end
             from (select least((select min(due_at) from dtpg.timers),
                                (select min(due_at) from dtpg.work_items),
+                               (select min(due_at) from dtpg.promotions),
                                (select min(next_at) from dtpg._schedules),
                                (select min(due_at) from dtpg.start_requests),
                                (select dtpg.now() + make_interval(secs => min(dtpg.rate_wait(l)))

@@ -485,6 +485,52 @@ create table dtpg.rounds (
     primary key (queue_id, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
+create type dtpg.tenant_of_name as (kind dtpg.kind, name text collate "C", tenant text collate "C");
+alter table dtpg.admitted add column tenant text collate "C";
+create index admitted_by_tenant on dtpg.admitted (name, tenant) where tenant is not null;
+
+create table dtpg._tenant_limits (
+    kind dtpg.kind,
+    name text collate "C",
+    is_default boolean,
+    tenant text collate "C",
+    concurrency integer,
+    rate integer,
+    per interval not null,
+    primary key (name, kind, is_default, tenant)
+);
+
+create table dtpg.tenant_claims (
+    at timestamptz,
+    expires_at timestamptz not null,
+    total_before bigint not null,
+    total bigint not null,
+    kind dtpg.kind,
+    name text collate "C",
+    tenant text collate "C",
+    primary key (tenant, name, kind, at)
+);
+
+create index tenant_claims_expiry on dtpg.tenant_claims (expires_at);
+
+create table dtpg.promotions (
+    due_at timestamptz not null,
+    asked_by xid8 default pg_current_xact_id(),
+    kind dtpg.kind,
+    name text collate "C",
+    tenant text collate "C",
+    primary key (tenant, name, kind, asked_by)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+create index promotions_due on dtpg.promotions (due_at);
+
+create table dtpg.promotion_scan (
+    queue_id integer primary key,
+    tenant text collate "C" not null
+);
+
+create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
+
 -- sql/tables/0_clock.sql
 
 -- The only clock. Tests move it by replacing this function, so reading it costs nothing.
@@ -789,6 +835,7 @@ declare
 begin
     select key, execution, task, worker_id, options, attempt, created_at, ready_at, cancelled into v_item
     from dtpg.work_items where ctid = p_item;
+    perform dtpg.note_leaving_items(v_item.key, v_item.execution, v_item.task);
     if p_retryable is true and not v_item.cancelled and v_item.options ? 'retry' then
         v_retry_at := dtpg.retry_at(v_item.options -> 'retry', v_item.attempt, v_item.created_at);
     end if;
@@ -862,6 +909,11 @@ begin
             select count(*) as pending, min(ready_at) as since
             from (select ready_at from dtpg.ready_items(q.id, q.position) limit p_cap) w) w
         union all
+        select q.kind, q.name, q.version, q.history, w.pending, 0, w.since, null, q.require
+        from (select * from dtpg.queues where exists (select from dtpg.all_held_items(id) offset 0) offset 0) q, lateral (
+            select count(*) as pending, min(ready_at) as since
+            from (select ready_at from dtpg.all_held_items(q.id) order by position limit p_cap) w) w
+        union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
         select kind, name, version, history, (not is_running)::integer, is_running::integer,
                case when not is_running then since end, null, require
@@ -898,7 +950,9 @@ begin
            greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
                                 where r.kind = c.kind and r.name = c.name
                                   and dtpg.covers(r.versions, c.version))),
-           greatest(0, c.gated - dtpg.room_for(c.kind, c.name)),
+           greatest(0, c.gated - least(dtpg.room_for(c.kind, c.name), case
+               when c.gated > 0 and dtpg.has_tenant_limits(c.kind, c.name)
+               then dtpg.count_within_tenant_limits(c.kind, c.name, jsonb_build_array(c.version), p_cap) end)),
            c.other_engine, c.stuck, c.stuck_since, c.unmet, coalesce(to_jsonb(c.unmet_requirements[:100]), '[]')
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,
@@ -1012,7 +1066,7 @@ begin
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
-            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id)) w
+            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id, 2 * dtpg.held_band())) w
              where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
             (select key from dtpg.claimed_items where name = p_filter ->> 'activity')
@@ -1226,9 +1280,10 @@ end $$;
 -- Claims up to p_slots items of one queue, from the cursor on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
 -- With p_largest, it passes over items that would bring the worker more bytes than that.
+-- With p_only, it takes no other items.
 create or replace function dtpg.claim_from(
     p_worker_id integer, p_token bigint, p_cursor dtpg.queue_cursor, p_slots integer, p_bytes bigint,
-    p_largest integer
+    p_largest integer, p_only tid[] default null
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_claim dtpg.claimed;
@@ -1239,9 +1294,7 @@ begin
     select array_agg(w.ctid), array_agg(w.bytes), sum(w.bytes) into v_items, v_sizes, v_claim.bytes
     from (select ctid, bytes from dtpg.work_items
           where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
-            and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
-            and (p_largest is null
-                 or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
+            and dtpg.is_claimable(key, task, due_at, bytes, p_largest) and (p_only is null or ctid = any (p_only)) is true
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
@@ -1278,6 +1331,12 @@ begin
     from taken;
     return v_claim;
 end $$;
+
+create or replace function dtpg.is_claimable(p_key bigint, p_task integer, p_due_at timestamptz, p_bytes integer, p_largest integer)
+returns boolean language sql stable as $$
+    select coalesce(p_due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
+       and (p_largest is null or p_bytes <= p_largest and (p_task <> 0 or dtpg.has_little_to_read(p_key, p_largest)))
+$$;
 
 create or replace function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
 language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;
@@ -1725,11 +1784,15 @@ create or replace function dtpg.count_work(
 ) returns bigint language plpgsql stable as $$
 declare
     v_room integer := dtpg.room_for(p_kind, p_name);
+    v_allowed bigint;  -- of the waiting work, by its tenants' limits
 begin
     if p_cap < 0 then
         raise exception 'The cap is %, and must be 0 or more.', p_cap using errcode = 'DT400';
     end if;
-    if v_room is null then
+    if dtpg.has_tenant_limits(p_kind, p_name) then
+        v_allowed := dtpg.count_within_tenant_limits(
+            p_kind, p_name, p_versions, case when p_cap < 10000 then 10000 else p_cap end, p_label_sets);
+    elsif v_room is null then
         return (select count(*) from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
@@ -1738,7 +1801,9 @@ begin
     end if;
     -- More workers would not help with what a limit holds back.
     return least(p_cap, (
-        select sum(items) from (values (false, p_cap), (true, least(p_cap, v_room))) part (is_gated, cap),
+        select sum(items) + least(coalesce(v_allowed, 0), v_room)
+        from (values (false, p_cap), (true, case when v_allowed is null then least(p_cap, v_room) else 0 end))
+            part (is_gated, cap),
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
@@ -1785,7 +1850,7 @@ begin
                    dtpg.missing_label(c.kind, c.name, c.version, c.require),
                    case when c.require <> '{}' then dtpg.past_hosts(c.kind, c.name, c.version, c.require) end
                        as past_hosts,
-                   dtpg.room_for(c.kind, c.name) is null
+                   not dtpg.is_counted(c.kind, c.name)
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits
                     where kind = c.kind and name = c.name) is true as is_paused,
@@ -1871,6 +1936,8 @@ begin
         'cancelled', dtpg.outlived_cancellations(v_before),
         'lock_deadlocks', dtpg.lock_deadlocks(v_before),
         'limit_deadlocks', dtpg.limit_deadlocks(v_before),
+        'tenant_deadlocks', dtpg.tenant_deadlocks(v_before),
+        'paused_tenants', dtpg.paused_tenants(),
         'stuck', dtpg.stuck_routes(),
         'unended', dtpg.unended_transactions(),
         'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (
@@ -1928,7 +1995,7 @@ end $$;
 create or replace function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text, p_require jsonb)
 returns boolean language sql stable as $$
     select dtpg.may_take(p_worker, 'activity', p_name, p_version, 'none', p_require)
-       and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
+       and not ((p_worker).has_limits and dtpg.is_counted('activity', p_name))
 $$;
 
 -- A timeout, a requirement or a tenant of its own needs a work item, and so does an input of a kilobyte, which
@@ -2165,6 +2232,223 @@ begin
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
         from dtpg._instances where key = v_operation.sender_key;
     end if;
+end $$;
+
+-- sql/functions/erasing.sql
+
+-- Erasing a tenant goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
+-- A step waits for instances once, in key order. Each stage returns the key to go on after, or null at its end.
+
+-- p_after is [stage, key], or 0 at first. Returns [instances deleted, the next p_after or null].
+create or replace function dtpg.erase_step(p_tenant text, p_after jsonb) returns json language plpgsql as $$
+declare
+    -- What makes work goes first. The instances go late, since only they tell whose the mail is.
+    v_stages constant text[] := '{schedules, starts, running, calls, sends, mail, instances, letters, limits, claims}';
+    v_stage text := coalesce(p_after #>> '{0}', v_stages[1]);
+    v_key bigint := coalesce((p_after -> 1)::bigint, 0);
+    v_deleted integer := 0;
+begin
+    perform dtpg.check_name('tenant', p_tenant);
+    case v_stage
+        when 'schedules' then v_key := dtpg.erase_schedules(p_tenant);
+        when 'starts' then v_key := dtpg.erase_start_requests(p_tenant);
+        when 'running' then v_key := dtpg.terminate_for_tenant(p_tenant, v_key);
+        when 'calls' then v_key := dtpg.erase_calls(p_tenant);
+        when 'sends' then v_key := dtpg.erase_sends(p_tenant);
+        when 'mail' then v_key := dtpg.erase_entity_mail(p_tenant, v_key);
+        when 'instances' then select * into v_key, v_deleted from dtpg.erase_instances(p_tenant, v_key);
+        when 'letters' then v_key := dtpg.erase_dead_letters(p_tenant);
+        when 'limits' then v_key := dtpg.erase_limit(p_tenant);
+        when 'claims' then v_key := dtpg.erase_claims(p_tenant);
+    end case;
+    if v_key is null then
+        v_stage := v_stages[array_position(v_stages, v_stage) + 1];
+        if v_stage is null and dtpg.has_remains(p_tenant) then  -- made since their stage
+            v_stage := v_stages[1];
+        end if;
+    end if;
+    return json_build_array(v_deleted, case when v_stage is not null then json_build_array(v_stage, coalesce(v_key, 0)) end);
+end $$;
+
+create or replace function dtpg.has_remains(p_tenant text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg._instances where tenant = p_tenant)
+        or exists (select from dtpg.start_requests where options ->> 'tenant' = p_tenant)
+        or exists (select from dtpg.sends where tenant = p_tenant)
+        or exists (select from dtpg._dead_letters where tenant = p_tenant)
+        or exists (select from dtpg.calls_for(p_tenant));
+end $$;
+
+create or replace function dtpg.erase_schedules(p_tenant text) returns bigint language plpgsql as $$
+begin
+    delete from dtpg._schedules where schedule_id = any (array(
+        select schedule_id from dtpg._schedules where tenant = p_tenant order by schedule_id limit 1000 for update));
+    return case when found then 0 end;
+end $$;
+
+-- The starts that are yet to be made, and those that an unread event would cause.
+create or replace function dtpg.erase_start_requests(p_tenant text) returns bigint language plpgsql as $$
+begin
+    delete from dtpg.start_requests where ctid = any (array(
+        select ctid from dtpg.start_requests where options ->> 'tenant' = p_tenant limit 1000 for update skip locked));
+    if not found then
+        delete from dtpg.promised_events where ctid = any (array(
+            select ctid from dtpg.promised_events where options ->> 'tenant' = p_tenant limit 1000
+            for update skip locked));
+    end if;
+    return case when found then 0 end;
+end $$;
+
+-- Locks the tenant's next instances, and terminates those that are live. A step is bounded in history too.
+create or replace function dtpg.stop_next_instances(p_tenant text, p_after bigint) returns bigint[] language plpgsql as $$
+declare
+    v_keys bigint[] := array(
+        select key from (
+            select key, coalesce(sum(turns) over (order by key rows between unbounded preceding and 1 preceding), 0)
+                            as turns_before
+            from (select key, turns from dtpg.instances_after(p_after, p_tenant) limit 200) o) o
+        where turns_before < 20000);
+begin
+    perform from dtpg._instances where key = any (v_keys) order by key for update;
+    -- Its descendants are found by their own tenant, since those of another go on.
+    perform dtpg.terminate_instance(key, null, false) from dtpg._instances o
+    where key = any (v_keys) and (not dtpg.has_ended(status) or exists (select from dtpg.work_items where key = o.key offset 0));
+    return v_keys;
+end $$;
+
+create or replace function dtpg.terminate_for_tenant(p_tenant text, p_after bigint) returns bigint language plpgsql as $$
+declare
+    v_keys bigint[] := dtpg.stop_next_instances(p_tenant, p_after);
+begin
+    perform dtpg.announce((dtpg.relay()).ready);  -- tells parents, and frees entities
+    return v_keys[cardinality(v_keys)];
+end $$;
+
+create or replace function dtpg.calls_for(p_tenant text) returns table (key bigint, execution integer, task integer)
+language sql stable as $$
+    select key, execution, task from (select * from dtpg.work_items where worker_id is not null offset 0) w
+    where tenant = p_tenant and task <> 0
+    union all
+    select w.* from dtpg.queues q, lateral (
+        select key, execution, task from dtpg.work_items
+        where queue_id = q.id and tenant = p_tenant and worker_id is null offset 0) w
+    where q.kind = 'activity'
+$$;
+
+-- Fails the activities that other instances have called for this tenant.
+create or replace function dtpg.erase_calls(p_tenant text) returns bigint language plpgsql as $$
+declare
+    v_calls dtpg.report[] := array(
+        select (key, execution, task, null, null)::dtpg.report from dtpg.calls_for(p_tenant) limit 1000);
+    v_item tid;
+    v_messages dtpg.message[];
+begin
+    perform from dtpg._instances where key = any (array(select key from unnest(v_calls))) order by key for no key update;
+    for v_item in
+        select w.ctid from unnest(v_calls) c, lateral (
+            select ctid from dtpg.work_items
+            where key = c.key and execution = c.execution and task = c.task and tenant = p_tenant
+            for update skip locked) w
+    loop
+        v_messages := v_messages || dtpg.fail_attempt(
+            v_item, 'failed', dtpg.failure('TenantErasedError', 'The tenant of this call was erased.'), false);
+    end loop;
+    perform dtpg.announce(dtpg.deliver(v_messages));
+    return case when v_calls <> '{}' then 0 end;
+end $$;
+
+create or replace function dtpg.erase_sends(p_tenant text) returns bigint language plpgsql as $$
+begin
+    delete from dtpg.sends where ctid = any (array(
+        select ctid from dtpg.sends where tenant = p_tenant limit 1000 for update skip locked));
+    return case when found then 0 end;
+end $$;
+
+-- Withdraws the operations that the tenant's instances have sent, and that no entity has run yet.
+create or replace function dtpg.erase_entity_mail(p_tenant text, p_after bigint) returns bigint language plpgsql as $$
+declare
+    -- It ends with a whole inbox, so that a key can say where to go on.
+    v_last bigint := (select max(key) from (select key from dtpg.inbox where key > p_after order by key limit 10000) i);
+    v_mail tid[];
+    v_keys bigint[];
+begin
+    select array_agg(ctid), array_agg(distinct key) into v_mail, v_keys from dtpg.inbox
+    where key > p_after and key <= v_last and type = 'operation' and dtpg.tenant_of(sender_key) = p_tenant;
+    if v_keys is not null then
+        v_keys := array(select key from dtpg._instances where key = any (v_keys) order by key for no key update);
+        delete from dtpg.inbox where ctid = any (v_mail) and dtpg.tenant_of(sender_key) = p_tenant;
+        -- A turn that is under way may have been given them, and must not count.
+        perform dtpg.drop_own_item(key) from unnest(v_keys) key;
+        perform dtpg.announce(dtpg.wake_entities(v_keys));
+    end if;
+    return v_last;
+end $$;
+
+create or replace function dtpg.erase_instances(p_tenant text, p_after bigint, out last_key bigint, out deleted integer)
+language plpgsql as $$
+declare
+    v_keys bigint[] := dtpg.stop_next_instances(p_tenant, p_after);
+    v_ids text[];
+    v_parent_ids text[];
+begin
+    last_key := v_keys[cardinality(v_keys)];
+    select array_agg(instance_id), array_agg(distinct parent_id) filter (where parent_id is not null),
+           count(*) filter (where former_id is null)
+    into v_ids, v_parent_ids, deleted from dtpg._instances where key = any (v_keys);
+    -- Another tenant's child goes on by itself. One that is locked keeps its parent for the next pass.
+    update dtpg._instances set parent_key = null, parent_execution = null, parent_task = null
+    where ctid = any (array(
+        select c.ctid from unnest(v_keys) k (key), lateral (
+            select ctid from dtpg._instances where parent_key = k.key and tenant is distinct from p_tenant
+            for no key update skip locked) c));
+    delete from dtpg.sends where ctid = any (array(
+        select s.ctid from unnest(v_ids) t (id), lateral (
+            select ctid from dtpg.sends where target_id = t.id for update skip locked) s));
+    delete from dtpg.receipts where ctid = any (array(  -- those that answer with the instance's id
+        select r.ctid from unnest(v_ids) t (id), lateral (
+            select ctid from dtpg.receipts where answer = to_json(t.id)::text for update skip locked) r));
+    perform dtpg.delete_instances(v_keys);
+    if v_parent_ids is not null then  -- the news of a termination reaches the parent, or is dropped
+        perform dtpg.announce((dtpg.relay_to(v_parent_ids)).ready);
+    end if;
+end $$;
+
+create or replace function dtpg.erase_dead_letters(p_tenant text) returns bigint language plpgsql as $$
+declare
+    v_ids bigint[] := array(select id from dtpg._dead_letters where tenant = p_tenant limit 200);
+begin
+    perform from dtpg._instances
+    where key = any (array(select (select key from dtpg._instances where instance_id = d.target_id)
+                           from dtpg._dead_letters d where id = any (v_ids) and awaits_operation))
+    order by key for no key update;
+    perform dtpg.take_dead_letter(id) from (select unnest(v_ids) order by 1) d (id);
+    return case when v_ids <> '{}' then 0 end;
+end $$;
+
+create or replace function dtpg.erase_limit(p_tenant text) returns bigint language plpgsql as $$
+begin
+    perform dtpg.remove_tenant_limit(kind, name, tenant)
+    from (select * from dtpg._tenant_limits where tenant = p_tenant limit 1) l;
+    return case when found then 0 end;
+end $$;
+
+-- What the limits have noted about the tenant.
+create or replace function dtpg.erase_claims(p_tenant text) returns bigint language plpgsql as $$
+begin
+    delete from dtpg.tenant_claims where ctid = any (array(
+        select ctid from dtpg.tenant_claims where tenant = p_tenant limit 10000 for update skip locked));
+    if found then
+        return 0;
+    end if;
+    delete from dtpg.admitted where ctid = any (array(
+        select ctid from dtpg.admitted where tenant = p_tenant and not dtpg.is_unfinished(key) for update skip locked));
+    -- Work that has been started for it since then may need its promotion.
+    if not dtpg.has_remains(p_tenant) then
+        delete from dtpg.promotions where ctid = any (array(
+            select ctid from dtpg.promotions where tenant = p_tenant for update skip locked));
+    end if;
+    delete from dtpg.promotion_scan where tenant = p_tenant;
+    return null;
 end $$;
 
 -- sql/functions/events.sql
@@ -2532,6 +2816,8 @@ declare
     v_progressed boolean;
     v_claimed dtpg.claims_outcome;
     v_mail json;
+    v_freed dtpg.tenant_of_name[];
+    v_promoted dtpg.queue_cursor[];
 begin
     if p_bulk.are_steps then
         p_bulk := dtpg.commit_steps(v_worker, v_token, p_bulk);
@@ -2541,6 +2827,9 @@ begin
         p_batch := p_batch || '{"impatient": true}';  -- it holds locks now, so a long wait could deadlock
     end if;
 
+    if v_worker.has_limits then
+        v_freed := dtpg.slots_reported(p_bulk);
+    end if;
     if p_bulk.keys is not null then
         if p_batch ? 'impatient' then
             perform set_config('lock_timeout', '20ms', true);
@@ -2571,6 +2860,11 @@ begin
     end if;
 
     -- Last, because from here on nothing waits for a lock.
+    if v_worker.has_limits or v_progressed is not null then
+        v_promoted := dtpg.promote(v_freed);
+        v_ready := v_ready || v_promoted;
+        v_progressed := v_progressed or v_promoted is not null;
+    end if;
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
         v_claimed := dtpg.claim(
             v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
@@ -2580,6 +2874,10 @@ begin
                 or v_claimed.must_be_durable is true) then
             perform set_config('synchronous_commit', 'off', true);
         end if;
+    end if;
+    if v_freed is not null and not p_batch ? 'maintain' then
+        -- The pause lets whoever has a name's lock commit.
+        v_claimed.limited_for := least(v_claimed.limited_for, dtpg.next_promotion_in() + 0.002);
     end if;
     if v_ready <> '{}' then
         perform dtpg.announce(v_ready, p_except => v_claimed.drained);
@@ -2698,22 +2996,34 @@ returns table (item tid, "position" bigint) language sql stable as $$
 $$;
 
 -- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
-create or replace function dtpg.next_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
+create or replace function dtpg.next_position(p_queue_id integer, p_tenant text, p_may_hold boolean default true) returns bigint
+language plpgsql as $$
 declare
     v_after bigint;
+    v_last bigint;
     v_tenants_since bigint;
+    v_may_be_limited boolean;
     v_position bigint;
 begin
-    select greatest(r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
-                                  order by position desc limit 1)),
-           (select tenants_since from dtpg.queues where id = p_queue_id)
-    into v_after, v_tenants_since from dtpg.latest_round(p_queue_id) r;
+    select r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
+                         order by position desc limit 1),
+           q.tenants_since, p_may_hold and exists (select from dtpg.tenant_limits_of(q.kind, q.name))
+    into v_after, v_last, v_tenants_since, v_may_be_limited
+    from dtpg.queues q left join dtpg.latest_round(p_queue_id) r on true where q.id = p_queue_id;
     if v_tenants_since is null then
-        v_after := coalesce(dtpg.begin_rounds(p_queue_id), v_after);
+        v_after := coalesce(v_after, dtpg.begin_rounds(p_queue_id));
+        perform dtpg.mark_queue(p_queue_id);
     elsif p_tenant = '' then
         v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
     end if;
+    if v_may_be_limited then
+        v_position := dtpg.held_position(p_queue_id, p_tenant, p_has_ready_items => v_last is not null);
+        if v_position is not null then
+            return v_position;
+        end if;
+    end if;
 
+    v_after := greatest(v_after, v_last);
     v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
     if v_position > v_after then
         return v_position;
@@ -2725,29 +3035,27 @@ begin
         v_position + dtpg.round_length());
 end $$;
 
--- For a queue's first tenant. Returns where the rounds begin, or null if they have begun. It waits for
--- nobody: if another transaction is marking the queue and rolls back, the next item marks it.
+-- For a queue's first tenant. Returns where the rounds begin: just ahead of the work that is there.
 create or replace function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
 declare
-    v_served_to bigint;
-begin
-    insert into dtpg.rounds (queue_id, served_to, furthest)
-    select p_queue_id, position, position from coalesce(
+    v_position bigint := coalesce(
         (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
-        nextval('dtpg.positions')) position
-    where not exists (select from dtpg.latest_round(p_queue_id))
-    returning served_to into v_served_to;
-    begin
-        update dtpg.queues
-        set tenants_since = coalesce((select position from dtpg.work_items
-                                      where queue_id = p_queue_id and worker_id is null and position >= 0
-                                      order by position desc limit 1), 0)
-        where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null
-                      for update skip locked);
-    exception when serialization_failure then
-        null;  -- it was marked after a caller's transaction took its snapshot
-    end;
-    return v_served_to;
+        nextval('dtpg.positions'));
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest) values (p_queue_id, v_position, v_position);
+    return v_position;
+end $$;
+
+-- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
+create or replace function dtpg.mark_queue(p_queue_id integer) returns void language plpgsql as $$
+begin
+    update dtpg.queues
+    set tenants_since = coalesce((select position from dtpg.work_items
+                                  where queue_id = p_queue_id and worker_id is null and position >= 0
+                                  order by position desc limit 1), 0)
+    where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null for update skip locked);
+exception when serialization_failure then
+    null;  -- it was marked after a caller's transaction took its snapshot
 end $$;
 
 -- The position of an item that should be next if it is given back, and whose own would mean nothing in
@@ -2992,7 +3300,7 @@ begin
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits),
+           dtpg.now(), dtpg.now(), dtpg.now(), dtpg.has_any_limit(),
            coalesce(dtpg.checked_labels(p_worker -> 'labels'), '{}')
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
@@ -3110,6 +3418,7 @@ begin
     if v_worker.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
         perform dtpg.wake_for_waiting_signals(v_worker);
     end if;
+    perform dtpg.tend_tenant_limits();
 
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),
@@ -3380,6 +3689,7 @@ create or replace function dtpg.terminate_instance(p_key bigint, p_output text, 
 returns void language plpgsql as $$
 begin
     perform dtpg.spill_eager(array[p_key]);
+    perform dtpg.note_leaving_items(p_key);
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
         update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'
@@ -3462,10 +3772,27 @@ begin
     return exists (select from dtpg._limits where kind = p_kind and name = p_name);
 end $$;
 
+-- Whether any limit needs to know what this name has running.
+create or replace function dtpg.is_counted(p_kind dtpg.kind, p_name text) returns boolean language sql stable as $$
+    select dtpg.is_limited(p_kind, p_name) or dtpg.has_tenant_limits(p_kind, p_name)
+$$;
+
 create or replace function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
     return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
 end $$;
+
+create or replace function dtpg.is_turn_claimed(p_key bigint) returns boolean language plpgsql stable as $$
+begin
+    return (select worker_id from dtpg.work_items where key = p_key and execution = 0 and task = 0) is not null;
+end $$;
+
+-- For a row of dtpg.admitted and its instance.
+create or replace function dtpg.takes_slot(p_key bigint, p_reserved_by bigint, p_status dtpg.status, p_sdk boolean)
+returns boolean language sql stable as $$
+    select case when dtpg.has_ended(p_status) then dtpg.is_unfinished(p_reserved_by)
+                else p_sdk is not null or dtpg.is_turn_claimed(p_key) end
+$$;
 
 create or replace function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
@@ -3476,10 +3803,7 @@ begin
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg._instances where key = a.key offset 0) o
-            where a.name = p_limit.name and case
-                when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
-                else o.sdk is not null or (select worker_id from dtpg.work_items
-                                           where key = a.key and execution = 0 and task = 0) is not null end);
+            where a.name = p_limit.name and dtpg.takes_slot(a.key, a.reserved_by, o.status, o.sdk));
 end $$;
 
 create or replace function dtpg.recent_claims(p_limit dtpg._limits) returns table (at float8, count integer)
@@ -3534,6 +3858,9 @@ declare
 begin
     if v_room is null then
         return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
+    elsif v_room > 0 and dtpg.is_gated(p_queue.history) and dtpg.has_tenant_limits(p_queue.kind, p_queue.name) then
+        v_claim := dtpg.claim_within_tenant_limits(
+            p_worker_id, p_token, p_queue, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
     elsif v_room > 0 then
         v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
     end if;
@@ -3554,10 +3881,15 @@ end $$;
 -- Notes that these instances run. Any turn does, so that a rewound instance counts again.
 create or replace function dtpg.admit(p_name text, p_keys bigint[]) returns void language plpgsql as $$
 begin
-    insert into dtpg.admitted (name, key)
-    select l.name, unnest(p_keys) from dtpg._limits l where l.kind = 'orchestration' and l.name = p_name
-    on conflict do nothing;
+    if dtpg.is_counted('orchestration', p_name) then
+        insert into dtpg.admitted (name, key, tenant)
+        select p_name, key, dtpg.admitted_tenant(p_name, key) from unnest(p_keys) key on conflict do nothing;
+    end if;
 end $$;
+
+create or replace function dtpg.admitted_tenant(p_name text, p_key bigint) returns text language sql stable as $$
+    select case when dtpg.has_tenant_limits('orchestration', p_name) then coalesce(dtpg.tenant_of(p_key), '') end
+$$;
 
 -- A rewound instance's turns are not held back, so the rewind itself needs a slot for each that it
 -- reopens. Takes their limits for the rest of the transaction, and returns a name that has too few.
@@ -3576,9 +3908,9 @@ end $$;
 create or replace function dtpg.reserve_slots(p_rewound_key bigint, p_names text[], p_keys bigint[]) returns void
 language plpgsql as $$
 begin
-    insert into dtpg.admitted (name, key, reserved_by)
-    select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where dtpg.is_limited('orchestration', r.name)
+    insert into dtpg.admitted (name, key, reserved_by, tenant)
+    select r.name, r.key, nullif(p_rewound_key, r.key), dtpg.admitted_tenant(r.name, r.key)
+    from unnest(p_names, p_keys) r (name, key) where dtpg.is_counted('orchestration', r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
@@ -3640,12 +3972,23 @@ begin
     perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
 end $$;
 
--- A try holds up every worker, so it is rolled back if it must wait for someone's open transaction.
 create or replace function dtpg.set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
+begin
+    perform dtpg.begin_counting(p_limit.kind, p_limit.name);
+    insert into dtpg._limits (kind, name, concurrency, rate, per)
+    values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
+    on conflict (kind, name) do update
+    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
+end $$;
+
+-- Makes all that a name has running count against the limit that the caller is about to add.
+-- A try holds up every worker, so it is rolled back if it must wait for someone's open transaction.
+create or replace function dtpg.begin_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     loop
         begin
-            perform dtpg.try_to_set_limit(p_limit);
+            perform dtpg.try_to_begin_counting(p_kind, p_name);
             return;
         exception when lock_not_available then
             perform pg_sleep(0.5);
@@ -3653,7 +3996,7 @@ begin
     end loop;
 end $$;
 
-create or replace function dtpg.try_to_set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
+create or replace function dtpg.try_to_begin_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 declare
     -- A start that has its key may commit only after the first search, so a second one covers the
     -- latest keys. An older straggler is counted from its next turn.
@@ -3661,12 +4004,12 @@ declare
     v_recent bigint := coalesce((select key from dtpg._instances order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
-    perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
+    perform dtpg.check_name(p_kind || ' name', p_name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    if p_limit.kind = 'orchestration' and not dtpg.is_limited(p_limit.kind, p_limit.name) then
+    if p_kind = 'orchestration' and not dtpg.is_counted(p_kind, p_name) then
         -- The long search comes before the workers are held up.
         v_live := array(select key from dtpg._instances
-                        where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
+                        where key > 0 and name = p_name and not dtpg.has_ended(status));
     end if;
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
@@ -3674,35 +4017,39 @@ begin
     perform set_config('lock_timeout', '50ms', true);
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
-        where key = any (array(select key from dtpg.claimed_items where name = p_limit.name))
+        where key = any (array(select key from dtpg.claimed_items where name = p_name))
           and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
-    insert into dtpg._limits (kind, name, concurrency, rate, per)
-    values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
-    on conflict (kind, name) do update
-    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
 
     if v_live is not null then
         insert into dtpg.admitted (name, key)
         select o.name, o.key
         from (select * from dtpg._instances where key = any (v_live)
               union all select * from dtpg._instances where key > v_recent) o
-        where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
-            o.sdk is not null or (select worker_id from dtpg.work_items
-                                  where key = o.key and execution = 0 and task = 0) is not null)
+        where o.kind = 'orchestration' and o.name = p_name and not dtpg.has_ended(o.status)
+          and dtpg.takes_slot(o.key, null, o.status, o.sdk)
         on conflict do nothing;
     end if;
-    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
 end $$;
 
 create or replace function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
-    update dtpg._workers set has_limits = false where worker_id > 0 and not exists (select from dtpg._limits);
-    delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
+    perform dtpg.stop_counting(p_kind, p_name);
     perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
+end $$;
+
+create or replace function dtpg.has_any_limit() returns boolean language sql stable as $$
+    select exists (select from dtpg._limits) or exists (select from dtpg._tenant_limits)
+$$;
+
+-- Drops what only the limit that has just been deleted needed.
+create or replace function dtpg.stop_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
+begin
+    update dtpg._workers set has_limits = false where worker_id > 0 and not dtpg.has_any_limit();
+    delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name and not dtpg.is_counted(p_kind, p_name);
 end $$;
 
 create or replace function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint
@@ -3814,6 +4161,7 @@ begin
         (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
         dtpg.next_send_at(),
         (select due_at from dtpg.start_requests where id > 0 order by due_at limit 1),
+        (select due_at from dtpg.promotions order by due_at limit 1),
         (select next_at from dtpg._schedules where next_at is not null order by next_at limit 1),
         (select due_at from dtpg.retention_scan),
         dtpg.now() + interval '1 minute')) - dtpg.now());
@@ -4046,7 +4394,8 @@ begin
         raise exception 'Rewinding would repeat or ignore work that "%" has done, such as a compensation. Pass force=True if that is safe.',
             v_risky_id using errcode = 'DT412';
     end if;
-    v_full_name := dtpg.name_without_slots(v_reopened);
+    v_full_name := coalesce(dtpg.name_without_slots(v_reopened),
+                            dtpg.name_without_tenant_slots(v_reopened, v_reopened_keys));
     if v_full_name is not null and not p_force then
         raise exception 'Rewinding "%" would pass the concurrency limit of "%". Wait for a free slot, or pass force=True to go over it.',
             p_instance.instance_id, v_full_name using errcode = 'DT412';
@@ -4595,6 +4944,268 @@ begin
                            or dtpg.is_hosted('orchestration', name, version, history, require) offset 0) reader);
 end $$;
 
+-- sql/functions/promotion.sql
+
+-- Work that a tenant's limit holds back has a negative position, where no claim looks. Promotion makes it
+-- ready, oldest first, as far as the tenant has room. Promoting too much does no harm, since a claim checks again.
+--
+-- None is forgotten: whoever holds an item or frees a slot either has the name's lock and promotes, or leaves
+-- a row in dtpg.promotions for whoever has it next. Heartbeats also go through all tenants, slowly.
+
+-- What a claim has turned away stands below this, ahead of what was held when it was queued.
+create or replace function dtpg.held_band() returns bigint language sql immutable as 'select -(1::bigint << 62)';
+
+create or replace function dtpg.held_items(p_queue_id integer, p_tenant text) returns table (item tid, "position" bigint)
+language sql stable as $$
+    select item, position from dtpg.items_of_tenant(p_queue_id, p_tenant, 2 * dtpg.held_band(), -1)
+$$;
+
+create or replace function dtpg.all_held_items(p_queue_id integer) returns setof dtpg.work_items language sql stable as $$
+    select * from dtpg.work_items where queue_id = p_queue_id and worker_id is null and position < 0
+$$;
+
+create or replace function dtpg.queues_with_held_items(p_kind dtpg.kind, p_name text) returns integer[]
+language plpgsql stable as $$
+begin
+    return array(select id from dtpg.queues q where name = p_name and kind = p_kind
+                   and exists (select from dtpg.all_held_items(q.id) order by position desc offset 0));
+end $$;
+
+create or replace function dtpg.hold_items(p_items tid[]) returns void language plpgsql as $$
+begin
+    update dtpg.work_items set position = 2 * dtpg.held_band() + position, tenant = coalesce(tenant, '')
+    where ctid = any (p_items);
+end $$;
+
+-- The position of a new item that must be held, or else null. Counting slots for each would be slow, so
+-- it is held behind any other item of its tenant, and the next promotion counts for all.
+create or replace function dtpg.held_position(p_queue_id integer, p_tenant text, p_has_ready_items boolean) returns bigint
+language plpgsql as $$
+declare
+    v_whose dtpg.tenant_of_name;
+begin
+    select q.kind, q.name, p_tenant into v_whose from dtpg.queues q, dtpg.limit_for(q.kind, q.name, p_tenant) l
+    where q.id = p_queue_id and dtpg.is_gated(q.history)
+      and (p_has_ready_items or l.concurrency = 0
+           or exists (select from dtpg.held_items(p_queue_id, p_tenant) order by position desc offset 0));
+    if not found then
+        return null;
+    end if;
+    perform dtpg.ask_for_promotion(array[v_whose]);
+    return dtpg.held_band() + nextval('dtpg.positions');
+end $$;
+
+create or replace function dtpg.ask_for_promotion(p_whose dtpg.tenant_of_name[]) returns void language plpgsql as $$
+begin
+    insert into dtpg.promotions as p (kind, name, tenant, due_at)
+    select distinct kind, name, tenant, dtpg.now() from unnest(p_whose)
+    on conflict (tenant, name, kind, asked_by) do update set due_at = excluded.due_at where p.due_at > excluded.due_at;
+    if found and current_setting('dtpg.will_promote', true) is distinct from 'on' then
+        perform dtpg.announce_maintenance();
+    end if;
+end $$;
+
+-- Asks for a promotion of each of these tenants when a claim next leaves its rate's window.
+create or replace function dtpg.await_windows(p_kind dtpg.kind, p_name text, p_tenants text[]) returns void
+language plpgsql as $$
+begin
+    insert into dtpg.promotions (kind, name, tenant, due_at)
+    select p_kind, p_name, t.tenant, w.opens_at
+    from unnest(p_tenants) t (tenant), dtpg.limit_for(p_kind, p_name, t.tenant) l, dtpg.window_of(l, t.tenant) w
+    on conflict do nothing;
+end $$;
+
+-- For a changed limit: asks for the promotion of one tenant, or for null of all that have held work.
+create or replace function dtpg.reconsider(p_kind dtpg.kind, p_name text, p_tenant text) returns void language plpgsql as $$
+begin
+    perform dtpg.ask_for_promotion(case when p_tenant is not null then array[(p_kind, p_name, p_tenant)::dtpg.tenant_of_name]
+        else array(select (p_kind, p_name, t.tenant)::dtpg.tenant_of_name
+                   from unnest(dtpg.queues_with_held_items(p_kind, p_name)) id, dtpg.tenants_in(id, null) t) end);
+end $$;
+
+-- The tenants that have unclaimed items in a queue, in order, after p_after. It hops from one to the next.
+create or replace function dtpg.tenants_in(p_queue_id integer, p_after text) returns table (tenant text)
+language sql stable as $$
+    with recursive hop as (
+        (select tenant from dtpg.work_items
+         where queue_id = p_queue_id and worker_id is null and tenant >= coalesce(p_after || chr(1), '')
+         order by tenant limit 1)
+        union all
+        select w.tenant from hop, lateral (
+            select tenant from dtpg.work_items where queue_id = p_queue_id and worker_id is null and tenant > hop.tenant
+            order by tenant limit 1) w)
+    select tenant from hop
+$$;
+
+-- Call these before an activity's item goes or is parked, and before an instance gives up its slot or its turn.
+-- A null p_task stands for all of the instance's.
+create or replace function dtpg.note_leaving_items(p_key bigint, p_execution integer default null, p_task integer default null)
+returns void language plpgsql as $$
+begin
+    if exists (select from dtpg._tenant_limits) then
+        perform dtpg.ask_for_promotion(array(
+            select (kind, name, coalesce(tenant, ''))::dtpg.tenant_of_name
+            from (select * from dtpg.items where key = p_key and execution = p_execution and task = p_task
+                  union all
+                  select * from dtpg.items where key = p_key and p_task is null offset 0) w
+            where dtpg.has_tenant_limits(kind, name)));
+    end if;
+end $$;
+
+create or replace function dtpg.note_leaving_instance(p_key bigint) returns void language plpgsql as $$
+begin
+    if exists (select from dtpg._tenant_limits) then
+        perform dtpg.ask_for_promotion(array(
+            select (kind, name, coalesce(tenant, ''))::dtpg.tenant_of_name from dtpg._instances
+            where key = p_key and dtpg.has_tenant_limits(kind, name)));
+    end if;
+end $$;
+
+-- The same for an exchange, which promotes at its end: whose slots its results and endings are about to free.
+create or replace function dtpg.slots_reported(p_bulk dtpg.bulk) returns dtpg.tenant_of_name[] language plpgsql as $$
+begin
+    if not exists (select from dtpg._tenant_limits) then
+        return null;
+    end if;
+    perform set_config('dtpg.will_promote', 'on', true);
+    return array(
+        select (q.kind, q.name, coalesce(w.tenant, ''))::dtpg.tenant_of_name
+        from unnest(p_bulk.results || p_bulk.folded) r,
+        lateral (select queue_id, tenant from dtpg.work_items
+                 where key = r.key and execution = r.execution and task = r.task offset 0) w,
+        lateral (select kind, name from dtpg.queues where id = w.queue_id offset 0) q
+        union all
+        select (o.kind, o.name, coalesce(o.tenant, ''))::dtpg.tenant_of_name from unnest(p_bulk.turns) t,
+        lateral (select kind, name, tenant from dtpg._instances where key = t.key offset 0) o
+        where t.status is not null);
+end $$;
+
+-- Promotes for these tenants, and for a share of those that are due. It waits for no lock, and its caller
+-- must wait for none afterwards.
+create or replace function dtpg.promote(p_freed dtpg.tenant_of_name[]) returns dtpg.queue_cursor[] language plpgsql as $$
+declare
+    v_name record;
+    v_ready dtpg.queue_cursor[];
+begin
+    if p_freed is null and dtpg.next_promotion_in() is distinct from 0 then
+        return null;
+    end if;
+    perform set_config('dtpg.will_promote', 'on', true);
+    for v_name in
+        select kind, name, array_agg(distinct tenant) as tenants, bool_or(is_due) as has_due,
+               array_agg((kind, name, tenant)::dtpg.tenant_of_name) filter (where not is_due) as freed
+        from (select kind, name, tenant, false as is_due from unnest(p_freed)
+              union all
+              (select kind, name, tenant, true from dtpg.promotions where due_at <= dtpg.now()
+               order by due_at limit 1000)) p
+        group by kind, name
+    loop
+        continue when not (v_name.has_due or dtpg.has_tenant_limits(v_name.kind, v_name.name));
+        if dtpg.try_to_lock_tenants(v_name.kind, v_name.name) then
+            v_ready := v_ready || dtpg.promote_tenants(v_name.kind, v_name.name, v_name.tenants);
+        elsif v_name.freed is not null then
+            perform dtpg.ask_for_promotion(v_name.freed);
+        end if;
+    end loop;
+    return dtpg.earliest(v_ready);
+end $$;
+
+-- The caller has the name's lock. Each queue gets all of a tenant's room, since it may have no worker.
+create or replace function dtpg.promote_tenants(p_kind dtpg.kind, p_name text, p_tenants text[]) returns dtpg.queue_cursor[]
+language plpgsql as $$
+declare
+    v_budget integer := 2000;
+    v_queues integer[];
+    v_room jsonb;
+    v_line record;
+    v_most integer;
+    v_moved record;
+    v_ready dtpg.queue_cursor[];
+begin
+    delete from dtpg.promotions where ctid = any (array(
+        select p.ctid from unnest(p_tenants) t (tenant), lateral (
+            select ctid from dtpg.promotions where tenant = t.tenant and name = p_name and kind = p_kind
+            for update skip locked) p));
+    if p_kind = 'orchestration' then
+        delete from dtpg.admitted where ctid = any (array(
+            select a.ctid from unnest(p_tenants) t (tenant), lateral (
+                select ctid from dtpg.admitted where name = p_name and tenant = t.tenant
+                  and not dtpg.is_unfinished(key) and dtpg.is_unfinished(reserved_by) is not true
+                for update skip locked) a));
+    end if;
+    v_queues := dtpg.queues_with_held_items(p_kind, p_name);
+    p_tenants := array(select distinct t.tenant from unnest(v_queues) q (id), unnest(p_tenants) t (tenant)
+                       where exists (select from dtpg.held_items(q.id, t.tenant) order by position desc offset 0));
+    if p_tenants = '{}' then
+        return null;
+    end if;
+
+    v_room := dtpg.room_by_tenant(p_kind, p_name, p_tenants);
+    for v_line in
+        select q.id, t.tenant, r.room - (
+                   select count(*) from (
+                       select from dtpg.items_of_tenant(q.id, t.tenant, coalesce(dtpg.front_of(q.id, null), 0))
+                       limit least(r.room, 10000)) w) as room
+        from unnest(v_queues) q (id), unnest(p_tenants) t (tenant), coalesce((v_room -> t.tenant)::integer, 2e9) r (room)
+        where r.room > 0
+    loop
+        v_most := least(v_line.room, v_budget);
+        continue when v_line.room <= 0;
+        with promoted as (
+            update dtpg.work_items w set position = dtpg.next_position(v_line.id, v_line.tenant, p_may_hold => false)
+            from unnest(array(select ctid from dtpg.work_items
+                              where queue_id = v_line.id and tenant = v_line.tenant and worker_id is null and position < 0
+                              order by position limit v_most for update skip locked)) h (item)
+            where w.ctid = h.item
+            returning position)
+        select count(*), min(position) into v_moved from promoted;
+        if v_moved.count > 0 then
+            v_ready := v_ready || (v_line.id, v_moved.min)::dtpg.queue_cursor;
+        end if;
+        if v_moved.count = v_budget then
+            perform dtpg.ask_for_promotion(array[(p_kind, p_name, v_line.tenant)::dtpg.tenant_of_name]);
+        end if;
+        v_budget := v_budget - v_moved.count;
+    end loop;
+    perform dtpg.await_windows(p_kind, p_name, p_tenants);
+    return v_ready;
+end $$;
+
+-- Seconds until a promotion is due, or null if none is asked for.
+create or replace function dtpg.next_promotion_in() returns float8 language plpgsql stable as $$
+begin
+    return (select greatest(0, date_part('epoch', due_at - dtpg.now())) from dtpg.promotions order by due_at limit 1);
+end $$;
+
+-- A heartbeat's share: it forgets old claims, and promotes for the next hundred tenants of one queue.
+create or replace function dtpg.tend_tenant_limits() returns void language plpgsql as $$
+declare
+    v_scan dtpg.promotion_scan;
+    v_queue dtpg.queues;
+    v_tenants text[];
+begin
+    delete from dtpg.tenant_claims where ctid = any (array(
+        select ctid from dtpg.tenant_claims where expires_at < dtpg.now() - interval '1 second'
+        order by expires_at limit 10000 for update skip locked));
+    if not exists (select from dtpg._tenant_limits)
+       or not pg_try_advisory_xact_lock(hashtext('dtpg promotion scan'), 0) then
+        return;
+    end if;
+    delete from dtpg.promotion_scan returning * into v_scan;
+    select * into v_queue from dtpg.queues q
+    where id >= coalesce(v_scan.queue_id, 0) and exists (select from dtpg.all_held_items(q.id) offset 0)
+    order by id limit 1;
+    if not found then
+        return;
+    end if;
+    v_tenants := array(select tenant from dtpg.tenants_in(
+        v_queue.id, case when v_queue.id = v_scan.queue_id then nullif(v_scan.tenant, '') end) limit 100);
+    insert into dtpg.promotion_scan
+    values (v_queue.id + (cardinality(v_tenants) < 100)::integer, coalesce(v_tenants[100], ''));
+    perform dtpg.announce(dtpg.promote(array(
+        select (v_queue.kind, v_queue.name, tenant)::dtpg.tenant_of_name from unnest(v_tenants) tenant)));
+end $$;
+
 -- sql/functions/purging.sql
 
 -- Purging goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
@@ -4812,6 +5423,10 @@ begin
         where worker_id is null and position is not null and queue_id > v_cursor.queue_id
         order by queue_id, position limit 1;
         exit when not found;
+        if v_cursor.position < 0 then  -- held: see promotion.sql
+            v_cursor.position := (select position from dtpg.ready_items(v_cursor.queue_id) limit 1);
+            continue when v_cursor.position is null;
+        end if;
         v_cursors := v_cursors || v_cursor;
     end loop;
     return v_cursors;
@@ -4877,7 +5492,7 @@ end $$;
 -- Takes a locked instance's own item away. A turn that is under way is then rejected.
 create or replace function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
 begin
-    perform dtpg.spill_eager(array[p_key]);
+    perform dtpg.spill_eager(array[p_key]), dtpg.note_leaving_instance(p_key);
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;
 
@@ -5093,6 +5708,8 @@ returns table (waits json) language sql stable as $$
                      when position is null then 'delayed'
                      when exists (select from dtpg._limits) and dtpg.is_gated(history)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
+                     when position < 0 or dtpg.is_gated(history) and dtpg.is_tenant_full(kind, name, tenant)
+                         then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
                 (select count(*) from dtpg.live_hosts(kind, name, version, require)) as live_workers,
@@ -5534,7 +6151,7 @@ begin
         v_instance := dtpg.find_orchestration(v_id, p_lock => true);
     end if;
 
-    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching') then
+    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching', 'erase_tenant') then
         perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     end if;
 
@@ -5580,6 +6197,13 @@ begin
             perform dtpg.set_limit(jsonb_populate_record(null::dtpg._limits, p_request));
         when 'remove_limit' then
             perform dtpg.remove_limit((p_request ->> 'kind')::dtpg.kind, p_request ->> 'name');
+        when 'set_tenant_limit' then
+            perform dtpg.set_tenant_limit(jsonb_populate_record(null::dtpg._tenant_limits, p_request));
+        when 'remove_tenant_limit' then
+            perform dtpg.remove_tenant_limit(
+                (p_request ->> 'kind')::dtpg.kind, p_request ->> 'name', p_request ->> 'tenant');
+        when 'erase_tenant' then
+            return dtpg.erase_step(p_request ->> 'tenant', p_request -> 'after');
         when 'set_schedule' then
             perform dtpg.set_schedule(jsonb_populate_record(null::dtpg._schedules, p_request));
         when 'change_schedule' then
@@ -6535,6 +7159,334 @@ begin
             order by min(s.since) limit 100) g);
 end $$;
 
+-- sql/functions/tenant_backlog.sql
+
+-- What waits for each tenant, and how much of it the tenants' limits allow.
+
+-- Of a name's waiting work that limits apply to, how much its tenants have room for. It reads up to p_cap
+-- items, or all for null. A null p_label_sets counts the work of every requirement.
+create or replace function dtpg.count_within_tenant_limits(
+    p_kind dtpg.kind, p_name text, p_versions jsonb, p_cap bigint, p_label_sets jsonb[] default null
+) returns bigint language plpgsql stable as $$
+declare
+    -- Only these can have room for held work.
+    v_due text[] := array(select distinct tenant from (
+        select tenant from dtpg.promotions where due_at <= dtpg.now() and name = p_name and kind = p_kind
+        limit p_cap) p);
+    v_room jsonb := dtpg.room_by_tenant(p_kind, p_name, v_due);
+    v_waiting jsonb;
+begin
+    select jsonb_object_agg(tenant, count) into v_waiting from (
+        select tenant, count(*) from (
+            select tenant from (
+                select version, require, coalesce(tenant, '') as tenant from dtpg.work
+                where kind = p_kind and name = p_name and worker_id is null and dtpg.is_gated(history)
+                union all
+                select q.version, q.require, t.tenant from dtpg.queues q, unnest(v_due) t (tenant),
+                lateral (select from dtpg.held_items(q.id, t.tenant) limit (v_room -> t.tenant)::integer) h
+                where q.name = p_name and q.kind = p_kind) w
+            where dtpg.covers(p_versions, version)
+              and (require = '{}' or p_label_sets is null or dtpg.any_meets(p_label_sets, require))
+            limit p_cap) w
+        group by tenant) t;
+    v_room := dtpg.room_by_tenant(p_kind, p_name, array(select jsonb_object_keys(v_waiting)));
+    return (select coalesce(sum(least(value::bigint, (v_room -> key)::bigint)), 0) from jsonb_each(v_waiting));
+end $$;
+
+create or replace function dtpg.is_tenant_full(p_kind dtpg.kind, p_name text, p_tenant text) returns boolean
+language plpgsql stable as $$
+begin
+    if not dtpg.has_tenant_limits(p_kind, p_name) then
+        return false;
+    end if;
+    p_tenant := coalesce(p_tenant, '');
+    return coalesce(dtpg.room_by_tenant(p_kind, p_name, array[p_tenant]) -> p_tenant = '0', false);
+end $$;
+
+create or replace function dtpg.read_tenant_backlog() returns table (
+    tenant text, kind text, name text, pending bigint, running bigint, limited bigint, oldest_pending_at timestamptz
+) language sql stable security definer as $$
+    with counted as materialized (
+        select kind, name, coalesce(tenant, '') as tenant, count(*) filter (where not is_running) as pending,
+               count(*) filter (where is_running) as running,
+               count(*) filter (where not is_running and dtpg.is_gated(history)) as gated,
+               min(since) filter (where not is_running) as since
+        from (select kind, name, tenant, history, since, coalesce(worker_id = any (array(
+                         select worker_id from dtpg._workers where dtpg.is_live(seen_at))), false) as is_running
+              from dtpg.work where kind <> 'entity'
+              union all
+              select q.kind, q.name, w.tenant, q.history, w.ready_at, false
+              from dtpg.queues q, lateral (select * from dtpg.all_held_items(q.id) offset 0) w) w
+        group by 1, 2, 3),
+    rooms as materialized (
+        select kind, name, array_agg(c) as tenants, case when dtpg.has_tenant_limits(kind, name)
+                   then dtpg.room_by_tenant(kind, name, array_agg(tenant)) end as room
+        from (select kind, name, tenant, jsonb_build_object(
+                  'tenant', tenant, 'pending', pending, 'running', running, 'gated', gated, 'since', since) as c
+              from counted) c
+        group by kind, name)
+    select nullif(c.tenant, ''), r.kind::text, r.name, c.pending, c.running,
+           greatest(0, c.gated - (r.room -> c.tenant)::bigint), c.since
+    from (select kind, name, tenants, room || '{}' as room from rooms offset 0) r, unnest(r.tenants) one,
+    jsonb_to_record(one) c (tenant text, pending bigint, running bigint, gated bigint, since timestamptz)
+$$;
+
+-- For `dtpg doctor`: the limits of 0 that hold work back.
+create or replace function dtpg.paused_tenants() returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(p), '[]') from (
+            select l.kind, l.name, '' as version, case when not l.is_default then l.tenant end as tenant, w.*
+            from dtpg._tenant_limits l, lateral (
+                select count(*) as pending, min(ready_at) as since from (
+                    select w.ready_at from unnest(dtpg.queues_with_held_items(l.kind, l.name)) id, lateral (
+                        (select ready_at from dtpg.work_items where not l.is_default and queue_id = id
+                           and tenant = l.tenant and worker_id is null and position < 0 order by position)
+                        union all
+                        select ready_at from (select * from dtpg.all_held_items(id) limit dtpg.diagnosis_cap()) h
+                        where l.is_default and (select is_default from dtpg.limit_for(l.kind, l.name, h.tenant))) w
+                    limit dtpg.diagnosis_cap()) w) w
+            where l.concurrency = 0 and w.pending > 0 limit 100) p);
+end $$;
+
+-- As dtpg.limit_deadlocks, for the slots of one tenant.
+create or replace function dtpg.tenant_deadlocks(p_before timestamptz) returns json language plpgsql stable as $$
+begin
+    return (
+        select coalesce(json_agg(d), '[]') from (
+            select a.name, a.tenant
+            from (select * from dtpg.admitted where tenant is not null limit dtpg.diagnosis_cap()) a,
+            dtpg.limit_for('orchestration', a.name, a.tenant) l, lateral (
+                select bool_or(status = 'pending' and created_at <= p_before) as is_held_back from (
+                    select name, tenant, status, created_at from dtpg._instances where parent_key = a.key limit 100) c
+                where name = a.name and coalesce(tenant, '') = a.tenant and not dtpg.has_ended(status)) c
+            where dtpg.is_unfinished(a.key) and c.is_held_back is not null
+            group by a.name, a.tenant, l.concurrency
+            having l.concurrency > 0 and count(*) >= l.concurrency and bool_or(c.is_held_back)
+            limit 20) d);
+end $$;
+
+-- sql/functions/tenant_limits.sql
+
+-- Limits for each tenant of a name. As in limits.sql, a slot is a claimed item or a live instance. Only the
+-- claim enforces them, under the name's lock. promotion.sql keeps what they hold back out of its way.
+-- Here '' stands for the work that has no tenant.
+
+create or replace function dtpg.tenant_limits_of(p_kind dtpg.kind, p_name text) returns setof dtpg._tenant_limits
+language sql stable as $$ select * from dtpg._tenant_limits where name = p_name and kind = p_kind $$;
+
+create or replace function dtpg.has_tenant_limits(p_kind dtpg.kind, p_name text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg.tenant_limits_of(p_kind, p_name));
+end $$;
+
+-- A tenant's own, or else the default.
+create or replace function dtpg.limit_for(p_kind dtpg.kind, p_name text, p_tenant text) returns setof dtpg._tenant_limits
+language sql stable as $$
+    (select * from dtpg.tenant_limits_of(p_kind, p_name) where is_default = false and tenant = p_tenant)
+    union all
+    (select * from dtpg.tenant_limits_of(p_kind, p_name) where is_default = true and tenant = '')
+    limit 1
+$$;
+
+create or replace function dtpg.tenant_lock_of(p_kind dtpg.kind, p_name text) returns integer
+language sql stable as $$ select hashtext(p_kind::text || ':' || p_name collate "C") $$;
+
+-- Takes a name's tenants for the rest of the transaction, unless another has them.
+create or replace function dtpg.try_to_lock_tenants(p_kind dtpg.kind, p_name text) returns boolean language sql as $$
+    select pg_try_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name))
+$$;
+
+-- {tenant: slots in use} for at least these tenants, or for all if that is null.
+create or replace function dtpg.slots_by_tenant(p_kind dtpg.kind, p_name text, p_tenants text[]) returns jsonb
+language plpgsql stable as $$
+begin
+    if p_kind <> 'orchestration' then
+        return (select jsonb_object_agg(tenant, count) from (
+            select coalesce(tenant, '') as tenant, count(*)
+            from (select queue_id, tenant from dtpg.work_items where worker_id is not null offset 0) w
+            where w.queue_id = any (array(select id from dtpg.queues where name = p_name and kind = p_kind))
+            group by 1) t);
+    end if;
+    return (select jsonb_object_agg(tenant, count) from (
+        select a.tenant, count(*)
+        from (select a.* from (select distinct unnest(p_tenants)) t (tenant),
+              lateral (select * from dtpg.admitted where name = p_name and tenant = t.tenant offset 0) a
+              union all
+              select * from dtpg.admitted where p_tenants is null and name = p_name and tenant is not null) a,
+        lateral (select status, sdk from dtpg._instances where key = a.key offset 0) o
+        where dtpg.takes_slot(a.key, a.reserved_by, o.status, o.sdk) group by 1) t);
+end $$;
+
+-- How many claims the limit's last window holds, and when the first of them leaves it.
+create or replace function dtpg.window_of(p_limit dtpg._tenant_limits, p_tenant text)
+returns table (claims bigint, opens_at timestamptz) language sql stable as $$
+    select (select total from dtpg.tenant_claims
+            where tenant = p_tenant and name = c.name and kind = c.kind order by at desc limit 1) - c.total_before,
+           c.at + (p_limit).per
+    from dtpg.tenant_claims c
+    where (p_limit).rate is not null and tenant = p_tenant and name = (p_limit).name and kind = (p_limit).kind
+      and at > dtpg.now() - (p_limit).per
+    order by at limit 1
+$$;
+
+-- {tenant: how many more claims it may have now}. Those with no limit are left out.
+create or replace function dtpg.room_by_tenant(p_kind dtpg.kind, p_name text, p_tenants text[]) returns jsonb
+language plpgsql stable as $$
+declare
+    v_in_use jsonb := dtpg.slots_by_tenant(p_kind, p_name, p_tenants);
+begin
+    return (select coalesce(jsonb_object_agg(t.tenant, greatest(0, least(
+                l.concurrency - coalesce((v_in_use -> t.tenant)::integer, 0), l.rate - coalesce(w.claims, 0)))), '{}')
+            from (select distinct unnest(p_tenants)) t (tenant), dtpg.limit_for(p_kind, p_name, t.tenant) l
+            left join dtpg.window_of(l, t.tenant) w on true);
+end $$;
+
+-- As dtpg.claim_from. What it meets of a tenant that has no room is held, so that no claim meets it again.
+create or replace function dtpg.claim_within_tenant_limits(
+    p_worker_id integer, p_token bigint, p_queue dtpg.queues, p_cursor dtpg.queue_cursor,
+    p_slots integer, p_bytes bigint, p_largest integer
+) returns dtpg.claimed language plpgsql as $$
+declare
+    v_most integer := p_slots;
+    v_items tid[];
+    v_tenants text[];
+    v_seen_to bigint;
+    v_room jsonb;
+    v_split record;
+    v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
+    v_turned_away text[];
+begin
+    if not dtpg.try_to_lock_tenants(p_queue.kind, p_queue.name) then
+        return v_claim;  -- to be asked for again
+    end if;
+    loop
+        select array_agg(ctid), array_agg(coalesce(tenant, '')), max(position) into v_items, v_tenants, v_seen_to
+        from (select ctid, tenant, position from dtpg.work_items
+              where queue_id = p_queue.id and worker_id is null and position >= p_cursor.position
+                and dtpg.is_claimable(key, task, due_at, bytes, p_largest)
+              order by position limit v_most
+              for update skip locked) w;
+        if v_items is null then
+            v_claim.resume_at := null;
+            exit;
+        end if;
+        v_room := dtpg.room_by_tenant(p_queue.kind, p_queue.name, v_tenants);
+        select coalesce(array_agg(item order by place) filter (where has_room), '{}') as allowed,
+               array_agg(tenant order by place) filter (where has_room) as allowed_tenants,
+               array_agg(item) filter (where not has_room) as refused,
+               array_agg(tenant) filter (where not has_room) as refused_tenants
+        into v_split
+        from (select *, coalesce(row_number() over (partition by tenant collate "C" order by place)
+                                 <= (v_room -> tenant)::integer, true) as has_room
+              from unnest(v_items, v_tenants) with ordinality w (item, tenant, place)) w;
+        if v_split.refused is not null then
+            perform dtpg.hold_items(v_split.refused);
+            v_turned_away := v_turned_away || v_split.refused_tenants;
+        end if;
+
+        if cardinality(v_split.allowed) < p_slots and cardinality(v_items) = v_most and v_most < 1000 then
+            v_most := v_most * 4;
+            continue;
+        end if;
+        v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, cardinality(v_split.allowed)),
+                                   p_bytes, p_largest, p_only => v_split.allowed);
+        if cardinality(v_claim.keys) = cardinality(v_split.allowed) then
+            v_claim.resume_at := case when cardinality(v_items) = v_most then v_seen_to end;
+        elsif v_claim.last_position is not null then
+            v_claim.resume_at := v_claim.last_position;
+        end if;
+        v_tenants := v_split.allowed_tenants[:cardinality(v_claim.keys)];
+        exit;
+    end loop;
+    perform dtpg.charge_tenants(p_queue, v_tenants, v_turned_away);
+    return v_claim;
+end $$;
+
+-- Charges a claim to the rate of each tenant in p_claimed. A tenant with a rate and held work gets another
+-- look when its window next has more room.
+create or replace function dtpg.charge_tenants(p_queue dtpg.queues, p_claimed text[], p_turned_away text[]) returns void
+language plpgsql as $$
+declare
+    -- The statement's time may be long past, after a wait for a lock.
+    v_now timestamptz := dtpg.now() + (clock_timestamp() - statement_timestamp());
+    v_charged text[];
+begin
+    with charged as (
+        insert into dtpg.tenant_claims (kind, name, tenant, at, expires_at, total_before, total)
+        select l.kind, l.name, t.tenant, greatest(v_now, c.at + interval '1 microsecond'), v_now + l.per,
+               coalesce(c.total, 0), coalesce(c.total, 0) + t.count
+        from (select tenant, count(*) from unnest(p_claimed) tenant group by 1) t,
+        dtpg.limit_for(p_queue.kind, p_queue.name, t.tenant) l
+        left join lateral (select at, total from dtpg.tenant_claims
+                           where l.rate is not null and tenant = t.tenant and name = l.name and kind = l.kind
+                           order by at desc limit 1) c on true
+        where l.rate is not null
+        returning tenant)
+    select array_agg(tenant) into v_charged from charged;
+    if v_charged is not null or p_turned_away is not null then
+        perform dtpg.await_windows(p_queue.kind, p_queue.name, array(
+            select tenant from (select distinct unnest(v_charged || p_turned_away)) t (tenant)
+            where exists (select from dtpg.held_items(p_queue.id, t.tenant) offset 0)));
+    end if;
+end $$;
+
+-- A null p_limit.tenant sets the default.
+create or replace function dtpg.set_tenant_limit(p_limit dtpg._tenant_limits) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    if not dtpg.has_tenant_limits(p_limit.kind, p_limit.name) then  -- only the first holds up the workers
+        perform dtpg.begin_counting(p_limit.kind, p_limit.name);
+        update dtpg.admitted set tenant = coalesce(dtpg.tenant_of(key), '')
+        where p_limit.kind = 'orchestration' and name = p_limit.name;
+    end if;
+    insert into dtpg._tenant_limits (kind, name, is_default, tenant, concurrency, rate, per)
+    values (p_limit.kind, p_limit.name, p_limit.tenant is null, coalesce(p_limit.tenant, ''),
+            p_limit.concurrency, p_limit.rate, p_limit.per)
+    on conflict (name, kind, is_default, tenant) do update
+    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+    perform dtpg.reconsider(p_limit.kind, p_limit.name, p_limit.tenant);
+end $$;
+
+create or replace function dtpg.remove_tenant_limit(p_kind dtpg.kind, p_name text, p_tenant text) returns void
+language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    delete from dtpg._tenant_limits
+    where name = p_name and kind = p_kind and is_default = (p_tenant is null) and tenant = coalesce(p_tenant, '');
+    perform dtpg.stop_counting(p_kind, p_name);
+    perform dtpg.reconsider(p_kind, p_name, p_tenant);
+end $$;
+
+-- For a rewind, as dtpg.name_without_slots. Returns the name in which a tenant has too few.
+create or replace function dtpg.name_without_tenant_slots(p_names text[], p_keys bigint[]) returns text
+language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg tenants'), lock) from (
+        select distinct dtpg.tenant_lock_of('orchestration', name) as lock from unnest(p_names) name
+        where dtpg.has_tenant_limits('orchestration', name) order by 1) l;
+    return (select min(r.name)
+            from (select name, coalesce(dtpg.tenant_of(key), '') as tenant, count(*)
+                  from unnest(p_names, p_keys) r (name, key) group by 1, 2) r,
+            dtpg.limit_for('orchestration', r.name, r.tenant) l
+            where r.count + coalesce((dtpg.slots_by_tenant(l.kind, l.name, array[r.tenant]) -> r.tenant)::integer, 0)
+                  > l.concurrency);
+end $$;
+
+-- A default is in use as far as its busiest tenant has it.
+create or replace function dtpg.read_tenant_limits() returns table (
+    kind text, name text, concurrency integer, rate integer, per interval, in_use bigint, tenant text
+) language sql stable security definer as $$
+    select l.kind::text, l.name, l.concurrency, l.rate, l.per, coalesce(case
+               when l.is_default then (select max(u.value::bigint) from jsonb_each(n.in_use) u
+                                       where (select is_default from dtpg.limit_for(l.kind, l.name, u.key)))
+               else (n.in_use -> l.tenant)::bigint end, 0),
+           case when not l.is_default then l.tenant end
+    from (select kind, name, dtpg.slots_by_tenant(kind, name, null) as in_use
+          from dtpg._tenant_limits group by name, kind offset 0) n,
+    lateral (select * from dtpg.tenant_limits_of(n.kind, n.name) offset 0) l
+$$;
+
 -- sql/functions/ticks.sql
 
 -- When a schedule ticks. Cron expressions arrive parsed, and follow Debian's cron.
@@ -6653,6 +7605,9 @@ end $$;
 create or replace function dtpg.complete_in_transaction(p_worker_id integer, p_report jsonb) returns void
 language plpgsql security definer as $$
 begin
+    perform set_config('dtpg.will_promote', 'on', true);  -- the worker's next call relays the result, and does
+    perform dtpg.note_leaving_items(
+        (p_report -> 'key')::bigint, (p_report -> 'execution')::integer, (p_report -> 'task')::integer);
     with finished as (
         delete from dtpg.work_items w
         where w.key = (p_report -> 'key')::bigint and w.execution = (p_report -> 'execution')::integer
@@ -6833,6 +7788,7 @@ declare
     v_claim record;
 begin
     for v_claim in select * from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_stalls)) c where c.task = 0 loop
+        perform dtpg.note_leaving_instance(v_claim.key);
         update dtpg.work_items
         set worker_id = null, token = null, position = null, attempt = attempt + 1,
             due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))
@@ -6901,19 +7857,19 @@ where w.worker_id is not null;
 -- make: with no worker alive nobody runs it, and that is when an autoscaler must see them.
 create or replace view dtpg.work as
 select q.kind, q.name, q.version, w.ready_at as since, null::integer as worker_id, q.history, true as is_queued,
-       q.require
-from dtpg.queues q, lateral (select ready_at from dtpg.ready_items(q.id)) w
+       q.require, nullif(w.tenant, '') as tenant
+from dtpg.queues q, lateral (select ready_at, tenant from dtpg.ready_items(q.id)) w
 union all
-select kind, name, version, ready_at, worker_id, history, false, require from dtpg.claimed_items
+select kind, name, version, ready_at, worker_id, history, false, require, tenant from dtpg.claimed_items
 union all
 select w.kind, w.name, w.version, w.due_at, null,
-       dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false, w.require
+       dtpg.history_of(w.kind, (select sdk from dtpg._instances where key = w.key)), false, w.require, w.tenant
 from (select * from dtpg.items where due_at <= dtpg.now() and position is null offset 0) w
 -- A stalled instance's own item is no demand, once a turn or a claim of it has failed.
 -- Each such failure raises `attempt`, so at 1 the stall is another item's, such as a refused result.
 where w.task <> 0 or w.attempt = 1 or (select stalled_reason is null from dtpg._instances where key = w.key)
 union all
-select o.kind, o.name, o.version, d.since, null, dtpg.history_of(o.kind, o.sdk), false, o.require
+select o.kind, o.name, o.version, d.since, null, dtpg.history_of(o.kind, o.sdk), false, o.require, o.tenant
 from (select key, min(since) as since from (
           select key, greatest(due_at, created_at) as since from dtpg.timers where due_at <= dtpg.now()
           union all
@@ -6923,21 +7879,22 @@ from (select key, min(since) as since from (
                  greatest(s.due_at, s.created_at)
           from dtpg.sends s where s.id > 0 and s.due_at <= dtpg.now()) d
       group by key) d,
-lateral (select kind, name, version, status, sdk, require from dtpg._instances where key = d.key offset 0) o
+lateral (select kind, name, version, status, sdk, require, tenant from dtpg._instances where key = d.key offset 0) o
 where o.status = 'running'
   and not exists (select from dtpg.work_items where key = d.key and execution = 0 and task = 0 offset 0)
 union all
-select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 'none', false, '{}'
+select 'entity', split_part(s.target_id, '@', 2), '', min(greatest(s.due_at, s.created_at)), null, 'none', false, '{}',
+       null
 from dtpg.sends s
 where s.id > 0 and s.due_at <= dtpg.now() and dtpg.is_entity_id(s.target_id)
   and not exists (select from dtpg._instances where instance_id = s.target_id offset 0)
 group by s.target_id
 union all
 select 'orchestration', options ->> 'name', coalesce(options ->> 'version', ''), created_at, null, 'none', false,
-       coalesce(dtpg.checked_requirement(nullif(options -> 'require', 'null')), '{}')
+       coalesce(dtpg.checked_requirement(nullif(options -> 'require', 'null')), '{}'), options ->> 'tenant'
 from (select distinct on (target_id) options, created_at from dtpg.start_requests order by target_id, id) r
 union all
-select 'orchestration', name, version, next_at, null, 'none', false, require
+select 'orchestration', name, version, next_at, null, 'none', false, require, tenant
 from dtpg._schedules where next_at <= dtpg.now();
 
 -- sql/views/2_backlog.sql
@@ -6972,6 +7929,11 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        (select coalesce(jsonb_object_agg(key, value -> 0), '{}') from jsonb_each(l.labels)) as labels
 from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
+
+create or replace view dtpg.tenant_backlog as
+select tenant collate "C" as tenant, kind, name collate "C" as name, pending, running, limited, oldest_pending_at
+from dtpg.read_tenant_backlog();
+comment on view dtpg.tenant_backlog is 'Pending and running work, for each tenant and name.';
 
 -- sql/views/3_instances.sql
 
@@ -7018,8 +7980,11 @@ comment on view dtpg.dead_letters is 'Failed signals, undeliverable events and r
 -- sql/views/4_policies.sql
 
 create or replace view dtpg.limits as
-select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use
-from dtpg._limits;
+select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use,
+       false as per_tenant, null collate "C" as tenant
+from dtpg._limits
+union all
+select kind, name, concurrency, rate, per, in_use, true, tenant from dtpg.read_tenant_limits();
 comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of each are in use.';
 
 create or replace view dtpg.schedules as
@@ -7060,6 +8025,7 @@ from (values
     ('{worker}', '{read_origins, count_sdk_deaths}'),
     ('{client, monitor}', '{query_ended}'),
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
+    ('{client, monitor}', '{tenant_backlog, read_tenant_backlog, read_tenant_limits}'),
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),

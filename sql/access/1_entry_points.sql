@@ -10,6 +10,7 @@ from (values
     ('{worker}', '{read_origins, count_sdk_deaths}'),
     ('{client, monitor}', '{query_ended}'),
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
+    ('{client, monitor}', '{tenant_backlog, read_tenant_backlog, read_tenant_limits}'),
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),

@@ -70,6 +70,7 @@ declare
 begin
     select key, execution, task, worker_id, options, attempt, created_at, ready_at, cancelled into v_item
     from dtpg.work_items where ctid = p_item;
+    perform dtpg.note_leaving_items(v_item.key, v_item.execution, v_item.task);
     if p_retryable is true and not v_item.cancelled and v_item.options ? 'retry' then
         v_retry_at := dtpg.retry_at(v_item.options -> 'retry', v_item.attempt, v_item.created_at);
     end if;

@@ -18,6 +18,11 @@ begin
             select count(*) as pending, min(ready_at) as since
             from (select ready_at from dtpg.ready_items(q.id, q.position) limit p_cap) w) w
         union all
+        select q.kind, q.name, q.version, q.history, w.pending, 0, w.since, null, q.require
+        from (select * from dtpg.queues where exists (select from dtpg.all_held_items(id) offset 0) offset 0) q, lateral (
+            select count(*) as pending, min(ready_at) as since
+            from (select ready_at from dtpg.all_held_items(q.id) order by position limit p_cap) w) w
+        union all
         -- What a dead worker holds is waiting, although nobody has taken it back yet.
         select kind, name, version, history, (not is_running)::integer, is_running::integer,
                case when not is_running then since end, null, require
@@ -54,7 +59,9 @@ begin
            greatest(l.seen_at, (select max(r.last_seen_at) from dtpg.routes r
                                 where r.kind = c.kind and r.name = c.name
                                   and dtpg.covers(r.versions, c.version))),
-           greatest(0, c.gated - dtpg.room_for(c.kind, c.name)),
+           greatest(0, c.gated - least(dtpg.room_for(c.kind, c.name), case
+               when c.gated > 0 and dtpg.has_tenant_limits(c.kind, c.name)
+               then dtpg.count_within_tenant_limits(c.kind, c.name, jsonb_build_array(c.version), p_cap) end)),
            c.other_engine, c.stuck, c.stuck_since, c.unmet, coalesce(to_jsonb(c.unmet_requirements[:100]), '[]')
     from counted c, lateral (
         select count(*) filter (where l.worker_id = any (v_live)) as live_workers,

@@ -1,9 +1,10 @@
 -- Claims up to p_slots items of one queue, from the cursor on. Starting there, and not at the queue's
 -- first index entry, steps over the dead rows that an old snapshot keeps from vacuum.
 -- With p_largest, it passes over items that would bring the worker more bytes than that.
+-- With p_only, it takes no other items.
 create function dtpg.claim_from(
     p_worker_id integer, p_token bigint, p_cursor dtpg.queue_cursor, p_slots integer, p_bytes bigint,
-    p_largest integer
+    p_largest integer, p_only tid[] default null
 ) returns dtpg.claimed language plpgsql as $$
 declare
     v_claim dtpg.claimed;
@@ -14,9 +15,7 @@ begin
     select array_agg(w.ctid), array_agg(w.bytes), sum(w.bytes) into v_items, v_sizes, v_claim.bytes
     from (select ctid, bytes from dtpg.work_items
           where queue_id = p_cursor.queue_id and worker_id is null and position >= p_cursor.position
-            and coalesce(due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
-            and (p_largest is null
-                 or bytes <= p_largest and (task <> 0 or dtpg.has_little_to_read(key, p_largest)))
+            and dtpg.is_claimable(key, task, due_at, bytes, p_largest) and (p_only is null or ctid = any (p_only)) is true
           order by position limit p_slots
           for update skip locked) w;
     if v_items is null then
@@ -53,6 +52,12 @@ begin
     from taken;
     return v_claim;
 end $$;
+
+create function dtpg.is_claimable(p_key bigint, p_task integer, p_due_at timestamptz, p_bytes integer, p_largest integer)
+returns boolean language sql stable as $$
+    select coalesce(p_due_at > dtpg.now(), true)  -- else its wait for a worker has timed out
+       and (p_largest is null or p_bytes <= p_largest and (p_task <> 0 or dtpg.has_little_to_read(p_key, p_largest)))
+$$;
 
 create function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
 language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;

@@ -27,11 +27,15 @@ create function dtpg.count_work(
 ) returns bigint language plpgsql stable as $$
 declare
     v_room integer := dtpg.room_for(p_kind, p_name);
+    v_allowed bigint;  -- of the waiting work, by its tenants' limits
 begin
     if p_cap < 0 then
         raise exception 'The cap is %, and must be 0 or more.', p_cap using errcode = 'DT400';
     end if;
-    if v_room is null then
+    if dtpg.has_tenant_limits(p_kind, p_name) then
+        v_allowed := dtpg.count_within_tenant_limits(
+            p_kind, p_name, p_versions, case when p_cap < 10000 then 10000 else p_cap end, p_label_sets);
+    elsif v_room is null then
         return (select count(*) from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)
@@ -40,7 +44,9 @@ begin
     end if;
     -- More workers would not help with what a limit holds back.
     return least(p_cap, (
-        select sum(items) from (values (false, p_cap), (true, least(p_cap, v_room))) part (is_gated, cap),
+        select sum(items) + least(coalesce(v_allowed, 0), v_room)
+        from (values (false, p_cap), (true, case when v_allowed is null then least(p_cap, v_room) else 0 end))
+            part (is_gated, cap),
         lateral (select count(*) as items from (
             select from dtpg.work w
             where w.kind = p_kind and w.name = p_name and dtpg.covers(p_versions, w.version)

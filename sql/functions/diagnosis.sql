@@ -32,7 +32,7 @@ begin
                    dtpg.missing_label(c.kind, c.name, c.version, c.require),
                    case when c.require <> '{}' then dtpg.past_hosts(c.kind, c.name, c.version, c.require) end
                        as past_hosts,
-                   dtpg.room_for(c.kind, c.name) is null
+                   not dtpg.is_counted(c.kind, c.name)
                        or dtpg.count_work(c.kind, c.name, jsonb_build_array(c.version), 1) > 0 as is_demand,
                    (select concurrency = 0 from dtpg._limits
                     where kind = c.kind and name = c.name) is true as is_paused,
@@ -118,6 +118,8 @@ begin
         'cancelled', dtpg.outlived_cancellations(v_before),
         'lock_deadlocks', dtpg.lock_deadlocks(v_before),
         'limit_deadlocks', dtpg.limit_deadlocks(v_before),
+        'tenant_deadlocks', dtpg.tenant_deadlocks(v_before),
+        'paused_tenants', dtpg.paused_tenants(),
         'stuck', dtpg.stuck_routes(),
         'unended', dtpg.unended_transactions(),
         'unresponsive', (select coalesce(json_object_agg(name, since), '{}') from (

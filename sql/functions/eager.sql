@@ -7,7 +7,7 @@
 create function dtpg.may_run_eagerly(p_worker dtpg._workers, p_name text, p_version text, p_require jsonb)
 returns boolean language sql stable as $$
     select dtpg.may_take(p_worker, 'activity', p_name, p_version, 'none', p_require)
-       and not ((p_worker).has_limits and dtpg.is_limited('activity', p_name))
+       and not ((p_worker).has_limits and dtpg.is_counted('activity', p_name))
 $$;
 
 -- A timeout, a requirement or a tenant of its own needs a work item, and so does an input of a kilobyte, which

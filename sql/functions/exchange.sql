@@ -47,6 +47,8 @@ declare
     v_progressed boolean;
     v_claimed dtpg.claims_outcome;
     v_mail json;
+    v_freed dtpg.tenant_of_name[];
+    v_promoted dtpg.queue_cursor[];
 begin
     if p_bulk.are_steps then
         p_bulk := dtpg.commit_steps(v_worker, v_token, p_bulk);
@@ -56,6 +58,9 @@ begin
         p_batch := p_batch || '{"impatient": true}';  -- it holds locks now, so a long wait could deadlock
     end if;
 
+    if v_worker.has_limits then
+        v_freed := dtpg.slots_reported(p_bulk);
+    end if;
     if p_bulk.keys is not null then
         if p_batch ? 'impatient' then
             perform set_config('lock_timeout', '20ms', true);
@@ -86,6 +91,11 @@ begin
     end if;
 
     -- Last, because from here on nothing waits for a lock.
+    if v_worker.has_limits or v_progressed is not null then
+        v_promoted := dtpg.promote(v_freed);
+        v_ready := v_ready || v_promoted;
+        v_progressed := v_progressed or v_promoted is not null;
+    end if;
     if p_batch ? 'slots' and (p_batch ? 'wanted' or v_ready <> '{}') then
         v_claimed := dtpg.claim(
             v_worker, v_token, dtpg.read_cursors(p_batch -> 'wanted') || v_ready, p_batch -> 'slots');
@@ -95,6 +105,10 @@ begin
                 or v_claimed.must_be_durable is true) then
             perform set_config('synchronous_commit', 'off', true);
         end if;
+    end if;
+    if v_freed is not null and not p_batch ? 'maintain' then
+        -- The pause lets whoever has a name's lock commit.
+        v_claimed.limited_for := least(v_claimed.limited_for, dtpg.next_promotion_in() + 0.002);
     end if;
     if v_ready <> '{}' then
         perform dtpg.announce(v_ready, p_except => v_claimed.drained);

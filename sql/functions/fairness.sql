@@ -28,22 +28,34 @@ returns table (item tid, "position" bigint) language sql stable as $$
 $$;
 
 -- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
-create function dtpg.next_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
+create function dtpg.next_position(p_queue_id integer, p_tenant text, p_may_hold boolean default true) returns bigint
+language plpgsql as $$
 declare
     v_after bigint;
+    v_last bigint;
     v_tenants_since bigint;
+    v_may_be_limited boolean;
     v_position bigint;
 begin
-    select greatest(r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
-                                  order by position desc limit 1)),
-           (select tenants_since from dtpg.queues where id = p_queue_id)
-    into v_after, v_tenants_since from dtpg.latest_round(p_queue_id) r;
+    select r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
+                         order by position desc limit 1),
+           q.tenants_since, p_may_hold and exists (select from dtpg.tenant_limits_of(q.kind, q.name))
+    into v_after, v_last, v_tenants_since, v_may_be_limited
+    from dtpg.queues q left join dtpg.latest_round(p_queue_id) r on true where q.id = p_queue_id;
     if v_tenants_since is null then
-        v_after := coalesce(dtpg.begin_rounds(p_queue_id), v_after);
+        v_after := coalesce(v_after, dtpg.begin_rounds(p_queue_id));
+        perform dtpg.mark_queue(p_queue_id);
     elsif p_tenant = '' then
         v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
     end if;
+    if v_may_be_limited then
+        v_position := dtpg.held_position(p_queue_id, p_tenant, p_has_ready_items => v_last is not null);
+        if v_position is not null then
+            return v_position;
+        end if;
+    end if;
 
+    v_after := greatest(v_after, v_last);
     v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
     if v_position > v_after then
         return v_position;
@@ -55,29 +67,27 @@ begin
         v_position + dtpg.round_length());
 end $$;
 
--- For a queue's first tenant. Returns where the rounds begin, or null if they have begun. It waits for
--- nobody: if another transaction is marking the queue and rolls back, the next item marks it.
+-- For a queue's first tenant. Returns where the rounds begin: just ahead of the work that is there.
 create function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
 declare
-    v_served_to bigint;
-begin
-    insert into dtpg.rounds (queue_id, served_to, furthest)
-    select p_queue_id, position, position from coalesce(
+    v_position bigint := coalesce(
         (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
-        nextval('dtpg.positions')) position
-    where not exists (select from dtpg.latest_round(p_queue_id))
-    returning served_to into v_served_to;
-    begin
-        update dtpg.queues
-        set tenants_since = coalesce((select position from dtpg.work_items
-                                      where queue_id = p_queue_id and worker_id is null and position >= 0
-                                      order by position desc limit 1), 0)
-        where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null
-                      for update skip locked);
-    exception when serialization_failure then
-        null;  -- it was marked after a caller's transaction took its snapshot
-    end;
-    return v_served_to;
+        nextval('dtpg.positions'));
+begin
+    insert into dtpg.rounds (queue_id, served_to, furthest) values (p_queue_id, v_position, v_position);
+    return v_position;
+end $$;
+
+-- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
+create function dtpg.mark_queue(p_queue_id integer) returns void language plpgsql as $$
+begin
+    update dtpg.queues
+    set tenants_since = coalesce((select position from dtpg.work_items
+                                  where queue_id = p_queue_id and worker_id is null and position >= 0
+                                  order by position desc limit 1), 0)
+    where ctid = (select ctid from dtpg.queues where id = p_queue_id and tenants_since is null for update skip locked);
+exception when serialization_failure then
+    null;  -- it was marked after a caller's transaction took its snapshot
 end $$;
 
 -- The position of an item that should be next if it is given back, and whose own would mean nothing in

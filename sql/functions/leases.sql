@@ -21,7 +21,7 @@ begin
            case when w.sdk and not w.filtered then jsonb_strip_nulls(jsonb_build_object(
                'orchestration', '{}'::jsonb, 'activity', '{}'::jsonb,
                'entity', case when p_worker -> 'lacks_entities' is distinct from 'true' then '{}'::jsonb end)) end,
-           dtpg.now(), dtpg.now(), dtpg.now(), exists (select from dtpg._limits),
+           dtpg.now(), dtpg.now(), dtpg.now(), dtpg.has_any_limit(),
            coalesce(dtpg.checked_labels(p_worker -> 'labels'), '{}')
     from jsonb_to_record(p_worker)
         w (request_id uuid, name text, host text, pid integer, filtered boolean, filters jsonb, sdk boolean)
@@ -139,6 +139,7 @@ begin
     if v_worker.operations <> '{}' and exists (select from dtpg._dead_letters where awaits_operation) then
         perform dtpg.wake_for_waiting_signals(v_worker);
     end if;
+    perform dtpg.tend_tenant_limits();
 
     return json_build_object(
         'due_in', dtpg.next_maintenance_in(),

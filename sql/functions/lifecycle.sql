@@ -156,6 +156,7 @@ create function dtpg.terminate_instance(p_key bigint, p_output text, p_recursive
 returns void language plpgsql as $$
 begin
     perform dtpg.spill_eager(array[p_key]);
+    perform dtpg.note_leaving_items(p_key);
     delete from dtpg.work_items where key = p_key;
     if found then  -- a rewind would wait for these activities for ever
         update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "terminated"}'

@@ -10,10 +10,27 @@ begin
     return exists (select from dtpg._limits where kind = p_kind and name = p_name);
 end $$;
 
+-- Whether any limit needs to know what this name has running.
+create function dtpg.is_counted(p_kind dtpg.kind, p_name text) returns boolean language sql stable as $$
+    select dtpg.is_limited(p_kind, p_name) or dtpg.has_tenant_limits(p_kind, p_name)
+$$;
+
 create function dtpg.is_unfinished(p_key bigint) returns boolean language plpgsql stable strict as $$
 begin
     return exists (select from dtpg._instances where key = p_key and not dtpg.has_ended(status));
 end $$;
+
+create function dtpg.is_turn_claimed(p_key bigint) returns boolean language plpgsql stable as $$
+begin
+    return (select worker_id from dtpg.work_items where key = p_key and execution = 0 and task = 0) is not null;
+end $$;
+
+-- For a row of dtpg.admitted and its instance.
+create function dtpg.takes_slot(p_key bigint, p_reserved_by bigint, p_status dtpg.status, p_sdk boolean)
+returns boolean language sql stable as $$
+    select case when dtpg.has_ended(p_status) then dtpg.is_unfinished(p_reserved_by)
+                else p_sdk is not null or dtpg.is_turn_claimed(p_key) end
+$$;
 
 create function dtpg.slots_in_use(p_limit dtpg._limits) returns bigint language plpgsql stable as $$
 begin
@@ -24,10 +41,7 @@ begin
     end if;
     return (select count(*) from dtpg.admitted a, lateral (
                 select status, sdk from dtpg._instances where key = a.key offset 0) o
-            where a.name = p_limit.name and case
-                when dtpg.has_ended(o.status) then dtpg.is_unfinished(a.reserved_by)
-                else o.sdk is not null or (select worker_id from dtpg.work_items
-                                           where key = a.key and execution = 0 and task = 0) is not null end);
+            where a.name = p_limit.name and dtpg.takes_slot(a.key, a.reserved_by, o.status, o.sdk));
 end $$;
 
 create function dtpg.recent_claims(p_limit dtpg._limits) returns table (at float8, count integer)
@@ -82,6 +96,9 @@ declare
 begin
     if v_room is null then
         return v_claim;  -- to be asked for again: the other claim cannot see a slot that this call frees
+    elsif v_room > 0 and dtpg.is_gated(p_queue.history) and dtpg.has_tenant_limits(p_queue.kind, p_queue.name) then
+        v_claim := dtpg.claim_within_tenant_limits(
+            p_worker_id, p_token, p_queue, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
     elsif v_room > 0 then
         v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, v_room), p_bytes, p_largest);
     end if;
@@ -102,10 +119,15 @@ end $$;
 -- Notes that these instances run. Any turn does, so that a rewound instance counts again.
 create function dtpg.admit(p_name text, p_keys bigint[]) returns void language plpgsql as $$
 begin
-    insert into dtpg.admitted (name, key)
-    select l.name, unnest(p_keys) from dtpg._limits l where l.kind = 'orchestration' and l.name = p_name
-    on conflict do nothing;
+    if dtpg.is_counted('orchestration', p_name) then
+        insert into dtpg.admitted (name, key, tenant)
+        select p_name, key, dtpg.admitted_tenant(p_name, key) from unnest(p_keys) key on conflict do nothing;
+    end if;
 end $$;
+
+create function dtpg.admitted_tenant(p_name text, p_key bigint) returns text language sql stable as $$
+    select case when dtpg.has_tenant_limits('orchestration', p_name) then coalesce(dtpg.tenant_of(p_key), '') end
+$$;
 
 -- A rewound instance's turns are not held back, so the rewind itself needs a slot for each that it
 -- reopens. Takes their limits for the rest of the transaction, and returns a name that has too few.
@@ -124,9 +146,9 @@ end $$;
 create function dtpg.reserve_slots(p_rewound_key bigint, p_names text[], p_keys bigint[]) returns void
 language plpgsql as $$
 begin
-    insert into dtpg.admitted (name, key, reserved_by)
-    select r.name, r.key, nullif(p_rewound_key, r.key) from unnest(p_names, p_keys) r (name, key)
-    where dtpg.is_limited('orchestration', r.name)
+    insert into dtpg.admitted (name, key, reserved_by, tenant)
+    select r.name, r.key, nullif(p_rewound_key, r.key), dtpg.admitted_tenant(r.name, r.key)
+    from unnest(p_names, p_keys) r (name, key) where dtpg.is_counted('orchestration', r.name)
     on conflict (name, key) do update set reserved_by = excluded.reserved_by;
 end $$;
 
@@ -188,12 +210,23 @@ begin
     perform pg_advisory_xact_lock_shared(hashtext('dtpg limits'), 0);
 end $$;
 
--- A try holds up every worker, so it is rolled back if it must wait for someone's open transaction.
 create function dtpg.set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
+begin
+    perform dtpg.begin_counting(p_limit.kind, p_limit.name);
+    insert into dtpg._limits (kind, name, concurrency, rate, per)
+    values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
+    on conflict (kind, name) do update
+    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
+end $$;
+
+-- Makes all that a name has running count against the limit that the caller is about to add.
+-- A try holds up every worker, so it is rolled back if it must wait for someone's open transaction.
+create function dtpg.begin_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     loop
         begin
-            perform dtpg.try_to_set_limit(p_limit);
+            perform dtpg.try_to_begin_counting(p_kind, p_name);
             return;
         exception when lock_not_available then
             perform pg_sleep(0.5);
@@ -201,7 +234,7 @@ begin
     end loop;
 end $$;
 
-create function dtpg.try_to_set_limit(p_limit dtpg._limits) returns void language plpgsql as $$
+create function dtpg.try_to_begin_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 declare
     -- A start that has its key may commit only after the first search, so a second one covers the
     -- latest keys. An older straggler is counted from its next turn.
@@ -209,12 +242,12 @@ declare
     v_recent bigint := coalesce((select key from dtpg._instances order by key desc limit 1), 0) - v_recent_keys;
     v_live bigint[];
 begin
-    perform dtpg.check_name(p_limit.kind || ' name', p_limit.name);
+    perform dtpg.check_name(p_kind || ' name', p_name);
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
-    if p_limit.kind = 'orchestration' and not dtpg.is_limited(p_limit.kind, p_limit.name) then
+    if p_kind = 'orchestration' and not dtpg.is_counted(p_kind, p_name) then
         -- The long search comes before the workers are held up.
         v_live := array(select key from dtpg._instances
-                        where key > 0 and name = p_limit.name and not dtpg.has_ended(status));
+                        where key > 0 and name = p_name and not dtpg.has_ended(status));
     end if;
 
     -- Waits for the claims under way, which did not know of it. Every later one does.
@@ -222,35 +255,39 @@ begin
     perform set_config('lock_timeout', '50ms', true);
     perform dtpg.spill_eager(array(
         select key from dtpg._instances
-        where key = any (array(select key from dtpg.claimed_items where name = p_limit.name))
+        where key = any (array(select key from dtpg.claimed_items where name = p_name))
           and eager_token is not null
         order by key for no key update));
     update dtpg._workers set has_limits = true where worker_id > 0 and not has_limits;
-    insert into dtpg._limits (kind, name, concurrency, rate, per)
-    values (p_limit.kind, p_limit.name, p_limit.concurrency, p_limit.rate, p_limit.per)
-    on conflict (kind, name) do update
-    set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
 
     if v_live is not null then
         insert into dtpg.admitted (name, key)
         select o.name, o.key
         from (select * from dtpg._instances where key = any (v_live)
               union all select * from dtpg._instances where key > v_recent) o
-        where o.kind = 'orchestration' and o.name = p_limit.name and not dtpg.has_ended(o.status) and (
-            o.sdk is not null or (select worker_id from dtpg.work_items
-                                  where key = o.key and execution = 0 and task = 0) is not null)
+        where o.kind = 'orchestration' and o.name = p_name and not dtpg.has_ended(o.status)
+          and dtpg.takes_slot(o.key, null, o.status, o.sdk)
         on conflict do nothing;
     end if;
-    perform dtpg.announce(dtpg.cursors_of(p_limit.kind, p_limit.name));
 end $$;
 
 create function dtpg.remove_limit(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
 begin
     perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
     delete from dtpg._limits where kind = p_kind and name = p_name;
-    update dtpg._workers set has_limits = false where worker_id > 0 and not exists (select from dtpg._limits);
-    delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name;
+    perform dtpg.stop_counting(p_kind, p_name);
     perform dtpg.announce(dtpg.cursors_of(p_kind, p_name));
+end $$;
+
+create function dtpg.has_any_limit() returns boolean language sql stable as $$
+    select exists (select from dtpg._limits) or exists (select from dtpg._tenant_limits)
+$$;
+
+-- Drops what only the limit that has just been deleted needed.
+create function dtpg.stop_counting(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
+begin
+    update dtpg._workers set has_limits = false where worker_id > 0 and not dtpg.has_any_limit();
+    delete from dtpg.admitted where p_kind = 'orchestration' and name = p_name and not dtpg.is_counted(p_kind, p_name);
 end $$;
 
 create function dtpg.limit_use(p_kind dtpg.kind, p_name text) returns bigint

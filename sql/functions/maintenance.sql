@@ -9,6 +9,7 @@ begin
         (select due_at from dtpg.work_items where due_at is not null order by due_at limit 1),
         dtpg.next_send_at(),
         (select due_at from dtpg.start_requests where id > 0 order by due_at limit 1),
+        (select due_at from dtpg.promotions order by due_at limit 1),
         (select next_at from dtpg._schedules where next_at is not null order by next_at limit 1),
         (select due_at from dtpg.retention_scan),
         dtpg.now() + interval '1 minute')) - dtpg.now());

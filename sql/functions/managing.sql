@@ -111,7 +111,8 @@ begin
         raise exception 'Rewinding would repeat or ignore work that "%" has done, such as a compensation. Pass force=True if that is safe.',
             v_risky_id using errcode = 'DT412';
     end if;
-    v_full_name := dtpg.name_without_slots(v_reopened);
+    v_full_name := coalesce(dtpg.name_without_slots(v_reopened),
+                            dtpg.name_without_tenant_slots(v_reopened, v_reopened_keys));
     if v_full_name is not null and not p_force then
         raise exception 'Rewinding "%" would pass the concurrency limit of "%". Wait for a free slot, or pass force=True to go over it.',
             p_instance.instance_id, v_full_name using errcode = 'DT412';

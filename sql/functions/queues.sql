@@ -90,6 +90,10 @@ begin
         where worker_id is null and position is not null and queue_id > v_cursor.queue_id
         order by queue_id, position limit 1;
         exit when not found;
+        if v_cursor.position < 0 then  -- held: see promotion.sql
+            v_cursor.position := (select position from dtpg.ready_items(v_cursor.queue_id) limit 1);
+            continue when v_cursor.position is null;
+        end if;
         v_cursors := v_cursors || v_cursor;
     end loop;
     return v_cursors;
@@ -155,6 +159,6 @@ end $$;
 -- Takes a locked instance's own item away. A turn that is under way is then rejected.
 create function dtpg.drop_own_item(p_key bigint) returns void language plpgsql as $$
 begin
-    perform dtpg.spill_eager(array[p_key]);
+    perform dtpg.spill_eager(array[p_key]), dtpg.note_leaving_instance(p_key);
     delete from dtpg.work_items where key = p_key and execution = 0 and task = 0;
 end $$;

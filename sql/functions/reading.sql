@@ -10,6 +10,8 @@ returns table (waits json) language sql stable as $$
                      when position is null then 'delayed'
                      when exists (select from dtpg._limits) and dtpg.is_gated(history)
                           and dtpg.room_for(kind, name) = 0 then 'limited'
+                     when position < 0 or dtpg.is_gated(history) and dtpg.is_tenant_full(kind, name, tenant)
+                         then 'limited'
                      else 'pending' end as state,
                 due_at as until, attempt, last_failure, null as instance_id,
                 (select count(*) from dtpg.live_hosts(kind, name, version, require)) as live_workers,

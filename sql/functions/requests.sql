@@ -48,7 +48,7 @@ begin
         v_instance := dtpg.find_orchestration(v_id, p_lock => true);
     end if;
 
-    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching') then
+    if p_operation in ('terminate', 'continue_termination', 'suspend', 'purge', 'purge_matching', 'erase_tenant') then
         perform dtpg.announce(dtpg.limited_cursors());  -- heard after the commit, which may free a slot
     end if;
 
@@ -94,6 +94,13 @@ begin
             perform dtpg.set_limit(jsonb_populate_record(null::dtpg._limits, p_request));
         when 'remove_limit' then
             perform dtpg.remove_limit((p_request ->> 'kind')::dtpg.kind, p_request ->> 'name');
+        when 'set_tenant_limit' then
+            perform dtpg.set_tenant_limit(jsonb_populate_record(null::dtpg._tenant_limits, p_request));
+        when 'remove_tenant_limit' then
+            perform dtpg.remove_tenant_limit(
+                (p_request ->> 'kind')::dtpg.kind, p_request ->> 'name', p_request ->> 'tenant');
+        when 'erase_tenant' then
+            return dtpg.erase_step(p_request ->> 'tenant', p_request -> 'after');
         when 'set_schedule' then
             perform dtpg.set_schedule(jsonb_populate_record(null::dtpg._schedules, p_request));
         when 'change_schedule' then

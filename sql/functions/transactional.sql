@@ -12,6 +12,9 @@ end $$;
 create function dtpg.complete_in_transaction(p_worker_id integer, p_report jsonb) returns void
 language plpgsql security definer as $$
 begin
+    perform set_config('dtpg.will_promote', 'on', true);  -- the worker's next call relays the result, and does
+    perform dtpg.note_leaving_items(
+        (p_report -> 'key')::bigint, (p_report -> 'execution')::integer, (p_report -> 'task')::integer);
     with finished as (
         delete from dtpg.work_items w
         where w.key = (p_report -> 'key')::bigint and w.execution = (p_report -> 'execution')::integer

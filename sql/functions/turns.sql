@@ -159,6 +159,7 @@ declare
     v_claim record;
 begin
     for v_claim in select * from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_stalls)) c where c.task = 0 loop
+        perform dtpg.note_leaving_instance(v_claim.key);
         update dtpg.work_items
         set worker_id = null, token = null, position = null, attempt = attempt + 1,
             due_at = dtpg.now() + make_interval(secs => least(2 ^ least(attempt, 9), 300))

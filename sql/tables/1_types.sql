@@ -26,6 +26,9 @@ create type dtpg.claimed as (
     deaths smallint, with_mail bigint[], last_position bigint
 );
 
+-- What a limit for a tenant applies to.
+create type dtpg.tenant_of_name as (kind dtpg.kind, name text collate "C", tenant text collate "C");
+
 -- An orchestration that is about to be created.
 create type dtpg.start as (
     instance_id text collate "C", name text, version text, input text, priority smallint,

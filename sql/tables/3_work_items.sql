@@ -28,10 +28,11 @@ create index queues_pinned on dtpg.queues (id) where require ? '@worker';
 --
 --   state     worker_id  position  due_at is when
 --   ready     null       set       the wait for a worker times out
+--   held      null       negative  the same: its tenant's limit keeps it from being ready
 --   claimed   set        set       the attempt times out
 --   parked    null       null      it becomes ready: a retry, a delayed start, a stalled instance
 --
--- A claim locks only this row. Every other change needs the instance's lock.
+-- A claim, a hold and a promotion lock only this row. Every other change needs the instance's lock.
 create table dtpg.work_items (
     key bigint,
     -- (0, 0) is the instance's own item. There can be only one, so one turn runs at a time.

@@ -57,6 +57,7 @@ create table dtpg.receipts (
 );
 
 create index receipts_expiry on dtpg.receipts (expires_at);
+create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
 
 -- The unread events of an instance that has continued as new, beyond the first few of each name.
 -- They keep the ids that they had in the inbox. See functions/events.sql.

@@ -17,8 +17,11 @@ create table dtpg.admitted (
     name text collate "C",
     key bigint,
     reserved_by bigint,                    -- a rewound ancestor, which is about to reopen it
+    tenant text collate "C",               -- set while the name has limits for tenants
     primary key (name, key)
 );
+
+create index admitted_by_tenant on dtpg.admitted (name, tenant) where tenant is not null;
 
 create table dtpg._schedules (
     schedule_id text collate "C" primary key,

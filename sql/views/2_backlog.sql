@@ -28,3 +28,8 @@ select l.worker_id, l.name, l.host, l.pid, l.started_at, l.seen_at as last_seen_
        (select coalesce(jsonb_object_agg(key, value -> 0), '{}') from jsonb_each(l.labels)) as labels
 from dtpg._workers l;
 comment on view dtpg.workers is 'The connected workers, and what each has declared.';
+
+create view dtpg.tenant_backlog as
+select tenant collate "C" as tenant, kind, name collate "C" as name, pending, running, limited, oldest_pending_at
+from dtpg.read_tenant_backlog();
+comment on view dtpg.tenant_backlog is 'Pending and running work, for each tenant and name.';

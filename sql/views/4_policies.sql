@@ -1,6 +1,9 @@
 create view dtpg.limits as
-select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use
-from dtpg._limits;
+select kind::text, name, concurrency, rate, per, dtpg.limit_use(kind, name) as in_use,
+       false as per_tenant, null collate "C" as tenant
+from dtpg._limits
+union all
+select kind, name, concurrency, rate, per, in_use, true, tenant from dtpg.read_tenant_limits();
 comment on view dtpg.limits is 'The fleet-wide limits, and how many slots of each are in use.';
 
 create view dtpg.schedules as

@@ -1,3 +1,4 @@
 from tests.cli.conftest import cli
+from tests.dashboard.conftest import visit, visitor
 
-__all__ = ["cli"]
+__all__ = ["cli", "visit", "visitor"]

@@ -4,9 +4,9 @@ from dtpg.model.exchange import Call, Slots
 from dtpg.model.history import ActivityOptions
 
 
-def call_for(direct, tenant, count=1, name="Ship", **options):
+def call_for(direct, tenant, count=1, name="Ship", version="", **options):
     """Make pending activities for a tenant, or for none. Returns their instance's id."""
-    return direct.schedule(name, count, options=ActivityOptions(tenant=tenant, **options))
+    return direct.schedule(name, count, version, options=ActivityOptions(tenant=tenant, **options))
 
 
 def tenants_of(hub, claims):

@@ -19,3 +19,49 @@ create table dtpg.rounds (
     furthest bigint not null,
     primary key (queue_id, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+create type dtpg.tenant_of_name as (kind dtpg.kind, name text collate "C", tenant text collate "C");
+alter table dtpg.admitted add column tenant text collate "C";
+create index admitted_by_tenant on dtpg.admitted (name, tenant) where tenant is not null;
+
+create table dtpg._tenant_limits (
+    kind dtpg.kind,
+    name text collate "C",
+    is_default boolean,
+    tenant text collate "C",
+    concurrency integer,
+    rate integer,
+    per interval not null,
+    primary key (name, kind, is_default, tenant)
+);
+
+create table dtpg.tenant_claims (
+    at timestamptz,
+    expires_at timestamptz not null,
+    total_before bigint not null,
+    total bigint not null,
+    kind dtpg.kind,
+    name text collate "C",
+    tenant text collate "C",
+    primary key (tenant, name, kind, at)
+);
+
+create index tenant_claims_expiry on dtpg.tenant_claims (expires_at);
+
+create table dtpg.promotions (
+    due_at timestamptz not null,
+    asked_by xid8 default pg_current_xact_id(),
+    kind dtpg.kind,
+    name text collate "C",
+    tenant text collate "C",
+    primary key (tenant, name, kind, asked_by)
+) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
+
+create index promotions_due on dtpg.promotions (due_at);
+
+create table dtpg.promotion_scan (
+    queue_id integer primary key,
+    tenant text collate "C" not null
+);
+
+create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
