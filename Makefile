@@ -57,7 +57,8 @@ lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/lint-imports
 
 lock: $(UV) ## Pin the dependencies of pyproject.toml in requirements/
-	$(COMPILE) --group dev --extra dashboard --extra gateway --output-file requirements/dev.txt $(LOCK_ARGS)
+	$(COMPILE) --group dev --extra dashboard --extra gateway --extra encryption --extra store \
+		--output-file requirements/dev.txt $(LOCK_ARGS)
 	$(COMPILE) --constraint requirements/dev.txt --output-file requirements/base.txt $(LOCK_ARGS)
 	$(COMPILE) --extra embedded --constraint requirements/dev.txt \
 		--output-file requirements/embedded.txt $(LOCK_ARGS)

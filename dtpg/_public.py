@@ -28,6 +28,7 @@ from dtpg.model.errors import (
     OrchestrationStateError,
     OrchestrationTerminatedError,
     PayloadError,
+    PayloadUnavailableError,
     PermissionDeniedError,
     PoisonError,
     ProcessDiedError,
@@ -112,6 +113,7 @@ from dtpg.replay.tasks import (
     when_all,
     when_any,
 )
+from dtpg.sealing.sealer import PayloadCodec
 from dtpg.worker.activities.attempts import ActivityContext
 from dtpg.worker.activities.batch_calls import BatchContext
 from dtpg.worker.worker import Worker
@@ -181,8 +183,10 @@ __all__ = [
     "OrchestrationWorkItemFilter",
     "OrchestratorStartedEvent",
     "PatchedEvent",
+    "PayloadCodec",
     "PayloadError",
     "PayloadRejectedEvent",
+    "PayloadUnavailableError",
     "PermissionDeniedError",
     "PoisonError",
     "ProcessDiedError",

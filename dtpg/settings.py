@@ -1,5 +1,6 @@
 """Settings: arguments, then the environment, then `.env` in the current folder."""
 
+import pkgutil
 import re
 import weakref
 from collections.abc import Callable
@@ -7,10 +8,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from pydantic import AliasChoices, Field, SecretStr, ValidationError
+from pydantic import AliasChoices, Field, PrivateAttr, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from dtpg.model.at_rest import NOTHING, AtRest, of_worker
 from dtpg.model.errors import ConfigurationError, DtpgError
 from dtpg.model.hubs import DEFAULT_SCHEMA, checked_schema
 from dtpg.model.labels import parse_labels
@@ -72,6 +74,18 @@ class Settings(BaseSettings):
     """How often to look for what a notification did not announce."""
     dashboard_token: SecretStr | None = None
     """What a visitor must show. Without one, the dashboard answers only this machine."""
+    encryption_keys: SecretStr | None = None
+    """With commas between them. The first encrypts, and all decrypt."""
+    payload_store: SecretStr | None = None
+    """The URL of the bucket or folder for large payloads."""
+    codec: str | None = None
+    """A `PayloadCodec`, or a class of one that takes no arguments, as in `module:name`."""
+    _at_rest: AtRest = PrivateAttr(NOTHING)
+
+    @property
+    def at_rest(self) -> AtRest:
+        """The last three, or what the constructor's arguments have put in their place."""
+        return self._at_rest
 
     @property
     def conninfo(self) -> str:
@@ -101,8 +115,8 @@ def chosen_schema(schema: str | None) -> str | None:
     """Like `load_schema`, but None where nothing has chosen a hub."""
     if schema is not None:
         return checked_schema(schema)
-    if (of_worker := workers_schema.get(None)) is not None:
-        return of_worker
+    if (of_caller := workers_schema.get(None)) is not None:
+        return of_caller
     name = _read(_Schema).name
     return None if name is None else checked_schema(name, "DTPG_SCHEMA")
 
@@ -126,7 +140,11 @@ def check_default_is_meant() -> None:
 
 
 def load_settings(
-    database_url: str | None = None, *, schema: str | None = None, listen_url: str | None = None
+    database_url: str | None = None,
+    *,
+    schema: str | None = None,
+    listen_url: str | None = None,
+    at_rest: AtRest = NOTHING,
 ) -> Settings:
     """Read the settings, or raise `ConfigurationError` with the fix."""
     configured = _read(Settings)
@@ -137,6 +155,7 @@ def load_settings(
     if listen_url:
         arguments["listen_url"] = SecretStr(listen_url)
     settings = configured.model_copy(update=arguments)
+    settings._at_rest = _completed(at_rest.over(of_worker.get()), configured)
 
     if not settings.conninfo:
         # An empty argument is a mistake. Falling back to the environment would hide it.
@@ -146,6 +165,21 @@ def load_settings(
         )
     _ = settings.listen_conninfo  # Refuse a wrong one now, not when it is first used.
     return settings
+
+
+def _completed(chosen: AtRest, configured: Settings) -> AtRest:
+    keys, store, codec = configured.encryption_keys, configured.payload_store, None
+    if chosen.codec is None and configured.codec is not None:
+        try:
+            found = pkgutil.resolve_name(configured.codec)
+            codec = found() if isinstance(found, type) else found
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise ConfigurationError(
+                f"DTPG_CODEC cannot be loaded: {error}. Write it as module:name, with that module "
+                "installed or on PYTHONPATH."
+            ) from None
+    keys_text, url = (secret.get_secret_value() if secret else None for secret in (keys, store))
+    return chosen.over(AtRest.of(keys_text, url, codec))
 
 
 def load_labels() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""`demo`, `migrate`, `worker` and `dashboard`."""
+"""`demo`, `migrate`, `worker`, `dashboard` and `keygen`."""
 
 import logging
 from collections.abc import Callable
@@ -105,3 +105,10 @@ def dashboard_server() -> Callable[..., None]:
             'pip install "dtpg[dashboard]"'
         ) from None
     return serve
+
+
+def keygen() -> None:
+    """Print a new key for DTPG_ENCRYPTION_KEYS."""
+    from dtpg.sealing.keys import new_key
+
+    typer.echo(new_key())

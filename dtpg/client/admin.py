@@ -19,6 +19,8 @@ class AdminClient(Client):
 class DashboardClient(AdminClient):
     """Gives up on an absent server while a visitor is still looking."""
 
+    _shows_outages = True
+
     def _retries(self, query: Query) -> Retries:
         return Retries(self._settings.call_timeout, patience=1.0)
 

@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
+from dtpg.client.sealing import ClientSealing
 from dtpg.client.steps import AwaitNews, Query, Retries
+from dtpg.model.at_rest import AtRest
 from dtpg.model.errors import DtpgError
-from dtpg.settings import check_default_is_meant, chosen_schema, load_settings
+from dtpg.settings import Settings, check_default_is_meant, chosen_schema, load_settings
 from dtpg.store.deadlines import time_for
 from dtpg.store.watcher import Watch, Watcher
 
@@ -30,9 +32,11 @@ class BaseClient:
     """Holds a client's settings, and its listeners."""
 
     _is_blocking: bool
+    _shows_outages = False
 
-    def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
-        self._settings = load_settings(database_url, schema=schema)
+    def __init__(self, database_url: str | None, schema: str | None, at_rest: AtRest) -> None:
+        self._settings = load_settings(database_url, schema=schema, at_rest=at_rest)
+        self._sealing = ClientSealing(self._settings, shows_outages=self._shows_outages)
         self.schema = self._settings.hub_schema
         """The schema of its hub."""
         self._has_chosen_hub = chosen_schema(schema) is not None
@@ -48,6 +52,11 @@ class BaseClient:
             for name in ("dtpg_started", "dtpg_ended")
         }
         self._is_closed = False
+
+    def _keep_payloads(self, settings: Settings) -> None:
+        """For `task_hub`, whose client follows its workers."""
+        former, self._sealing = self._sealing, ClientSealing(settings)
+        former.sealer.close()
 
     def _check_hub(self) -> None:
         """At each call, since a client that is made at import may be older than the worker."""
@@ -74,5 +83,6 @@ class BaseClient:
 
     def _stop_watching(self) -> None:
         self._is_closed = True
+        self._sealing.sealer.close()
         for watcher in self._watchers.values():
             watcher.close()

@@ -8,9 +8,11 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from dtpg.client import bursts, diagnosis, inspecting, managing, policies, starting, states, waiting
 from dtpg.client import dead_letters as letters
 from dtpg.client.base import BaseClient, as_method
-from dtpg.client.steps import AwaitNews, Join, Pause, Plan, Query, Subscribe
+from dtpg.client.steps import AwaitNews, Collect, Join, Open, Pause, Plan, Query, Seal, Subscribe
+from dtpg.model.at_rest import AtRest, Keys, StoreUrl
 from dtpg.model.errors import DtpgError, OrchestrationNotFoundError, ScheduleNotFoundError
 from dtpg.model.hubs import name_hub
+from dtpg.sealing.sealer import PayloadCodec
 from dtpg.store import foreign
 from dtpg.store.pools import Pool
 from dtpg.store.session import Row
@@ -35,8 +37,16 @@ class Client(BaseClient):
 
     _is_blocking = True
 
-    def __init__(self, database_url: str | None = None, *, schema: str | None = None) -> None:
-        super().__init__(database_url, schema=schema)
+    def __init__(
+        self,
+        database_url: str | None = None,
+        *,
+        schema: str | None = None,
+        encryption_keys: Keys | None = None,
+        payload_store: StoreUrl | None = None,
+        codec: PayloadCodec | None = None,
+    ) -> None:
+        super().__init__(database_url, schema, AtRest.of(encryption_keys, payload_store, codec))
         self._pool = Pool(self._settings.conninfo, self.schema)
 
     schedule_new_orchestration = _method(starting.schedule_new_orchestration)
@@ -95,6 +105,7 @@ class Client(BaseClient):
 
     def _run(self, plan: Plan[T]) -> T:
         self._check_hub()
+        plan = self._sealing.within_limits(plan)
         answer: object = None
         watch = None
         try:
@@ -108,6 +119,8 @@ class Client(BaseClient):
                 match step:
                     case Query():
                         answer = self._query(step)
+                    case Seal() | Open() | Collect():
+                        answer = self._sealing.run(step)
                     case Join():
                         answer = foreign.request(self.schema, *step)
                     case Pause(seconds):

@@ -7,10 +7,12 @@ from typing import TypeVar
 
 import msgspec
 
-from dtpg.client.states import not_found
-from dtpg.client.steps import Plan, Query
+from dtpg.client.states import TurnRow, not_found
+from dtpg.client.steps import Open, Plan, Query
 from dtpg.model.entities import entity_name
-from dtpg.model.failures import FailureDetails
+from dtpg.model.envelopes import SEALED, TRACE, reference_in, unavailable, why_unavailable
+from dtpg.model.failures import FailureDetails, decode_failure
+from dtpg.model.limits import byte_size
 from dtpg.model.states import RouteBacklog
 from dtpg.store.scheduler import as_json
 
@@ -21,6 +23,8 @@ CAP = 10_000
 SCAN = 25_000
 """How many instances one search reads."""
 EXCERPT_CHARACTERS = 8000
+_MOST_DOWNLOADED = 4 * 1024 * 1024
+_TOO_LONG = "It is encrypted, and too long to be decrypted for an excerpt."
 
 
 class Hub(msgspec.Struct):
@@ -36,10 +40,12 @@ class Excerpt(msgspec.Struct):
     text: str
     size: int
     """Of the whole payload, in bytes."""
+    is_described: bool = False
+    """The payload could not be read, and `text` is a JSON string that says why."""
 
     @property
     def is_cut(self) -> bool:
-        return len(self.text.encode()) < self.size
+        return not self.is_described and len(self.text.encode()) < self.size
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -151,7 +157,11 @@ class DeadLetterRow(msgspec.Struct):
     created_at: datetime
     awaits_operation: bool
     payload: Excerpt | None
-    failure: FailureDetails
+    failure: str
+
+    @property
+    def failure_details(self) -> FailureDetails:
+        return decode_failure(self.failure)
 
 
 def _read(call: str, answer: type[T], *parameters: object) -> Plan[T]:
@@ -173,6 +183,29 @@ def instances(conditions: Mapping[str, object], before: int, limit: int) -> Plan
     return _read("browse_instances($1, $2, $3, $4)", InstancePage, given, before, limit, SCAN)
 
 
+class _Payload(msgspec.Struct):
+    """Holds one text while it is opened."""
+
+    payload: str | None
+
+
+def _open_excerpts(excerpts: list[Excerpt | None], characters: int) -> Plan[None]:
+    """`dtpg.excerpt` gives an envelope whole, unless it is long."""
+    sealed = [found for found in excerpts if found and found.text.startswith(SEALED)]
+    held = [_Payload(unavailable(_TOO_LONG) if one.is_cut else one.text) for one in sealed]
+    if held:
+        # A list of short excerpts downloads nothing.
+        most = max(characters, _MOST_DOWNLOADED) if characters >= EXCERPT_CHARACTERS else 0
+        yield Open(held, most_bytes=most)
+    for excerpt, opened in zip(sealed, held, strict=True):
+        text, stored = opened.payload or "", reference_in(excerpt.text)
+        if (why := why_unavailable(text)) is None:
+            excerpt.text, excerpt.size = text[:characters], byte_size(text)
+        else:
+            excerpt.text, excerpt.is_described = as_json(f"({why})"), True
+            excerpt.size = stored.size if stored else excerpt.size
+
+
 def instance(instance_id: str, turn: int, *, backwards: bool) -> Plan[InstanceDetail]:
     [(row,)] = yield Query(
         "select dtpg.browse_instance($1, $2, $3, $4)",
@@ -180,7 +213,19 @@ def instance(instance_id: str, turn: int, *, backwards: bool) -> Plan[InstanceDe
     )
     if row is None:
         raise not_found(instance_id)
-    return msgspec.json.decode(row, type=InstanceDetail)
+    detail = msgspec.json.decode(row, type=InstanceDetail)
+    if TRACE in row:
+        excerpts = [detail.input, detail.output, detail.custom_status]
+        yield from _open_excerpts(excerpts, EXCERPT_CHARACTERS)
+        yield Open(turns := [TurnRow(events) for events in detail.stretch], most_bytes=0)
+        detail.stretch = [turn.events for turn in turns]
+        detail.input = _unless_absent(detail.input)
+    return detail
+
+
+def _unless_absent(excerpt: Excerpt | None) -> Excerpt | None:
+    """That an input is absent is encrypted too."""
+    return excerpt if excerpt and excerpt.text else None
 
 
 def open_tasks(instance_id: str, tasks: Sequence[int]) -> Plan[list[OpenTask]]:
@@ -197,8 +242,16 @@ def entities(
     prefix: str, after: str, limit: int, characters: int, cap: int | None = CAP
 ) -> Plan[list[EntityRow]]:
     call = "browse_entities($1, $2, $3, $4, $5)"
-    return _read(call, list[EntityRow], prefix, after, limit, characters, cap)
+    rows = yield from _read(call, list[EntityRow], prefix, after, limit, characters, cap)
+    yield from _open_excerpts([row.state for row in rows], characters)
+    return rows
 
 
 def dead_letters(after: int, limit: int, characters: int) -> Plan[list[DeadLetterRow]]:
-    return _read("browse_dead_letters($1, $2, $3)", list[DeadLetterRow], after, limit, characters)
+    call = "browse_dead_letters($1, $2, $3)"
+    rows = yield from _read(call, list[DeadLetterRow], after, limit, characters)
+    yield from _open_excerpts([row.payload for row in rows], characters)
+    yield Open(rows, most_bytes=0)
+    for row in rows:
+        row.payload = _unless_absent(row.payload)
+    return rows

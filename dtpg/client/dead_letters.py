@@ -1,20 +1,43 @@
 """Reading, resending and dropping dead letters."""
 
+from datetime import datetime
+
 import msgspec
 
 from dtpg.client.states import checked_count
-from dtpg.client.steps import Plan, Query, request
+from dtpg.client.steps import Plan, Query, read_opened, request
 from dtpg.model import limits
 from dtpg.model.dead_letters import DeadLetter
 from dtpg.model.entities import EntityInstanceId
 from dtpg.model.errors import InvalidArgumentError
+from dtpg.model.failures import decode_failure
 
 _READ = """
     select to_json(d)::text from (
-        select id, type, target_id, name, version, payload::text as serialized_payload,
-               failure as failure_details, sender_id, created_at, awaits_operation
+        select id, type, target_id, name, version, payload::text, failure::text, sender_id,
+               created_at, awaits_operation
         from dtpg.dead_letters where id > $1 and ($2::text is null or target_id = $2)
         order by id limit $3) d"""
+
+
+class _Row(msgspec.Struct):
+    """A dead letter as it is read."""
+
+    id: int
+    type: str
+    target_id: str
+    name: str
+    version: str | None
+    payload: str | None
+    failure: str
+    sender_id: str | None
+    created_at: datetime
+    awaits_operation: bool
+
+    def public(self) -> DeadLetter:
+        fields = msgspec.structs.asdict(self)
+        payload, details = fields.pop("payload"), decode_failure(fields.pop("failure"))
+        return DeadLetter(serialized_payload=payload, failure_details=details, **fields)
 
 
 def dead_letters(
@@ -28,8 +51,11 @@ def dead_letters(
     For the next page, give the id of the last one as `after`.
     """
     start = checked_count("after", after, 0) or 0
-    rows = yield Query(_READ, (start, _target(target_id), checked_count("limit", limit, 0)))
-    return [msgspec.json.decode(row, type=DeadLetter) for (row,) in rows]
+    query = Query(_READ, (start, _target(target_id), checked_count("limit", limit, 0)))
+    found = yield from read_opened(
+        query, lambda rows: [msgspec.json.decode(row, type=_Row) for (row,) in rows]
+    )
+    return [row.public() for row in found]
 
 
 def resend_dead_letter(

@@ -8,7 +8,8 @@ import msgspec
 
 from dtpg.client.findings import Finding, Route, in_words, quoted
 from dtpg.client.standstills import StandstillFacts, standstills
-from dtpg.client.steps import Plan, Query
+from dtpg.client.steps import Open, Plan, Query
+from dtpg.model.envelopes import LABEL, TRACE, explain_need
 from dtpg.model.filters import Kind
 from dtpg.model.labels import MissingLabel, Requirement, describe
 from dtpg.model.leases import Declared
@@ -60,8 +61,8 @@ class _Stalled(msgspec.Struct):
     name: str
     version: str
     instance_id: str
-    reason: str
-    count: int
+    stalled_reason: str = msgspec.field(name="reason")
+    count: int = 0
 
 
 class _Snapshot(msgspec.Struct):
@@ -96,6 +97,8 @@ def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Pl
         "select dtpg.diagnose($1, $2)", (snapshot_age.total_seconds(), grace.total_seconds())
     )
     facts = msgspec.json.decode(row, type=_Facts)
+    if TRACE in row:
+        yield Open([*facts.stalled, *facts.dead_letters], most_bytes=0)
     return [
         *filter(None, (_blocked(route, facts, grace) for route in facts.blocked)),
         *(_stalled(stalled, facts) for stalled in facts.stalled),
@@ -134,6 +137,14 @@ def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None
             f"No live worker can replay {backlog}. An instance that a worker of Microsoft's SDKs "
             "began can go on only there, and one that a dtpg worker began only on a dtpg worker.",
             "Run a worker of the kind that began them until they have ended.",
+        )
+    if route.missing_label and route.missing_label.label.startswith(LABEL):
+        # With no grace, since a worker has already had to give this work back.
+        kept, setting = explain_need(route.missing_label.label.removeprefix(LABEL))
+        return route.finding(
+            "unreadable_payloads",
+            f"No live worker can read {backlog}, whose payloads are {kept}.",
+            f"Give a worker that hosts it {setting}, and the work goes on.",
         )
     if route.missing_label and route.past_hosts and route.last_seen_at:
         seen_at = route.past_hosts.last_seen_at
@@ -216,7 +227,7 @@ def _stalled(stalled: _Stalled, facts: _Facts) -> Finding:
     return route.finding(
         "stalled",
         f"No worker can continue {route} ({facts.counted(stalled.count)} stalled). "
-        f'For "{stalled.instance_id}": {stalled.reason}',
+        f'For "{stalled.instance_id}": {stalled.stalled_reason}',
         "Do what that reason says. They are tried again every few minutes, and when a worker "
         f"starts. List them with `dtpg list --stalled --name {shlex.quote(stalled.name)}`.",
     )

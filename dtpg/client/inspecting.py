@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from dtpg.client.states import checked_count, checked_prefix, checked_query
-from dtpg.client.steps import Plan, Query
+from dtpg.client.steps import Plan, Query, read_opened
 from dtpg.model import limits
 from dtpg.model.entities import (
     EntityInstanceId,
@@ -23,12 +24,13 @@ from dtpg.store.scheduler import as_json
 T = TypeVar("T")
 
 
-class EntityRow(NamedTuple):
+class EntityRow(msgspec.Struct, array_like=True):
     """An entity as `dtpg.query_entities` gives it."""
 
     entity_id: str
     modified: datetime
-    state: str | None
+    payload: str | None
+    """Its state."""
     locked_by: str | None
     backlog: int
 
@@ -37,8 +39,8 @@ _decode_entity = msgspec.json.Decoder(EntityRow).decode
 
 
 def query_entities(conditions: str, after: str, limit: int) -> Plan[list[EntityRow]]:
-    rows = yield Query("select * from dtpg.query_entities($1, $2, $3)", (conditions, after, limit))
-    return [_decode_entity(row) for (row,) in rows]
+    query = Query("select * from dtpg.query_entities($1, $2, $3)", (conditions, after, limit))
+    return read_opened(query, lambda rows: [_decode_entity(row) for (row,) in rows])
 
 
 def get_entity(
@@ -75,7 +77,7 @@ def _read_entities(
     while True:
         after = str(entities[-1].id) if entities else ""
         rows = yield from query_entities(conditions, after, page_size)
-        for entity_id, modified, state, locked_by, backlog_size in rows:
+        for entity_id, modified, state, locked_by, backlog_size in map(astuple, rows):
             entities.append(
                 EntityMetadata(
                     stored_entity_id(entity_id),

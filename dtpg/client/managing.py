@@ -6,9 +6,10 @@ from datetime import datetime, timedelta
 
 from dtpg.client.starting import new_ids
 from dtpg.client.states import status_names
-from dtpg.client.steps import Pause, Plan, request
+from dtpg.client.steps import Collect, Pause, Plan, request
 from dtpg.client.waiting import seconds_in
 from dtpg.model import limits, payloads
+from dtpg.model.envelopes import as_plain
 from dtpg.model.limits import checked_instance_id
 from dtpg.model.states import OrchestrationStatus, PurgeInstancesResult
 
@@ -129,8 +130,9 @@ def _purge(
         deleted, after = yield from request(operation, after=after, **fields)
         total += deleted
         if after is None or time.monotonic() >= deadline:
+            yield Collect(deletes=True)
             return PurgeInstancesResult(total, after is None)
 
 
 def _text(reason: str | None) -> str | None:
-    return None if reason is None else limits.storable_text(str(reason))
+    return None if reason is None else as_plain(limits.storable_text(str(reason)))

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any, get_args
 
+import msgspec
+
 from dtpg.client.states import status_names
-from dtpg.client.steps import Plan, Query, request
+from dtpg.client.steps import Plan, Query, read_opened, request
 from dtpg.model import limits as checks
 from dtpg.model import payloads
 from dtpg.model.entities import entity_name
@@ -190,18 +192,27 @@ def delete_schedule(schedule_id: str) -> Plan[None]:
 
 def schedules() -> Plan[list[Schedule]]:
     """Return the schedules, in id order."""
-    rows = yield Query(
+    query = Query(
         """select schedule_id, name, version, cron, date_part('epoch', "interval"), timezone,
                   input::text, priority, tags, overlap, catch_up, date_part('epoch', start_at),
                   date_part('epoch', end_at), paused, date_part('epoch', next_run_at),
                   date_part('epoch', last_run_at), last_instance_id, require, tenant
            from dtpg.schedules order by schedule_id"""
     )
-    return [_schedule(*row) for row in rows]
+    found = yield from read_opened(query, lambda rows: [_ScheduleRow(one, one[6]) for one in rows])
+    return [_schedule(row) for row in found]
 
 
-def _schedule(*row: Any) -> Schedule:
-    fields = list(row)
+class _ScheduleRow(msgspec.Struct):
+    """A schedule's columns, with its input apart so that it can be opened."""
+
+    columns: Any
+    input: str | None
+
+
+def _schedule(row: _ScheduleRow) -> Schedule:
+    fields = list(row.columns)
+    fields[6] = row.input
     fields[4] = fields[4] and timedelta(seconds=fields[4])
     for place in (11, 12, 14, 15):
         fields[place] = (

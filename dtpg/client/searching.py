@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import msgspec
 
 from dtpg.client import browsing
-from dtpg.client.states import as_conditions, decode_state, not_found, read_states
-from dtpg.client.steps import Plan, Query
-from dtpg.model.limits import PAYLOAD_BYTES
+from dtpg.client.states import as_conditions, decode_states, not_found, read_states
+from dtpg.client.steps import Plan, Query, read_opened
+from dtpg.model.limits import STORED_BYTES
 from dtpg.model.states import OrchestrationState
 
 _PAGE = 500
@@ -45,8 +45,8 @@ def newest_states(
             (conditions, before, wanted, _SCANNED_AT_ONCE),
         )
         page = msgspec.json.decode(row, type=_Page)
-        rows = yield read_states([found.instance_id for found in page.rows], with_payloads)
-        states += [decode_state(state).public() for _, _, state in rows]
+        query = read_states([found.instance_id for found in page.rows], with_payloads)
+        states += [state.public() for state in (yield from read_opened(query, decode_states))]
         before = page.older
     return states
 
@@ -61,8 +61,8 @@ def entities_after(
             prefix, after, wanted, browsing.EXCERPT_CHARACTERS, cap=None
         )
         for row in page:
-            if with_payloads and row.state and row.state.is_cut:
-                whole = yield from browsing.entities(row.entity_id, "", 1, PAYLOAD_BYTES, cap=None)
+            if with_payloads and row.state and (row.state.is_cut or row.state.is_described):
+                whole = yield from browsing.entities(row.entity_id, "", 1, STORED_BYTES, cap=None)
                 found += [one for one in whole if one.entity_id == row.entity_id]
             else:
                 found.append(row)

@@ -7,13 +7,14 @@ from typing import TypeVar
 
 import msgspec
 
-from dtpg.client.steps import Plan, Query
+from dtpg.client.steps import Plan, Query, read_opened
 from dtpg.model import exchange, history, limits
 from dtpg.model.errors import InvalidArgumentError, OrchestrationNotFoundError
 from dtpg.model.failures import decode_failure
 from dtpg.model.labels import MissingLabel
 from dtpg.model.states import OrchestrationQuery, OrchestrationState, OrchestrationStatus, Wait
 from dtpg.store.scheduler import READ_HISTORIES, as_json, history_request
+from dtpg.store.session import Row
 
 T = TypeVar("T")
 
@@ -115,6 +116,12 @@ class StateRow(msgspec.Struct, array_like=True, gc=False):
         )
 
 
+class TurnRow(msgspec.Struct):
+    """One turn of a history, as it is stored."""
+
+    events: str
+
+
 decode_state = msgspec.json.Decoder(StateRow).decode
 
 
@@ -131,6 +138,11 @@ def read_states(
         patience,
         is_frequent=True,
     )
+
+
+def decode_states(rows: list[Row]) -> list[StateRow]:
+    """Of rows that end in a state."""
+    return [decode_state(row[-1]) for row in rows]
 
 
 def as_conditions(**fields: object) -> str:
@@ -153,16 +165,17 @@ def not_found(instance_id: str) -> OrchestrationNotFoundError:
     return OrchestrationNotFoundError(f'No orchestration has the id "{instance_id}".')
 
 
-def _read_row(instance_id: str, fetch_payloads: bool) -> Plan[StateRow | None]:
-    rows = yield read_states([limits.checked_name("instance id", instance_id)], fetch_payloads)
-    return decode_state(rows[0][2]) if rows else None
+def read_row(instance_id: str, fetch_payloads: bool) -> Plan[StateRow | None]:
+    query = read_states([limits.checked_name("instance id", instance_id)], fetch_payloads)
+    found = yield from read_opened(query, decode_states)
+    return found[0] if found else None
 
 
 def get_orchestration_state(
     instance_id: str, *, fetch_payloads: bool = True
 ) -> Plan[OrchestrationState | None]:
     """Return the instance's state, or None if there is no such instance."""
-    row = yield from _read_row(instance_id, fetch_payloads)
+    row = yield from read_row(instance_id, fetch_payloads)
     return None if row is None else row.public()
 
 
@@ -217,13 +230,13 @@ def get_all_orchestration_states(
 
     after = 0
     if query.after is not None:
-        if (last := (yield from _read_row(query.after, False))) is None:
+        if (last := (yield from read_row(query.after, False))) is None:
             raise not_found(query.after)
         after = last.key
     states: list[OrchestrationState] = []
     while wanted := page_size if limit is None else min(page_size, limit - len(states)):
-        rows = yield query_states(conditions, bool(query.fetch_inputs_and_outputs), after, wanted)
-        page = [decode_state(row) for (row,) in rows]
+        read = query_states(conditions, bool(query.fetch_inputs_and_outputs), after, wanted)
+        page = yield from read_opened(read, decode_states)
         states += [row.public() for row in page]
         if len(page) < wanted:
             break
@@ -236,7 +249,7 @@ def get_orchestration_history(
 ) -> Plan[list[history.AnyHistoryEvent]]:
     """Return the events of the instance's current execution, which is the only one kept."""
     while True:
-        if (row := (yield from _read_row(instance_id, True))) is None:
+        if (row := (yield from read_row(instance_id, True))) is None:
             raise not_found(instance_id)
         if execution_id not in (None, row.execution_id):
             raise OrchestrationNotFoundError(
@@ -252,10 +265,14 @@ def read_turns(row: StateRow) -> Plan[list[str] | None]:
     turns: list[str] = []
     while len(turns) < row.turns:
         wanted = history_request([(row.key, row.execution, len(turns))])
-        if not (page := (yield Query(READ_HISTORIES, [wanted]))):
+        if not (page := (yield from read_opened(Query(READ_HISTORIES, [wanted]), _turn_rows))):
             return None
-        turns += [events for _, _, events in page]
+        turns += [turn.events for turn in page]
     return turns[: row.turns]
+
+
+def _turn_rows(rows: list[Row]) -> list[TurnRow]:
+    return [TurnRow(events) for _, _, events in rows]
 
 
 def _filled_in(

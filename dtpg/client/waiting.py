@@ -7,8 +7,9 @@ from datetime import timedelta
 
 from dtpg.client.starting import listed
 from dtpg.client.states import decode_state, not_found, read_states
-from dtpg.client.steps import AwaitNews, Pause, Plan, Subscribe
+from dtpg.client.steps import AwaitNews, Open, Pause, Plan, Subscribe
 from dtpg.model import limits
+from dtpg.model.envelopes import TRACE
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.states import OrchestrationState
 
@@ -80,11 +81,17 @@ def _wait(
             rows = yield read_states(chunk, fetch_payloads, until, patience)
             if len(rows) < len(chunk):
                 raise not_found(min(set(chunk) - {row[0] for row in rows}))
+            sealed = []
             for instance_id, key, state in rows:
                 if state is None:
                     waiting[key], has_new_keys = instance_id, True
+                elif TRACE in state:
+                    sealed.append(decode_state(state))
                 else:
                     states[instance_id] = decode_state(state).public()
+            if sealed:
+                yield Open(sealed, patience)
+                states |= {row.instance_id: row.public() for row in sealed}
         if not waiting:
             return [states[instance_id] for instance_id in ids]
         if has_new_keys:

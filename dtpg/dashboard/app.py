@@ -19,6 +19,8 @@ from dtpg.dashboard.readings import Readings
 from dtpg.dashboard.rendering import render
 from dtpg.dashboard.visit import Visit
 from dtpg.model import errors
+from dtpg.model.at_rest import Keys, StoreUrl
+from dtpg.sealing.sealer import PayloadCodec
 
 Handler = Callable[[Visit], Response]
 
@@ -57,6 +59,9 @@ def create_app(
     schema: str | None = None,
     read_only: bool = False,
     token: str | None = None,
+    encryption_keys: Keys | None = None,
+    payload_store: StoreUrl | None = None,
+    codec: PayloadCodec | None = None,
 ) -> Starlette:
     """Return the dashboard as an ASGI app, to run by itself or to mount under any prefix.
 
@@ -64,7 +69,13 @@ def create_app(
     It connects on first use. Where its lifespan is not run, `app.state.close()` disconnects.
     """
     guard = Middleware(Guard, token=configured_token(token), read_only=read_only)
-    client = DashboardClient(database_url, schema=schema)
+    client = DashboardClient(
+        database_url,
+        schema=schema,
+        encryption_keys=encryption_keys,
+        payload_store=payload_store,
+        codec=codec,
+    )
     readings = Readings(client)
 
     def route(path: str, handlers: dict[str, Handler]) -> Route:

@@ -35,6 +35,8 @@ class Route(NamedTuple):
 class SdkConnection(SchedulerConnection):
     """A scheduler connection that learns which routes its worker refuses or abandons."""
 
+    runs_own_code = False
+
     def __init__(self, settings: Settings, registration: Registration) -> None:
         super().__init__(settings, registration.name, registration.filtered, registration.filters)
         self._registration = registration

@@ -17,6 +17,7 @@ from dtpg.gateway.stubs import pb
 from dtpg.gateway.workers import UnknownTokenError, Workers
 from dtpg.model import errors
 from dtpg.model.labels import parse_requirement
+from dtpg.sealing.buckets import StoreOutageError
 from dtpg.settings import load_settings
 
 logger = logging.getLogger("dtpg.gateway")
@@ -33,6 +34,8 @@ _CODES: dict[type, grpc.StatusCode] = {
     UnknownTokenError: grpc.StatusCode.NOT_FOUND,
     errors.OrchestrationAlreadyExistsError: grpc.StatusCode.ALREADY_EXISTS,
     errors.OrchestrationStateError: grpc.StatusCode.FAILED_PRECONDITION,
+    errors.PayloadUnavailableError: grpc.StatusCode.FAILED_PRECONDITION,
+    StoreOutageError: grpc.StatusCode.UNAVAILABLE,
     errors.SchemaMismatchError: grpc.StatusCode.FAILED_PRECONDITION,
     errors.PermissionDeniedError: grpc.StatusCode.PERMISSION_DENIED,
     errors.DatabaseUnavailableError: grpc.StatusCode.UNAVAILABLE,

@@ -6,10 +6,10 @@ from typing import Any
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from dtpg.client import managing, starting
+from dtpg.client.states import read_row
 from dtpg.client.steps import Plan, request
 from dtpg.gateway import wire
 from dtpg.gateway.actions import operation
-from dtpg.gateway.reading import read_row
 from dtpg.gateway.stubs import pb
 from dtpg.model import limits
 from dtpg.model.labels import Requirement

@@ -8,13 +8,13 @@ import msgspec
 from google.protobuf.message import Message
 
 from dtpg.client import inspecting, states, waiting
-from dtpg.client.steps import Plan
+from dtpg.client.states import StateRow, read_row
+from dtpg.client.steps import Open, Plan, read_opened
 from dtpg.gateway import events, wire
 from dtpg.gateway.actions import entity_id
 from dtpg.gateway.history_to_proto import HistoryToProto
 from dtpg.gateway.sdk_history import SdkHistory
 from dtpg.gateway.stubs import pb
-from dtpg.model import limits
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import InvalidArgumentError, OrchestrationNotFoundError
 from dtpg.replay.execution import Identity
@@ -27,23 +27,7 @@ _DEFAULT_PAGE = 100
 _LARGEST_PAGE = 1000
 
 
-class Row(states.StateRow):
-    """A state with the field that only the protocol reports."""
-
-    start_at: datetime | None
-
-
-_decode_row = msgspec.json.Decoder(Row).decode
-
-
-def read_row(instance_id: str, with_payloads: bool) -> Plan[Row | None]:
-    rows = yield states.read_states(
-        [limits.checked_name("instance id", instance_id)], with_payloads
-    )
-    return _decode_row(rows[0][2]) if rows else None
-
-
-def _state(row: Row) -> pb.OrchestrationState:
+def _state(row: StateRow) -> pb.OrchestrationState:
     has_ended = row.status in ("completed", "failed", "terminated")
     return pb.OrchestrationState(
         instanceId=row.instance_id,
@@ -88,15 +72,15 @@ def _wait(
     """
     plan = wait(asked.instanceId, fetch_payloads=asked.getInputsAndOutputs, timeout=None)
     answer: Any = None
+    opened: Any = None
     while True:
         try:
             step = plan.send(answer)
         except StopIteration:
-            [(_, _, state)] = answer
-            return pb.GetInstanceResponse(
-                exists=True, orchestrationState=_state(_decode_row(state))
-            )
+            [row] = opened or states.decode_states(answer)
+            return pb.GetInstanceResponse(exists=True, orchestrationState=_state(row))
         answer = yield step
+        opened = step.parts if isinstance(step, Open) else None
 
 
 def query_instances(asked: pb.QueryInstancesRequest) -> Plan[pb.QueryInstancesResponse]:
@@ -109,8 +93,8 @@ def query_instances(asked: pb.QueryInstancesRequest) -> Plan[pb.QueryInstancesRe
     )
     after = _position(query.continuationToken.value or "0", int)
     size = _page_size(query.maxInstanceCount)
-    found = yield states.query_states(conditions, query.fetchInputsAndOutputs, after, size + 1)
-    rows = [_decode_row(row) for (row,) in found]
+    read = states.query_states(conditions, query.fetchInputsAndOutputs, after, size + 1)
+    rows = yield from read_opened(read, states.decode_states)
     page = next(_pages(map(_state, rows[:size])), [])
     token = str(rows[len(page) - 1].key) if len(page) < len(rows) else None
     return pb.QueryInstancesResponse(orchestrationState=page, continuationToken=wire.text(token))
@@ -169,7 +153,7 @@ def _read_entities(conditions: str, after: str, most: int) -> Plan[list[pb.Entit
             lockedBy=wire.text(holder),
             serializedState=wire.payload(state),
         )
-        for instance_id, modified, state, holder, backlog in rows
+        for instance_id, modified, state, holder, backlog in map(msgspec.structs.astuple, rows)
     ]
 
 
@@ -199,7 +183,7 @@ def history(asked: pb.StreamInstanceHistoryRequest) -> Plan[Iterator[pb.HistoryC
     return (pb.HistoryChunk(events=page) for page in _pages(protos))
 
 
-def _read_turns(instance_id: str) -> Plan[tuple[Row, list[str]]]:
+def _read_turns(instance_id: str) -> Plan[tuple[StateRow, list[str]]]:
     while (row := (yield from read_row(instance_id, True))) is not None:
         if (turns := (yield from states.read_turns(row))) is not None:
             return row, turns

@@ -10,7 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from google.protobuf.wrappers_pb2 import StringValue
 
 from dtpg.gateway.stubs import pb
-from dtpg.model import limits
+from dtpg.model import envelopes, limits
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.failures import FailureDetails, TaskFailedError, is_retryable
 
@@ -38,7 +38,7 @@ def stored_payload(given: StringValue, what: str) -> str | None:
     if not (text := given.value):
         return None
     limits.check_size(what, limits.byte_size(text), limits.PAYLOAD_BYTES)
-    if _is_json(text) and not text.startswith(_QUOTED):
+    if _is_json(text) and not text.startswith((_QUOTED, envelopes.MARK)):
         return text
     return _QUOTED + msgspec.json.encode(text).decode()
 
@@ -52,6 +52,7 @@ def _is_json(text: str) -> bool:
 
 
 def payload(stored: str | None) -> StringValue | None:
+    envelopes.check_available(stored, "payload")
     if stored is not None and stored.startswith(_QUOTED + '"'):
         stored = msgspec.json.decode(stored, type=str)
     return text(stored)

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 import pydantic_core
 
-from dtpg.model import unions
+from dtpg.model import spools, unions
 from dtpg.model.annotations import outer_classes, type_name
 from dtpg.model.differences import TELL_APART
+from dtpg.model.envelopes import MARK
 from dtpg.model.errors import PayloadError
 from dtpg.model.schemas import Reader
 
@@ -28,8 +29,13 @@ class _AmbiguousError(PayloadError):
 
 def decode(payload: str | None, what: str) -> Any:
     """Return plain data."""
+    if payload is None:
+        return None
     try:
-        return None if payload is None else _decode(payload)
+        if payload.startswith(MARK):
+            large = spools.behind(payload, what)
+            return spools.read_string(large) or _decode(large.read())
+        return _decode(payload)
     except (msgspec.DecodeError, RecursionError) as error:
         raise PayloadError(f"The {what} cannot be decoded: {error}") from None
 
@@ -79,8 +85,14 @@ class Typed:
             return self._validate(payload, what), choices
 
     def _validate(self, payload: str | None, what: str) -> Any:
+        text: str | bytearray = "null" if payload is None else payload
+        if payload is not None and payload.startswith(MARK):
+            large = spools.behind(payload, what)
+            if self.annotation is str and (string := spools.read_string(large)):
+                return string
+            text = large.read()
         try:
-            return self.reader.validate("null" if payload is None else payload)
+            return self.reader.validate(text)
         except pydantic_core.ValidationError as error:
             problems = "; ".join(
                 f"`{'.'.join(map(str, found['loc']))}`: {found['msg']}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dtpg.model import checks, encoding, limits, payloads, records
+from dtpg.model import checks, encoding, limits, payloads, records, spools
 from dtpg.model.errors import PayloadError
 from dtpg.model.unknown_fields import UnknownFields
 
@@ -44,14 +44,14 @@ class EntityState:
                 earlier.unknown = earlier.as_dict = None
         reading = None if value is None else self._reading_of(value)
         if reading is None:
-            annotation, payload = type(value), payloads.encode(value, _WHAT)
+            annotation, payload = type(value), spools.in_memory(payloads.encode(value, _WHAT))
             unknown = self._left_behind(value, payload)
         else:
             annotation, unknown = reading.annotation, reading.unknown
-            payload = payloads.encode_state(value, _WHAT, annotation)
+            payload = spools.in_memory(payloads.encode_state(value, _WHAT, annotation))
         if unknown and payload is not None:
             payload = _completed(value, payload, unknown, annotation)
-            limits.check_size(_WHAT, limits.byte_size(payload), limits.PAYLOAD_BYTES)
+            limits.check_size(_WHAT, limits.byte_size(payload), spools.limit())
         self.payload = payload
 
     def _left_behind(self, value: Any, payload: str | None) -> UnknownFields | None:

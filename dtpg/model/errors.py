@@ -45,6 +45,10 @@ class PayloadError(DtpgError, ValueError, TypeError):
     """A value cannot be encoded, or does not fit its annotation."""
 
 
+class PayloadUnavailableError(DtpgError):
+    """A payload cannot be read or stored here: a key is missing, or a codec or store failed."""
+
+
 class OrchestrationNotFoundError(DtpgError, LookupError):
     """No orchestration has that instance id."""
 

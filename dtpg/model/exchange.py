@@ -8,6 +8,7 @@ import msgspec
 from dtpg.model.filters import Kind
 from dtpg.model.history import ActivityOptions
 from dtpg.model.labels import Requirement
+from dtpg.model.limits import storable_text
 from dtpg.model.retry import Retry
 
 MessageType = Literal[
@@ -38,6 +39,15 @@ class Report(_Sent):
     retryable: bool = False
     is_cancelled: bool = False
     """The failure is only that the activity stopped when it was asked to."""
+
+
+def unread_for(reason: str | None = None, require: Requirement | None = None) -> str:
+    """The payload of a release, if the worker could not read or store one of the item's.
+
+    It gives the labels that the worker would need, or else a fault that may pass.
+    """
+    given = {"require": require} if require else {"reason": storable_text(reason or "")}
+    return msgspec.json.encode(given).decode()
 
 
 class CallContext(_Sent):
@@ -394,7 +404,7 @@ class Claims(_Received):
     """The most workers that have died holding one of the items."""
 
 
-class Reply(_Received):
+class Reply(_Received, dict=True, gc=True):
     """The scheduler's answer to a batch."""
 
     token: int
@@ -410,6 +420,9 @@ class Reply(_Received):
     due_in: float | None = None
     limited_for: float | None = None
     """Seconds until a rate limit that held a claim back allows more."""
+
+    has_envelopes = False
+    """Some payload in it may be sealed. It is no field, since the scheduler does not send it."""
 
 
 decode_activities = msgspec.json.Decoder(list[Invocation]).decode

@@ -1,6 +1,6 @@
 """The events of a history. A turn is stored as a JSON array of them: this is a format."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -357,7 +357,7 @@ AnyHistoryEvent = (
     | InputRefusedEvent
 )
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=str.__str__).encode  # for a `Spooled`
 _decode = msgspec.json.Decoder(list[AnyHistoryEvent]).decode
 
 
@@ -389,7 +389,7 @@ _SHORT_TURN = 2000
 """PostgreSQL compresses longer ones itself."""
 
 
-def encode_turn(events: list[HistoryEvent]) -> str:
+def encode_turn(events: Sequence[HistoryEvent | dict[str, Any]]) -> str:
     text = _encode(events).decode()
     if len(text) < _SHORT_TURN and text.startswith(ABBREVIATED[0]):
         for phrase, character in _ABBREVIATIONS:

@@ -9,6 +9,9 @@ _MIB = 1024 * 1024
 
 NAME_BYTES = 512
 PAYLOAD_BYTES = 16 * _MIB
+STORED_FROM_BYTES = 256 * 1024
+STORED_BYTES = 256 * _MIB
+"""With a payload store, this is the limit of a payload."""
 PAYLOAD_DEPTH = 200
 HISTORY_EVENTS = 1_000_000
 HISTORY_BYTES = 512 * _MIB
@@ -124,4 +127,5 @@ def storable_text(text: str, limit: int = 8000) -> str:
 def byte_size(text: str | None) -> int:
     if text is None:
         return 0
-    return len(text) if text.isascii() else len(text.encode())
+    # A payload that waits in a file takes only the bytes of the text that stands for it.
+    return str.__len__(text) if text.isascii() else len(text.encode())

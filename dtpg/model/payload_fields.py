@@ -6,12 +6,28 @@ that text. Whatever concerns all of the text on its way in or out, such as its s
 
 from functools import cache
 from types import UnionType
-from typing import NamedTuple, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
+import msgspec
 from msgspec import Struct
 
-_NAMES = ("input", "output", "payload", "failure", "custom_status", "last_heartbeat", "events")
+from dtpg.model import history
+from dtpg.model.envelopes import Convert
+from dtpg.model.exchange import Send
+
+S = TypeVar("S", bound=Struct)
+
+TEXT_FIELDS = ("stalled_reason", "suspended_reason", "reason", "message")
+"""These hold sentences, which may quote a payload. All other fields below hold JSON."""
+EVENT_FIELDS = frozenset({"input", "result", "failure", "reason", "message"})
+"""The fields of a history's events that hold users' data."""
+_NAMES = (
+    *("input", "output", "payload", "failure", "custom_status", "last_heartbeat", "last_failure"),
+    *("stalled_reason", "suspended_reason", "events"),
+)
 """A text field with one of these names holds users' data. `events` is one turn of a history."""
+
+_decode_events = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 _BYTES_AROUND_A_PAYLOAD = 100
 
@@ -32,6 +48,34 @@ def payload_fields(outermost: Struct) -> list[tuple[Struct, str]]:
             if (part := getattr(holder, name)) is not None:
                 holders.append(part)
     return found
+
+
+def converted(holder: S, convert: Convert) -> S:
+    """Return a copy with each payload converted. An input is converted even if it is absent."""
+    payloads, lists, parts = _layout(type(holder))
+    copy: S = holder.__copy__()  # type: ignore[attr-defined]
+    for name in payloads:
+        if (text := getattr(holder, name)) is not None:
+            is_turn = name == "events"
+            setattr(copy, name, converted_turn(text, convert) if is_turn else convert(text, name))
+        elif name == "input" or (isinstance(holder, Send) and holder.type == "operation"):
+            setattr(copy, name, convert(None, name))
+    for name in lists:
+        if listed := getattr(holder, name):
+            setattr(copy, name, [converted(part, convert) for part in listed])
+    for name in parts:
+        if (part := getattr(holder, name)) is not None:
+            setattr(copy, name, converted(part, convert))
+    return copy
+
+
+def converted_turn(text: str, convert: Convert) -> str:
+    """The same for a stored turn, read as plain data since an SDK's events have more fields."""
+    events = _decode_events(history.expand_turn(text))
+    for event in events:
+        for name in EVENT_FIELDS.intersection(event):
+            event[name] = convert(event[name], name)
+    return history.encode_turn(events)
 
 
 def estimate_size(part: Struct) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, MappingView
 from typing import Any
 
-from dtpg.model import checks, encoding, limits, records
+from dtpg.model import checks, encoding, envelopes, limits, records, spools
 from dtpg.model.decoding import Decoder, decode, decode_accepted, decoder
 from dtpg.model.encoding import Unset
 from dtpg.model.errors import LimitExceededError, PayloadError
@@ -23,7 +23,8 @@ __all__ = [
 ]
 
 _ADVICE = " Pass a reference to it instead."
-_MASK = "**********"
+_STORE_ADVICE = " Pass a reference to it instead, or set DTPG_PAYLOAD_STORE."
+_MASK = b"**********"
 """As pydantic writes a secret."""
 _NOTHING = Scan(None)
 _NONE_LEFT_OUT = Unset.NONE_LEFT_OUT
@@ -100,26 +101,40 @@ def _scanned(value: object, what: str) -> Scan:
     except (UnfitError, RecursionError):
         _inspect(value, what, "", 0, try_leaves=False)
         return _NOTHING
-    if found.size > 2 * limits.PAYLOAD_BYTES:  # encoding it could use up the memory
+    # Encoding it could use up the memory.
+    if found.size > 2 * limits.PAYLOAD_BYTES and found.size > 2 * spools.limit():
         raise LimitExceededError(
             f"The {what} is over {found.size} bytes long, and the limit is "
-            f"{limits.PAYLOAD_BYTES}.{_ADVICE}"
+            f"{spools.limit()}.{_advice()}"
         )
     return found
 
 
+def _advice() -> str:
+    return _ADVICE if spools.are_allowed.get() else _STORE_ADVICE
+
+
 def _written(value: object, what: str, found: Scan, unset: Unset) -> str:
     try:
-        data = encoding.write(encoding.rewritten(value) if found.needs_rewriting else value, unset)
+        if type(value) is str and limits.PAYLOAD_BYTES < len(value) <= spools.limit():
+            data: bytes | spools.Spooled = spools.spool_string(value)
+        else:
+            data = encoding.write(
+                encoding.rewritten(value) if found.needs_rewriting else value, unset
+            )
     except encoding.FAILURES as error:
         _inspect(value, what, "", 0, try_leaves=True)
         raise PayloadError(f"The {what} cannot be encoded as JSON: {error}") from None
     if len(data) > limits.PAYLOAD_BYTES:
-        limits.check_size(what, len(data), limits.PAYLOAD_BYTES, _ADVICE)
-    text = data.decode()
-    if found.kinds and _MASK in text:
+        limits.check_size(what, len(data), spools.limit(), _advice())
+    if isinstance(data, str):
+        return data
+    if found.kinds and _MASK in data:
         _inspect(value, what, "", 0, try_leaves=False)
-    return text
+    if len(data) > limits.PAYLOAD_BYTES:
+        return spools.spool(data)
+    # Only raw JSON, which is among the kinds, can look like an envelope.
+    return envelopes.as_plain(data.decode()) if found.kinds else data.decode()
 
 
 def _inspect(value: object, what: str, path: str, depth: int, *, try_leaves: bool) -> None:
@@ -147,7 +162,7 @@ def _parts(value: Any) -> Iterable[tuple[object, object]] | None:
     if parts is None or not records.is_model(type(value)):
         return parts
     # A secret that the model's own serializer reveals is not lost.
-    masked = _MASK.encode() in _encode_quietly(value)
+    masked = _MASK in _encode_quietly(value)
     return [item for item in parts if masked or not encoding.is_secret(item[1])]
 
 

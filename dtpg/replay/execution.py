@@ -9,7 +9,7 @@ from datetime import datetime
 from types import CoroutineType, GeneratorType
 from typing import Any, NamedTuple
 
-from dtpg.model import history, payloads
+from dtpg.model import history, payloads, spools
 from dtpg.model.errors import NonDeterminismError
 from dtpg.replay.cancellation import Cancellation
 from dtpg.replay.events import Events, Received
@@ -64,7 +64,14 @@ Program = Callable[["Execution"], object]
 class Execution:
     """Runs an orchestrator's code on events, live or from its history, and keeps it suspended."""
 
-    def __init__(self, program: Program, identity: Identity, input_payload: str | None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        identity: Identity,
+        input_payload: str | None,
+        has_store: bool = False,
+    ) -> None:
+        """With `has_store`, the code's payloads may be as large as a payload store allows."""
         self.identity = identity
         self.input = input_payload
         self.input_annotation: Any = Any
@@ -86,6 +93,8 @@ class Execution:
         self._program = program
         self._variables = contextvars.Context()
         """Its own, or instances would share such things as decimal's precision."""
+        if has_store:
+            self._variables.run(spools.are_allowed.set, True)
         self._code: Generator[Any, Any, Any] | Coroutine[Any, Any, Any] | None = None
         self._awaited: Task[Any] | None = None
         self.repeated: set[int] = set()

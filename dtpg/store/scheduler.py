@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from dtpg.model.envelopes import TRACE
 from dtpg.model.exchange import Batch, Reply, Report
 from dtpg.model.leases import Beat, BeatReply, Lease, Registration
 from dtpg.store.bulk import encode_bulk
@@ -13,6 +14,7 @@ from dtpg.store.session import Session
 
 _encode = msgspec.json.Encoder().encode
 _decode_reply = msgspec.json.Decoder(Reply).decode
+_TRACE = TRACE.encode()
 
 MAINTENANCE_CHANNEL = "dtpg_maintenance"
 READ_HISTORIES = "select key, turn, events from dtpg.read_histories($1)"
@@ -50,7 +52,9 @@ def batch_parameters(lease: Lease, batch: Batch) -> tuple[bytes, bytes, bytes, b
 
 
 def receive_reply(session: Session) -> Reply:
-    return _decode_reply(session.receive())
+    reply = _decode_reply(text := session.receive())
+    reply.has_envelopes = _TRACE in text
+    return reply
 
 
 def exchange(session: Session, lease: Lease, batch: Batch) -> Reply:

@@ -9,10 +9,12 @@ from typing import Any, Self, TypeVar
 from dtpg.client.blocking import Client
 from dtpg.client.states import not_found
 from dtpg.model import limits, payloads
+from dtpg.model.at_rest import AtRest, Keys, StoreUrl
 from dtpg.model.errors import NonDeterminismError, OrchestrationTerminatedError
 from dtpg.model.names import result_decoder
 from dtpg.model.states import OrchestrationState, OrchestrationStatus, Wait
-from dtpg.settings import load_schema
+from dtpg.sealing.sealer import PayloadCodec
+from dtpg.settings import load_schema, load_settings
 from dtpg.store.sandbox import Clock
 from dtpg.store.session import Session
 from dtpg.testing.mocks import Activity, Mock, Mocks
@@ -33,15 +35,33 @@ class TaskHub:
     replays = True
     """Whether `run`, `finish` and the end of a test replay the orchestrators that have run."""
 
-    def __init__(self, url: str, *, schema: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str,
+        *,
+        schema: str | None = None,
+        encryption_keys: Keys | None = None,
+        payload_store: StoreUrl | None = None,
+        codec: PayloadCodec | None = None,
+    ) -> None:
+        """What is not said here about payloads at rest is taken from the workers that it hosts."""
+        self._at_rest = AtRest.of(encryption_keys, payload_store, codec)
         self.url, self.schema = url, load_schema(schema)
         self._cleanup = ExitStack()
         self._session = self._cleanup.enter_context(Session(url, self.schema, "dtpg test", 30))
         self._clock = Clock(self._session)
-        self.client = self._cleanup.enter_context(Client(url, schema=self.schema))
+        self.client = self._cleanup.enter_context(
+            Client(
+                url,
+                schema=self.schema,
+                encryption_keys=encryption_keys,
+                payload_store=payload_store,
+                codec=codec,
+            )
+        )
         self._mocks = Mocks(self._session, self._serve)
         self._registries: list[Registry] = []
-        self._replayer = Replayer(self._session)
+        self._replayer = Replayer(self._session, self.client)
         if self.replays:
             self._replayer.prepare()
 
@@ -58,13 +78,17 @@ class TaskHub:
 
     def host(self, worker: Worker) -> Worker:
         """Serve the worker on this hub until the test ends, whatever its own URL and schema."""
+        if (at_rest := self._at_rest.over(worker._at_rest)) != self._at_rest:
+            self._at_rest = at_rest
+            self.client._keep_payloads(load_settings(self.url, schema=self.schema, at_rest=at_rest))
+            self._mocks.forget_worker()
         self._mocks.before_hosting(worker)
         self._serve(worker)
         self._registries.append(worker._registry)
         return worker
 
     def _serve(self, worker: Worker) -> None:
-        worker._start(self.url, self.schema)
+        worker._start(self.url, self.schema, self._at_rest)
         self._cleanup.callback(worker._stop, 0.5)
 
     def mock(self, activity: Activity, fn: Code, *, transactional: bool = False) -> Code:

@@ -59,6 +59,10 @@ class Mocks:
         self._real += [hosted for hosted in worker._registry if hosted.kind == "activity"]
         self._route(self._mocks)
 
+    def forget_worker(self) -> None:
+        """Have the next change replace the mocks' worker, whose settings are out of date."""
+        self._served = {}
+
     def _route(self, mocks: list[Mock]) -> None:
         wanted: dict[tuple[str, str | None], _StandIn] = {}
         for mock in mocks:  # a later one replaces an earlier

@@ -3,7 +3,12 @@
 import copy
 from collections.abc import Sequence
 
-from dtpg.model import history
+import msgspec
+
+from dtpg.client.blocking import Client
+from dtpg.client.states import TurnRow
+from dtpg.client.steps import Open, Plan
+from dtpg.model import history, limits
 from dtpg.model.errors import NonDeterminismError
 from dtpg.model.exchange import execution_id
 from dtpg.replay.comparison import Change, contradicts
@@ -20,8 +25,9 @@ _OUTPUT = 0
 
 
 class Replayer:
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, client: Client) -> None:
+        """The client opens the payloads."""
+        self._session, self._client = session, client
         self._checked: set[tuple[int, int, int]] = set()
         self._is_prepared = False
 
@@ -47,7 +53,24 @@ class Replayer:
         unchecked = [stored for progress, stored in found.items() if progress not in self._checked]
         self._checked.update(found)
         for stored in unchecked:
-            _check(stored, registries, after_test)
+            if (plain := self._client._run(_opened(stored))) is not None:
+                _check(plain, registries, after_test)
+
+
+class _Ends(msgspec.Struct):
+    """An execution's input and output, while they are opened."""
+
+    input: str | None
+    output: str | None
+
+
+def _opened(stored: StoredExecution) -> Plan[StoredExecution | None]:
+    """Returns None if a payload is gone, as those of a past execution may be from a store."""
+    ends, turns = _Ends(stored.input, stored.output), [TurnRow(text) for text in stored.turns]
+    if not (yield Open([ends, *turns], may_be_stale=True)):
+        return None
+    texts = [turn.events for turn in turns]
+    return stored._replace(input=ends.input, output=ends.output, turns=texts)
 
 
 def _check(stored: StoredExecution, registries: Sequence[Registry], after_test: bool) -> None:
@@ -114,7 +137,11 @@ def _replay(hosted: Hosted, stored: StoredExecution) -> dict[int, Change]:
         stored.parent_id,
         stored.tenant,
     )
-    ending, changes = replay(hosted, identity, stored.input, history.decode_turns(stored.turns))
+    events, is_large = (
+        history.decode_turns(stored.turns),
+        len(stored.output or "") > limits.PAYLOAD_BYTES,
+    )
+    ending, changes = replay(hosted, identity, stored.input, events, has_store=is_large)
     if not isinstance(ending, Returned) or ending.output == stored.output:
         return changes
     if found := find_contradiction(stored.output, ending.output, ending.value):

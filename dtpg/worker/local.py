@@ -53,13 +53,16 @@ class LocalParts:
         self._standby = Standby(self.threads, inbound, self.lead)
         cleanup.callback(self._standby.close)
 
-        caller = executors.Caller(event_loop, resources, self._may_hand_back, settings.hub_schema)
+        caller = executors.Caller(
+            event_loop, resources, self._may_hand_back, settings.hub_schema, settings.at_rest
+        )
         self._call = caller.call
         self._transactional = Transactional(
             self._call,
             self.pool,
             lambda: connection.lease.worker_id,
             lambda attempt: inbound.put(TransactionEnded(attempt)),
+            connection.sealer,
         )
         on_change = partial(inbound.put, Signal.BATCH_MOVED)
         self._batchers = {
@@ -67,8 +70,10 @@ class LocalParts:
             for hosted in config.registry
             if hosted.batching is not None
         }
-        self.turns = LocalTurns(inbound.put, settings.turn_warning)
-        self._entities = LocalEntities(self.threads, inbound.put, settings.hub_schema)
+        self.turns = LocalTurns(inbound.put, settings.turn_warning, settings.at_rest)
+        self._entities = LocalEntities(
+            self.threads, inbound.put, settings.hub_schema, settings.at_rest
+        )
         self._stuck_reporter = StuckReporter()
         slots, groups = config.slots, slot_groups(config)
         self.processes = None

@@ -50,13 +50,16 @@ from dtpg.worker.orchestrations.entities import EntityExecutor, EntityWork
 from dtpg.worker.orchestrations.failure_log import log_unconfirmed_failure
 from dtpg.worker.orchestrations.history_loader import HistoryLoader
 from dtpg.worker.orchestrations.instances import Instances, InstanceTurn, State, TurnExecutor
+from dtpg.worker.pools import Threads
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.cursors import Cursors
 from dtpg.worker.scheduler.listener import Listener
 from dtpg.worker.scheduler.maintenance import Maintenance
-from dtpg.worker.scheduler.outbox import EntityTurn, Entry, InFlight, Notice, Outbox, TurnEntry
+from dtpg.worker.scheduler.outbox import EntityTurn, Entry, InFlight, Notice, TurnEntry
 from dtpg.worker.scheduler.planner import SlotPlanner
 from dtpg.worker.scheduler.recovery import Recovery
+from dtpg.worker.sealing.inbound import Opener
+from dtpg.worker.sealing.outbound import outbox_for
 from dtpg.worker.standby import Standby
 
 _LONGEST_WAIT = 60.0
@@ -90,11 +93,22 @@ class Loop:
         self._inbound, self.post = inbound, inbound.put
         budget = connection.settings.payload_budget_mib * 1024 * 1024
         self._ledger = Ledger(capacity, budget, batchers or {})
-        self._outbox = Outbox(connection)
+        self._sealing_threads = Threads()
+        self._outbox = outbox_for(connection, self._sealing_threads, self.post)
         self._cursors, self._maintenance = Cursors(), Maintenance()
         transactional = sorted({hosted.name for hosted in registry if hosted.is_transactional})
         self._planner = SlotPlanner(declared, self._cursors, transactional)
         self._instances = Instances(turns, self._outbox, self._ledger, self._planner)
+        self._opener = Opener(
+            connection,
+            self._instances,
+            activities,
+            entities,
+            self._outbox,
+            self._ledger,
+            self._sealing_threads,
+            self.post,
+        )
         self._recovery = Recovery(connection, self._outbox, self._settle, self._stall)
         self._histories = HistoryLoader(
             self._instances, self._ledger, self._recovery.read_histories
@@ -141,6 +155,8 @@ class Loop:
         if self._outbox.in_flight is not None:
             self._connection.disconnect()
         self._forget_turns()
+        self._outbox.close()
+        self._sealing_threads.close()
         self._inbound.close()
 
     def _is_done(self) -> bool:
@@ -303,6 +319,8 @@ class Loop:
 
     def _take_turns(self, seconds: float, most: int) -> None:
         self._start_jobs()
+        if self._instances.sealed:
+            self._opener.open_instances()
         (then, read_at), connection, now = self._clock, self._connection, time.monotonic()
         started = history.OrchestratorStartedEvent(
             connection.name,
@@ -388,7 +406,8 @@ class Loop:
             attempts += self._take_claims(reply, batch.slots.largest if batch.slots else (), now)
         if attempts:
             self._ledger.started(attempts)
-            self._activities.start(attempts)
+            start = self._opener.start_activities if reply.has_envelopes else self._activities.start
+            start(attempts)
         if batch.maintain:
             self._maintenance.maintained(reply.due_in or 0, bool(reply.progressed))
         if reply.due_in is not None and (has_reported or not batch.maintain):
@@ -482,7 +501,10 @@ class Loop:
                     if invocation.was_cancelled:
                         attempts[-1].control.cancel()
                 continue
-            for claim in decode_claimed_turns(claims.items):
+            claimed = decode_claimed_turns(claims.items)
+            if reply.has_envelopes:
+                self._instances.sealed.update([claim.key for claim in claimed])
+            for claim in claimed:
                 claim.is_suspect = claims.cursor.is_suspect
                 if claims.cursor.kind == "entity":
                     entities[claim.key] = EntityWork(hosted, claim, reply.token, [])
@@ -490,6 +512,8 @@ class Loop:
                 if self._ended:
                     self._ended.popleft()
                 self._instances.claimed(hosted, claims.version, claim, reply.token, is_small)
+        if reply.has_envelopes and reply.mail:
+            self._instances.sealed.update([message.key for message in reply.mail])
         for message in reply.mail or ():
             if message.key in entities:
                 entities[message.key].mail.append(message)
@@ -499,7 +523,9 @@ class Loop:
             for key, work in entities.items():
                 size = len(work.claim.payload or "") + sum(len(m.payload or "") for m in work.mail)
                 self._ledger.entities.hold((key, work.token), size)
-            self._entities.start(list(entities.values()))
+            self._instances.sealed -= entities.keys()
+            start = self._opener.start_entities if reply.has_envelopes else self._entities.start
+            start(list(entities.values()))
         return attempts
 
     # Faults

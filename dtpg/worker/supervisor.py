@@ -25,6 +25,7 @@ from dtpg.worker.processes.setup import child_setup
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.heartbeat import Heartbeat
 from dtpg.worker.scheduler.renewer import Renewer
+from dtpg.worker.sealing.collector import collecting
 from dtpg.worker.signals import default_signals_in_children
 
 logger = logging.getLogger("dtpg.worker")
@@ -58,11 +59,14 @@ class Startup:
     def join(self, heartbeat: Heartbeat, cleanup: ExitStack) -> bool:
         """Register, and await the first beat. `cleanup` stops the heartbeat and signs off."""
         connection, until = self._connection, time.monotonic() + self._time_left
+        cleanup.callback(connection.sealer.close)
         cleanup.callback(connection.leave)
         if not self._keep_trying(connection.register, until):
             return False
         heartbeat.thread.start()
         cleanup.callback(heartbeat.stop)
+        if connection.sealer.store is not None:
+            cleanup.enter_context(collecting(connection.sealer.store))
         refused_lease = None
         # Work taken with no heartbeat would be taken back while it runs.
         while not heartbeat.is_beating.wait(0.05):

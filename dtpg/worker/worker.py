@@ -11,6 +11,7 @@ from types import EllipsisType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from dtpg.model import limits
+from dtpg.model.at_rest import NOTHING, AtRest, Keys, StoreUrl
 from dtpg.model.batches import BatchCode
 from dtpg.model.entities import entity_name
 from dtpg.model.errors import ConfigurationError
@@ -19,6 +20,7 @@ from dtpg.model.history import HistoryEvent
 from dtpg.model.hubs import checked_schema
 from dtpg.model.labels import checked_labels
 from dtpg.model.names import ActivityRef, own_name
+from dtpg.sealing.sealer import PayloadCodec
 from dtpg.settings import load_labels, load_settings, note_hub
 from dtpg.worker.activities.batch_calls import BatchContext
 from dtpg.worker.hosting.config import Config
@@ -56,6 +58,7 @@ class Worker:
     Replicas share a `name`, which defaults to that of the module that made the worker. `lifespan`
     is a context manager, or a function that returns one, whose value activities get as
     `ctx.resources`. `labels`, added to those in `DTPG_LABELS`, let it take work that requires them.
+    `encryption_keys`, `payload_store` and `codec` say how payloads are kept at rest.
     """
 
     def __init__(
@@ -71,11 +74,15 @@ class Worker:
         max_processes: int | None = None,
         lifespan: object = None,
         drain_timeout: Seconds = 25,
+        encryption_keys: Keys | None = None,
+        payload_store: StoreUrl | None = None,
+        codec: PayloadCodec | None = None,
     ) -> None:
         check_lifespan(lifespan)
         self.name = _calling_module() if name is None else limits.checked_name("worker name", name)
         self._labels = {} if labels is None else checked_labels(labels)
         self._database_url = database_url
+        self._at_rest = AtRest.of(encryption_keys, payload_store, codec)
         self._schema = None if schema is None else checked_schema(schema)
         if self._schema is not None:
             note_hub(self, self._schema)
@@ -344,8 +351,12 @@ class Worker:
         self._registry.add(Hosted(kind, name, version, fn, self._lifespan, **options))
         return name
 
-    def _start(self, database_url: str | None, schema: str | None) -> None:
-        supervisor = self._new_supervisor(self._config(database_url, schema), is_patient=False)
+    def _start(
+        self, database_url: str | None, schema: str | None, fallback: AtRest = NOTHING
+    ) -> None:
+        supervisor = self._new_supervisor(
+            self._config(database_url, schema, fallback), is_patient=False
+        )
         supervisor.thread.start()
         try:
             supervisor.is_settled.wait()
@@ -360,13 +371,15 @@ class Worker:
         self._supervisor = Supervisor(config, **options)
         return self._supervisor
 
-    def _config(self, database_url: str | None, schema: str | None) -> Config:
+    def _config(
+        self, database_url: str | None, schema: str | None, fallback: AtRest = NOTHING
+    ) -> Config:
         self._check_not_serving()
         for hosted in self._registry:
             hosted.prepare()
         custom = self._filters if isinstance(self._filters, WorkItemFilters) else None
         declared = self._registry.declared(custom)
-        settings = load_settings(database_url, schema=schema)
+        settings = load_settings(database_url, schema=schema, at_rest=self._at_rest.over(fallback))
         if self._max_processes is not None:
             settings = settings.model_copy(update={"max_processes": self._max_processes})
         return Config(

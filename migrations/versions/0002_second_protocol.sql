@@ -461,6 +461,41 @@ create table dtpg.promised_events (
     primary key (key, casefolded_name, id)
 );
 
+-- migrations/changes/0002/9_stored_payloads.sql
+
+-- The objects in the payload store. See functions/stored_payloads.sql.
+create table dtpg.stored_payloads (
+    created_at timestamptz not null default dtpg.now(),
+    delete_at timestamptz,                 -- once set, nothing can refer to it again
+    reference_count bigint not null default 0,  -- without what is still in reference_changes
+    is_uploaded boolean not null default false,
+    name text collate "C" primary key,     -- random, so a late deletion cannot hit a later upload
+    digest text collate "C" not null,
+    location text not null                 -- the store's URL, as its writer had it
+);
+
+create index stored_payloads_by_digest on dtpg.stored_payloads (digest) where delete_at is null;
+create index stored_payloads_unreferenced on dtpg.stored_payloads (created_at)
+    where reference_count <= 0 and delete_at is null;
+create index stored_payloads_unwanted on dtpg.stored_payloads (delete_at) where delete_at is not null;
+
+-- Keeps an object while a writer uploads it, or has yet to commit its reference.
+create table dtpg.payload_leases (
+    ends bigint not null,                  -- in microseconds since 1970, which also tells leases apart
+    name text collate "C" not null
+);
+
+create index payload_leases_by_name on dtpg.payload_leases (name, ends);
+
+-- References that have come and gone. Writers only add rows, so they never wait for each other.
+create table dtpg.reference_changes (
+    lease bigint not null,
+    change smallint not null,
+    name text collate "C" not null
+);
+
+create index reference_changes_by_name on dtpg.reference_changes (name);
+
 -- migrations/changes/0002/9_tenants.sql
 
 alter type dtpg.start add attribute tenant text;
@@ -1008,11 +1043,13 @@ end $$;
 -- What the dashboard and its metrics read. The cost of each read, and the size of its answer, are
 -- bounded however large the hub is. dtpg/client/browsing.py has the shape of each answer.
 
--- The beginning of a payload, and its whole size.
+-- The beginning of a payload, and its whole size. Only a whole envelope can be decrypted.
 create or replace function dtpg.excerpt(p_payload text, p_characters integer) returns json
 language sql stable as $$
     select case when p_payload is not null then
-        json_build_object('text', substr(p_payload, 1, p_characters), 'size', octet_length(p_payload)) end
+        json_build_object('size', octet_length(p_payload), 'text', case
+            when octet_length(p_payload) < greatest(2 * p_characters, 400000) and dtpg.is_sealed(p_payload) then p_payload
+            else substr(p_payload, 1, p_characters) end) end
 $$;
 
 create or replace function dtpg.browse_hub() returns text
@@ -1176,7 +1213,7 @@ begin
     return (
         select coalesce(json_agg(d), '[]') from (
             select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
-                   dtpg.excerpt(payload, p_characters) as payload, failure::json
+                   dtpg.excerpt(payload, p_characters) as payload, failure
             from dtpg._dead_letters where id > p_after order by id limit p_limit) d);
 end $$;
 
@@ -1185,6 +1222,7 @@ end $$;
 -- Checks on what enters from outside. Error codes:
 --   DT400 a bad argument   DT404 no such instance   DT406 no such schedule   DT409 the id is taken   DT410 it has ended
 --   DT412 the wrong status for this   DT413 past a limit   DT419 the worker's lease is gone
+--   DT423 a stored payload was collected before its reference came
 --   DT425 a transactional activity committed by itself
 
 create or replace function dtpg.check_name(p_what text, p_value text) returns void language plpgsql as $$
@@ -1261,7 +1299,9 @@ begin
         raise exception 'The % is nested more than 200 levels deep, which is the limit.', p_what
             using errcode = 'DT413';
     end if;
-    return case when json_typeof(p_value) = 'null' then 'null' else v_text end;
+    return case when json_typeof(p_value) = 'null' then 'null'
+                when dtpg.is_sealed(v_text) then ' ' || v_text  -- so that it is not taken for an envelope
+                else v_text end;
 end $$;
 
 create or replace function dtpg.entity_id(p_name text, p_key text) returns text language plpgsql as $$
@@ -1341,18 +1381,21 @@ $$;
 create or replace function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
 language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;
 
--- Whether an instance's input, history and mail are that small. No payload is read to find out.
+-- Whether an instance's input, history and mail are that small. No large payload is read to find out.
 create or replace function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
 language plpgsql stable as $$
 begin
     return not exists (
         select from (
             select sum(bytes) over (rows unbounded preceding) as total
-            from (select dtpg.size(input) as bytes from dtpg._instances where key = p_key
+            from (select dtpg.full_size(input) as bytes from dtpg._instances where key = p_key
                   union all
-                  (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
+                  (select dtpg.full_size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
                   union all
-                  select dtpg.size(events) from dtpg.history where key = p_key) parts) running
+                  select case when dtpg.size(events) > p_bytes then dtpg.size(events)
+                              when dtpg.references_in(events) = '{}' then dtpg.size(events)
+                              else p_bytes + 1 end
+                  from dtpg.history where key = p_key) parts) running
         where total > p_bytes);
 end $$;
 
@@ -1775,7 +1818,8 @@ comment on function dtpg.demand is 'Pending plus running work items of one name,
 -- A pinned item counts for every worker with its labels, so that its own is not scaled to zero.
 create or replace function dtpg.any_meets(p_label_sets jsonb[], p_require jsonb) returns boolean language plpgsql immutable as $$
 begin
-    return exists (select from unnest(p_label_sets) labels where dtpg.meets(labels, dtpg.unpinned(p_require)));
+    return exists (select from unnest(p_label_sets) labels
+                   where dtpg.meets(labels, dtpg.without_needs(dtpg.unpinned(p_require))));
 end $$;
 
 -- A null p_label_sets counts the work of every requirement.
@@ -2932,6 +2976,9 @@ begin
     if p_batch ? 'refusals' then
         perform dtpg.record_refusals(p_worker, p_batch -> 'refusals');
     end if;
+    if p_batch @? '$.releases[*].payload' then
+        perform dtpg.set_aside_unread(p_worker.worker_id, p_batch -> 'releases');
+    end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
             select item from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(p_batch -> 'releases'))));
@@ -3720,8 +3767,8 @@ begin
         return;
     elsif v_instance.has_not_begun then  -- so there is nothing to compensate, and no worker is needed
         update dtpg._instances set rewind = '{"obstacle": "cancelled"}' where key = p_key;
-        perform dtpg.force_end(p_key, 'failed', null, dtpg.failure('OrchestrationCancelledError',
-            concat_ws(': ', 'The orchestration was cancelled', p_reason)));
+        perform dtpg.force_end(p_key, 'failed', null, dtpg.failure_with_reason(
+            'OrchestrationCancelledError', 'The orchestration was cancelled', p_reason));
     else
         -- A child that is waiting for its next attempt must not sit the wait out.
         delete from dtpg.work_items where key = p_key and execution = 0 and task = 0 and position is null;
@@ -4108,7 +4155,7 @@ begin
             v_has_mail_ahead := true;
         elsif v_bytes < dtpg.batch_bytes() then
             v_mail := v_mail || dtpg.as_mail(v_message);
-            v_bytes := v_bytes + dtpg.size(v_message.payload);
+            v_bytes := v_bytes + dtpg.full_size(v_message.payload);
         end if;
     end loop;
     if v_has_mail_ahead then
@@ -6658,6 +6705,85 @@ begin
     order by o.updated_at, o.key limit p_limit;
 end $$;
 
+-- sql/functions/sealing.sql
+
+-- What the scheduler knows of encrypted and stored payloads. dtpg/model/envelopes.py has the format.
+
+create or replace function dtpg.is_sealed(p_text text) returns boolean
+language sql immutable as $$ select starts_with(p_text, '{"$sealed" ') $$;
+
+-- The payload if it refers to an object of the payload store. No large payload is read to find out.
+create or replace function dtpg.if_reference(p_payload text) returns text language sql immutable as $$
+    select case when octet_length(p_payload) < 200 and starts_with(p_payload, '{"$sealed" :"store') then p_payload end
+$$;
+
+-- Of a reference, 1 is the object's name, 2 its writer's lease and 3 the payload's size.
+create or replace function dtpg.part_of_reference(p_reference text, p_part integer) returns text
+language sql immutable as $$ select split_part(split_part(p_reference, '"', 8), '/', p_part) $$;
+
+-- Like dtpg.size, but a stored payload counts as it will in a worker's memory.
+create or replace function dtpg.full_size(p_payload text) returns integer language sql immutable as $$
+    select coalesce(dtpg.part_of_reference(dtpg.if_reference(p_payload), 3)::integer, dtpg.size(p_payload))
+$$;
+
+-- The references in a turn of a history.
+create or replace function dtpg.references_in(p_events text) returns text[] language plpgsql immutable as $$
+begin
+    if strpos(p_events, '"store') = 0 then
+        return '{}';
+    end if;
+    return array(
+        select field from json_array_elements(dtpg.expand_events(p_events)) e,
+                          unnest(array[e ->> 'input', e ->> 'result', e ->> 'failure']) field
+        where dtpg.if_reference(field) is not null);
+end $$;
+
+-- A failure whose message ends in a client's reason. Only a reader can add one that is encrypted.
+create or replace function dtpg.failure_with_reason(p_error text, p_message text, p_reason text) returns text
+language sql stable as $$
+    select case when dtpg.is_sealed(p_reason)
+                then left(p_reason, -1) || ',"failure":' || dtpg.failure(p_error, p_message) || '}'
+                else dtpg.failure(p_error, concat_ws(': ', p_message, p_reason)) end
+$$;
+
+-- A requirement without what dtpg.set_aside_unread has added, which no autoscaler is told of.
+create or replace function dtpg.without_needs(p_require jsonb) returns jsonb language plpgsql immutable as $$
+begin
+    return p_require - array(select key from jsonb_object_keys(p_require) key where starts_with(key, 'payloads/'));
+end $$;
+
+-- Deals with the releases of work whose payloads the worker could not read. Each carries `unread_for` of
+-- dtpg/model/exchange.py. No attempt is spent.
+--
+-- If the worker lacks a key, the codec or the store, the item requires that from now on, as a label,
+-- so it comes to no such worker again. Anything else may pass, and the item is parked for a while.
+create or replace function dtpg.set_aside_unread(p_worker_id integer, p_releases jsonb) returns void language plpgsql as $$
+declare
+    v_claim record;
+begin
+    for v_claim in
+        select item, key, payload::jsonb as unread
+        from dtpg.valid_claims(p_worker_id, dtpg.read_reports(p_releases)) where payload is not null
+    loop
+        if v_claim.unread ? 'require' then
+            update dtpg.work_items
+            set (queue_id, position) = (
+                select id, coalesce(dtpg.front_of(id, tenant), position) from (
+                    select dtpg.queue_for(kind, name, version, priority, require || (v_claim.unread -> 'require'),
+                                          history, is_suspect) as id
+                    from dtpg.queues where id = queue_id offset 0) q)
+            where ctid = v_claim.item;
+        else
+            update dtpg.work_items
+            set worker_id = null, token = null, position = null,
+                due_at = dtpg.now() + least(interval '1 second' + (dtpg.now() - created_at) / 4, interval '30 seconds')
+            where ctid = v_claim.item;
+            update dtpg._instances set stalled_reason = v_claim.unread ->> 'reason'
+            where key = v_claim.key and not dtpg.has_ended(status);
+        end if;
+    end loop;
+end $$;
+
 -- sql/functions/sending.sql
 
 -- Events and signals from outside. They only add to `sends`, and hold up no turn but one that would
@@ -7128,6 +7254,221 @@ begin
     return instance_id;
 end $$;
 comment on function dtpg.start_orchestration is 'Starts an orchestration, and returns its instance id.';
+
+-- sql/functions/stored_payloads.sql
+
+-- Knows which objects of the payload store are still needed.
+--
+-- The scheduler copies payloads without looking at them, so triggers count the references in every
+-- column that can hold one. A hub gets them when it first uses a store, and no other pays for them.
+
+create or replace function dtpg.payload_columns() returns table (table_name text, columns text[]) language sql immutable as $$
+    values ('_instances', array['input', 'output', 'failure', 'custom_status', 'eager.input', 'retry ->> ''input''']),
+           ('work_items', '{input, last_failure, heartbeat}'),
+           ('history', '{events}'),
+           ('inbox', '{payload}'),
+           ('sends', '{payload}'),
+           ('saved_events', '{payload}'),
+           ('start_requests', '{payload, input}'),
+           ('promised_events', '{input}'),
+           ('_dead_letters', '{payload, failure}'),
+           ('_schedules', '{input}')
+$$;
+
+-- The SQL for the references in a row of that table, as an array that may have nulls.
+create or replace function dtpg.references_of(p_table text, p_row text) returns text language sql immutable as $$
+    select case when p_table = 'history' then format('dtpg.references_in(%s.events)', p_row)
+                else format('array[%s]', string_agg(format('dtpg.if_reference(%s)', case
+                    when c = 'eager.input' then format('(%s.eager).input', p_row) else p_row || '.' || c end), ', ')) end
+    from dtpg.payload_columns(), unnest(columns) c where table_name = p_table
+$$;
+
+-- Adds the triggers of one table, and says whether all have them. With one table to a transaction, it
+-- cannot deadlock. Whoever waits behind its lock does so only briefly.
+create or replace function dtpg.count_references() returns boolean
+language plpgsql security definer as $$
+declare
+    v_table text := (
+        select min(table_name) from dtpg.payload_columns()
+        where not exists (select from pg_trigger
+                          where tgrelid = format('dtpg.%I', table_name)::regclass and tgname = 'references_on_insert'));
+    v_old text := dtpg.references_of(v_table, 'old');
+    v_new text := dtpg.references_of(v_table, 'new');
+    v_trigger record;
+begin
+    if v_table is null then
+        return true;
+    end if;
+    perform set_config('lock_timeout', '200ms', true);
+    for v_trigger in
+        select * from (values ('insert', format('array_remove(%s, null) <> ''{}''', v_new)),
+                              ('delete', format('array_remove(%s, null) <> ''{}''', v_old)),
+                              ('update', format('%s <> %s', v_old, v_new))) t (event, condition)
+    loop
+        execute format(
+            'create or replace trigger references_on_%1$s after %1$s on dtpg.%2$I for each row when (%3$s) '
+            'execute function dtpg.note_references()', v_trigger.event, v_table, v_trigger.condition);
+    end loop;
+    if v_table = 'work_items' then
+        create or replace trigger full_size before insert or update of bytes on dtpg.work_items
+        for each row when (new.task = 0 and new.bytes between 50 and 200
+                           or coalesce(dtpg.if_reference(new.input), dtpg.if_reference(new.heartbeat)) is not null)
+        execute function dtpg.count_full_size();
+    end if;
+    return false;
+end $$;
+
+-- So that a claim counts a stored payload against the worker's budget.
+create or replace function dtpg.count_full_size() returns trigger language plpgsql as $$
+begin
+    new.bytes := case when new.task <> 0 then dtpg.full_size(new.input) + dtpg.full_size(new.heartbeat) else (
+        select dtpg.full_size(case when kind = 'entity' then output else input end)
+        from dtpg._instances where key = new.key) end;
+    return new;
+end $$;
+
+create or replace function dtpg.note_references() returns trigger language plpgsql as $$
+declare
+    v_old text[];
+    v_new text[];
+    v_change record;
+begin
+    execute format('select case when $3 <> ''INSERT'' then %s end, case when $3 <> ''DELETE'' then %s end',
+                   dtpg.references_of(tg_table_name, '($1)'), dtpg.references_of(tg_table_name, '($2)'))
+    into v_old, v_new using old, new, tg_op;
+    for v_change in
+        select dtpg.part_of_reference(reference, 1) as name, dtpg.part_of_reference(reference, 2)::bigint as lease,
+               sum(change) as change
+        from (select unnest(v_old), -1 union all select unnest(v_new), 1) r (reference, change)
+        where reference is not null group by reference having sum(change) <> 0
+    loop
+        if v_change.change > 0 then
+            perform dtpg.hold_payload(v_change.name, v_change.lease);
+        end if;
+        insert into dtpg.reference_changes (name, lease, change) values (v_change.name, v_change.lease, v_change.change);
+    end loop;
+    return null;
+end $$;
+
+-- Names share these advisory locks, since the server has room for only a few thousand.
+create or replace function dtpg.payload_lock(p_name text) returns integer
+language sql immutable as 'select hashtext(p_name collate "C") & 255';
+
+create or replace function dtpg.microseconds(p_moment timestamptz) returns bigint
+language sql stable as 'select (extract(epoch from p_moment) * 1000000)::bigint';
+
+-- Keeps the object until this transaction ends, however long that takes, or refuses the reference.
+create or replace function dtpg.hold_payload(p_name text, p_lease bigint) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock_shared(hashtext('dtpg payloads'), dtpg.payload_lock(p_name));
+    -- A caller's snapshot may be older than the object, and then its lease must vouch for it.
+    if current_setting('transaction_isolation') <> 'read committed' and p_lease > dtpg.microseconds(dtpg.now()) then
+        return;
+    end if;
+    if not exists (select from dtpg.stored_payloads where name = p_name and delete_at is null) then
+        raise exception 'The payload was uploaded so long ago that it has been collected. Send it again.'
+            using errcode = 'DT423';
+    end if;
+end $$;
+
+create or replace function dtpg.lease_payload(p_name text) returns bigint language sql as $$
+    insert into dtpg.payload_leases (name, ends)
+    values (p_name, dtpg.microseconds(dtpg.now() + interval '1 hour')) returning ends
+$$;
+
+-- Returns the object that has this digest, with a lease. If there is none, returns the name to upload to.
+create or replace function dtpg.reserve_payload(p_digest text, p_location text, out name text, out lease bigint)
+language plpgsql security definer as $$
+begin
+    select s.name into name from dtpg.stored_payloads s
+    where digest = p_digest and delete_at is null and is_uploaded and location = p_location
+    limit 1 for key share skip locked;
+    if found then
+        lease := dtpg.lease_payload(name);
+        return;
+    end if;
+    name := replace(gen_random_uuid()::text, '-', '');
+    insert into dtpg.stored_payloads (name, digest, location) values (name, p_digest, p_location);
+    perform dtpg.lease_payload(name);
+end $$;
+
+-- After an upload. Returns the lease for its reference, or null if the upload was given up on.
+create or replace function dtpg.confirm_payload(p_name text) returns bigint language plpgsql security definer as $$
+begin
+    update dtpg.stored_payloads set is_uploaded = true where name = p_name and delete_at is null;
+    if not found then
+        return null;
+    end if;
+    delete from dtpg.payload_leases where name = p_name;
+    return dtpg.lease_payload(p_name);
+end $$;
+
+-- Ends the leases of references that have committed or never will: [[name, lease], ...].
+create or replace function dtpg.release_payloads(p_references jsonb) returns void language plpgsql security definer as $$
+begin
+    delete from dtpg.payload_leases where ctid = any (array(
+        select l.ctid from jsonb_array_elements(p_references) r, lateral (
+            select ctid from dtpg.payload_leases where name = r ->> 0 and ends = (r -> 1)::bigint
+            for update skip locked) l));
+end $$;
+
+-- Adds changes to the counts. A reference that has committed no longer needs its lease.
+create or replace function dtpg.apply_reference_changes() returns void language plpgsql as $$
+declare
+    v_references jsonb;
+begin
+    with applied as (
+        delete from dtpg.reference_changes where ctid = any (array(select ctid from dtpg.reference_changes limit 100000))
+        returning name, lease, change),
+    counted as (
+        update dtpg.stored_payloads s set reference_count = reference_count + a.change
+        from (select name, sum(change) as change from applied group by name) a
+        where s.name between a.name and a.name)  -- unlike `=`, this can only be planned as a probe
+    select jsonb_agg(distinct jsonb_build_array(name, lease)) into v_references from applied;
+    perform dtpg.release_payloads(v_references);
+end $$;
+
+create or replace function dtpg.may_be_needed(p_name text) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from dtpg.reference_changes where name = p_name)
+        or exists (select from dtpg.payload_leases where name = p_name and ends > dtpg.microseconds(dtpg.now()));
+end $$;
+
+-- Some objects for the caller to delete. It then calls dtpg.forget_payloads.
+create or replace function dtpg.unwanted_payloads() returns table (object_name text, object_location text)
+language plpgsql security definer as $$
+declare
+    v_names text[];
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg collecting'), 0);
+    perform dtpg.apply_reference_changes();
+    v_names := array(
+        select name from dtpg.stored_payloads
+        where reference_count <= 0 and delete_at is null and case when not dtpg.may_be_needed(name)
+            then pg_try_advisory_xact_lock(hashtext('dtpg payloads'), dtpg.payload_lock(name)) end
+        order by created_at limit 100 for update skip locked);
+    -- Again, now that no writer is under way.
+    update dtpg.stored_payloads set delete_at = dtpg.now() where name = any (v_names) and not dtpg.may_be_needed(name);
+    return query
+    select name::text collate "default", location from dtpg.stored_payloads
+    where delete_at <= dtpg.now() order by delete_at limit 100;
+end $$;
+
+-- p_elsewhere were not in the caller's store, and are left to another. An upload that was never
+-- confirmed may yet arrive, so its object is deleted again each hour for two days.
+create or replace function dtpg.forget_payloads(p_deleted jsonb, p_elsewhere jsonb) returns void
+language plpgsql security definer as $$
+declare
+    v_names text[] := array(select jsonb_array_elements_text(p_deleted || p_elsewhere));
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg collecting'), 0);
+    delete from dtpg.payload_leases where name = any (v_names);
+    delete from dtpg.stored_payloads
+    where name = any (v_names) and delete_at is not null and p_deleted ? name
+      and (is_uploaded or created_at < dtpg.now() - interval '2 days');
+    update dtpg.stored_payloads set delete_at = dtpg.now() + interval '1 hour'
+    where name = any (v_names) and delete_at is not null;
+end $$;
 
 -- sql/functions/stuck.sql
 
@@ -8027,6 +8368,8 @@ from (values
     ('{client, monitor}', '{limits, limit_use, room_for, schedules, retention}'),
     ('{client, monitor}', '{tenant_backlog, read_tenant_backlog, read_tenant_limits}'),
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
+    ('{worker, client}', '{count_references, reserve_payload, confirm_payload, release_payloads}'),
+    ('{worker, client}', '{unwanted_payloads, forget_payloads}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client}', '{raise_or_start, debounce}'),

@@ -1,11 +1,13 @@
 -- What the dashboard and its metrics read. The cost of each read, and the size of its answer, are
 -- bounded however large the hub is. dtpg/client/browsing.py has the shape of each answer.
 
--- The beginning of a payload, and its whole size.
+-- The beginning of a payload, and its whole size. Only a whole envelope can be decrypted.
 create function dtpg.excerpt(p_payload text, p_characters integer) returns json
 language sql stable as $$
     select case when p_payload is not null then
-        json_build_object('text', substr(p_payload, 1, p_characters), 'size', octet_length(p_payload)) end
+        json_build_object('size', octet_length(p_payload), 'text', case
+            when octet_length(p_payload) < greatest(2 * p_characters, 400000) and dtpg.is_sealed(p_payload) then p_payload
+            else substr(p_payload, 1, p_characters) end) end
 $$;
 
 create function dtpg.browse_hub() returns text
@@ -169,6 +171,6 @@ begin
     return (
         select coalesce(json_agg(d), '[]') from (
             select id, type, target_id, name, version, sender_id, created_at, awaits_operation,
-                   dtpg.excerpt(payload, p_characters) as payload, failure::json
+                   dtpg.excerpt(payload, p_characters) as payload, failure
             from dtpg._dead_letters where id > p_after order by id limit p_limit) d);
 end $$;

@@ -1,6 +1,7 @@
 -- Checks on what enters from outside. Error codes:
 --   DT400 a bad argument   DT404 no such instance   DT406 no such schedule   DT409 the id is taken   DT410 it has ended
 --   DT412 the wrong status for this   DT413 past a limit   DT419 the worker's lease is gone
+--   DT423 a stored payload was collected before its reference came
 --   DT425 a transactional activity committed by itself
 
 create function dtpg.check_name(p_what text, p_value text) returns void language plpgsql as $$
@@ -77,7 +78,9 @@ begin
         raise exception 'The % is nested more than 200 levels deep, which is the limit.', p_what
             using errcode = 'DT413';
     end if;
-    return case when json_typeof(p_value) = 'null' then 'null' else v_text end;
+    return case when json_typeof(p_value) = 'null' then 'null'
+                when dtpg.is_sealed(v_text) then ' ' || v_text  -- so that it is not taken for an envelope
+                else v_text end;
 end $$;
 
 create function dtpg.entity_id(p_name text, p_key text) returns text language plpgsql as $$

@@ -62,18 +62,21 @@ $$;
 create function dtpg.nothing_claimed(p_resume_at bigint default null) returns dtpg.claimed
 language sql immutable as $$ select ('[]', '{}', 0, false, p_resume_at, null, 0, null, null)::dtpg.claimed $$;
 
--- Whether an instance's input, history and mail are that small. No payload is read to find out.
+-- Whether an instance's input, history and mail are that small. No large payload is read to find out.
 create function dtpg.has_little_to_read(p_key bigint, p_bytes integer) returns boolean
 language plpgsql stable as $$
 begin
     return not exists (
         select from (
             select sum(bytes) over (rows unbounded preceding) as total
-            from (select dtpg.size(input) as bytes from dtpg._instances where key = p_key
+            from (select dtpg.full_size(input) as bytes from dtpg._instances where key = p_key
                   union all
-                  (select dtpg.size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
+                  (select dtpg.full_size(payload) from dtpg.inbox where key = p_key order by id limit 1000)
                   union all
-                  select dtpg.size(events) from dtpg.history where key = p_key) parts) running
+                  select case when dtpg.size(events) > p_bytes then dtpg.size(events)
+                              when dtpg.references_in(events) = '{}' then dtpg.size(events)
+                              else p_bytes + 1 end
+                  from dtpg.history where key = p_key) parts) running
         where total > p_bytes);
 end $$;
 

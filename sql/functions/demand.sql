@@ -18,7 +18,8 @@ comment on function dtpg.demand is 'Pending plus running work items of one name,
 -- A pinned item counts for every worker with its labels, so that its own is not scaled to zero.
 create function dtpg.any_meets(p_label_sets jsonb[], p_require jsonb) returns boolean language plpgsql immutable as $$
 begin
-    return exists (select from unnest(p_label_sets) labels where dtpg.meets(labels, dtpg.unpinned(p_require)));
+    return exists (select from unnest(p_label_sets) labels
+                   where dtpg.meets(labels, dtpg.without_needs(dtpg.unpinned(p_require))));
 end $$;
 
 -- A null p_label_sets counts the work of every requirement.

@@ -163,6 +163,9 @@ begin
     if p_batch ? 'refusals' then
         perform dtpg.record_refusals(p_worker, p_batch -> 'refusals');
     end if;
+    if p_batch @? '$.releases[*].payload' then
+        perform dtpg.set_aside_unread(p_worker.worker_id, p_batch -> 'releases');
+    end if;
     if p_batch ? 'releases' then
         v_ready := v_ready || dtpg.unclaim(array(
             select item from dtpg.valid_claims(p_worker.worker_id, dtpg.read_reports(p_batch -> 'releases'))));

@@ -187,8 +187,8 @@ begin
         return;
     elsif v_instance.has_not_begun then  -- so there is nothing to compensate, and no worker is needed
         update dtpg._instances set rewind = '{"obstacle": "cancelled"}' where key = p_key;
-        perform dtpg.force_end(p_key, 'failed', null, dtpg.failure('OrchestrationCancelledError',
-            concat_ws(': ', 'The orchestration was cancelled', p_reason)));
+        perform dtpg.force_end(p_key, 'failed', null, dtpg.failure_with_reason(
+            'OrchestrationCancelledError', 'The orchestration was cancelled', p_reason));
     else
         -- A child that is waiting for its next attempt must not sit the wait out.
         delete from dtpg.work_items where key = p_key and execution = 0 and task = 0 and position is null;

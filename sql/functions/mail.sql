@@ -46,7 +46,7 @@ begin
             v_has_mail_ahead := true;
         elsif v_bytes < dtpg.batch_bytes() then
             v_mail := v_mail || dtpg.as_mail(v_message);
-            v_bytes := v_bytes + dtpg.size(v_message.payload);
+            v_bytes := v_bytes + dtpg.full_size(v_message.payload);
         end if;
     end loop;
     if v_has_mail_ahead then

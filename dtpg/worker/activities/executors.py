@@ -19,6 +19,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from dtpg.model import tracing
+from dtpg.model.at_rest import NOTHING, AtRest
 from dtpg.model.failures import decode_failure
 from dtpg.settings import workers_schema
 from dtpg.store import forks
@@ -53,9 +54,9 @@ class Activities(NamedTuple):
         for attempt in attempts:
             by_code.setdefault(attempt.hosted, []).append(attempt)
         for hosted, group in by_code.items():
-            self.executor_for(hosted).start(group, self._finish)
+            self.executor_for(hosted).start(group, self.finish)
 
-    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+    def finish(self, attempt: Attempt, outcome: Outcome) -> None:
         attempt.invocation.input, attempt.outcome, attempt.is_running = None, outcome, False
         self.post(attempt)
 
@@ -165,15 +166,19 @@ class Caller:
         resources: Mapping[int, object],
         may_hand_back: Callable[[], bool],
         schema: str,
+        at_rest: AtRest = NOTHING,
     ) -> None:
         """`resources` are the lifespans' values, by the ids of the lifespans."""
         self._event_loop, self._resources, self._schema = event_loop, resources, schema
         self._may_hand_back, self._pid = may_hand_back, os.getpid()
+        self._at_rest = at_rest or None
 
     async def call(self, attempt: Attempt, made: Any = None) -> Outcome:
         """`made` is the coroutine that a `def` has returned, to be awaited in the code's place."""
         hosted, control = attempt.hosted, attempt.control
         workers_schema.set(self._schema)
+        if self._at_rest is not None:
+            self._at_rest.enter()
         if made is None:
             try:
                 ctx, value = attempt.arguments(self._resources.get(id(hosted.lifespan)))

@@ -1,11 +1,14 @@
 """Runs an activity in a transaction that commits with its result."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
 
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError, LoginRefusedError
+from dtpg.model.exchange import unread_for
 from dtpg.model.leases import Lease
+from dtpg.sealing.sealer import Sealer
 from dtpg.store.attempts import end_stale_transactions, lost_claims
 from dtpg.store.errors import LeaseLostError
 from dtpg.store.guards import GuardedAsync
@@ -26,6 +29,10 @@ _CHECK_SECONDS = 10.0
 _COMMITTED = Outcome(Ending.COMMITTED)
 
 
+class _UnsealedError(Exception):
+    """The codec or the payload store has failed, which is no fault of the activity's."""
+
+
 class Transactional:
     """Wraps calls of activities in transactions. No result leaves it uncommitted."""
 
@@ -35,9 +42,10 @@ class Transactional:
         transactions: Transactions,
         worker_id: Callable[[], int],
         on_early_end: Callable[[Attempt], object],
+        sealer: Sealer,
     ) -> None:
         """`on_early_end` hears of an attempt that goes on without its connection."""
-        self._call, self._transactions = call, transactions
+        self._call, self._transactions, self._sealer = call, transactions, sealer
         self._worker_id, self._on_early_end = worker_id, on_early_end
         self._open: set[Attempt] = set()
         """Each attempt's own thread adds and removes it. The heartbeat's reads a copy."""
@@ -65,12 +73,17 @@ class Transactional:
             if connection.broken:
                 raise DatabaseUnavailableError("The activity lost its connection.")
             if outcome.ending is Ending.RETURNED:
-                result = self._worker_id(), attempt.report(outcome.payload)
+                stored = await self._sealed(outcome.payload, is_async)
+                result = self._worker_id(), attempt.report(stored)
                 if isinstance(connection, GuardedAsync):
                     await pool.commit_async(connection, *result)
                 else:
                     pool.commit(connection, *result)
                 outcome = _COMMITTED
+        except _UnsealedError as error:
+            if self._log_limit.allows("unsealed"):
+                logger.warning('Activity "%s" will run again. %s', attempt.hosted.name, error)
+            outcome = Outcome(Ending.HANDED_BACK, unread_for(str(error)))
         except DatabaseUnavailableError as error:
             outcome = self._lost(attempt, outcome, error)
         except Exception as error:
@@ -85,6 +98,17 @@ class Transactional:
         if attempt.is_cancelled:  # it may now wait long for its threads
             self._on_early_end(attempt)
         return outcome
+
+    async def _sealed(self, result: str | None, is_async: bool) -> str | None:
+        """It does not wait out an outage, since the transaction holds the application's locks."""
+        if result is None:
+            return None
+        try:
+            if is_async and self._sealer.blocks_to_seal(result):
+                return await asyncio.to_thread(self._sealer.seal, result)
+            return self._sealer.seal(result)
+        except DtpgError as error:
+            raise _UnsealedError(f"Its result cannot be stored. {error}") from None
 
     def end_stale(self, session: Session, lease: Lease) -> None:
         """After a heartbeat, take their connections from the attempts that have lost their claims.

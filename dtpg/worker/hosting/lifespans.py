@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack
 from typing import Any
 
+from dtpg.model.at_rest import AtRest, of_worker
 from dtpg.model.errors import ConfigurationError
 from dtpg.settings import workers_schema
 from dtpg.worker.hosting.config import Config
@@ -25,22 +26,26 @@ def enter_lifespans(config: Config, event_loop: EventLoop, cleanup: ExitStack) -
     included = [
         one.lifespan for one in config.registry if one.kind == "activity" and not one.is_process
     ]
-    resources = enter_each([own, *included], config.settings.hub_schema, event_loop, cleanup)
+    settings = config.settings
+    resources = enter_each(
+        [own, *included], settings.hub_schema, settings.at_rest, event_loop, cleanup
+    )
     resources[id(None)] = resources.get(id(config.lifespan))
     return resources
 
 
 def enter_each(
-    lifespans: list[object], schema: str, event_loop: EventLoop, cleanup: ExitStack
+    lifespans: list[object], schema: str, at_rest: AtRest, event_loop: EventLoop, cleanup: ExitStack
 ) -> dict[int, object]:
     resources: dict[int, object] = {}
-    token = workers_schema.set(schema)
+    token, other_token = workers_schema.set(schema), of_worker.set(at_rest)
     try:
         for lifespan in lifespans:
             if lifespan is not None and id(lifespan) not in resources:
                 resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
     finally:
         workers_schema.reset(token)
+        of_worker.reset(other_token)
     return resources
 
 

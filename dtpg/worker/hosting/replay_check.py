@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from dtpg.model import history
+from dtpg.model import history, limits
+from dtpg.model.envelopes import check_available
 from dtpg.model.errors import InvalidArgumentError, NonDeterminismError
+from dtpg.model.payload_fields import EVENT_FIELDS
 from dtpg.replay.comparison import Change, Comparison
 from dtpg.replay.execution import Execution, Identity
 from dtpg.replay.guard import WithoutAsyncio
@@ -56,10 +58,18 @@ def _problem_with(registry: Registry, events: Sequence[history.HistoryEvent]) ->
 
 
 def replay(
-    hosted: Hosted, identity: Identity, input: str | None, events: Sequence[history.HistoryEvent]
+    hosted: Hosted,
+    identity: Identity,
+    input: str | None,
+    events: Sequence[history.HistoryEvent],
+    has_store: bool = False,
 ) -> Replayed:
     """Run the code through a history, or raise NonDeterminismError."""
-    execution = Execution(hosted.orchestrate, identity, input)
+    payloads = [input, *(getattr(event, name, None) for event in events for name in EVENT_FIELDS)]
+    for payload in payloads:
+        check_available(payload, f"history of {identity.instance_id!r}")
+    has_store = has_store or any(len(payload or "") > limits.PAYLOAD_BYTES for payload in payloads)
+    execution = Execution(hosted.orchestrate, identity, input, has_store)
     comparison = execution.journal.comparison = Comparison()
     try:
         with WithoutAsyncio():

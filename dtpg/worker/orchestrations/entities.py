@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from dtpg.model import tracing
+from dtpg.model.at_rest import AtRest
 from dtpg.model.entities import stored_entity_id
 from dtpg.model.exchange import ClaimedTurn, Message
 from dtpg.replay.entities import EntityContext, Operate
@@ -44,8 +45,9 @@ class EntityExecutor(Protocol):
 class LocalEntities:
     """Runs each entity's turn in a thread."""
 
-    def __init__(self, threads: Threads, post: Post, schema: str) -> None:
+    def __init__(self, threads: Threads, post: Post, schema: str, at_rest: AtRest) -> None:
         self._threads, self._post, self._schema = threads, post, schema
+        self._at_rest = at_rest or None
         self._under_way: dict[int, tuple[Hosted, ClaimedTurn, float]] = {}
         """The turns by their threads, and when each began."""
 
@@ -67,6 +69,9 @@ class LocalEntities:
         self._under_way[thread] = (hosted, claim, began)
         entity_id = stored_entity_id(claim.instance_id)
         operate = partial(_traced, hosted) if tracing.tracer() else hosted.operate
+        if self._at_rest is not None:
+            self._at_rest.enter()  # for the results, which are encoded outside the operations
+            operate = partial(_within, self._at_rest, operate)
         turn = run_operations(
             partial(_contained, self._schema, operate),
             hosted.operations,
@@ -88,6 +93,11 @@ def _contained(schema: str, operate: Operate, ctx: EntityContext, payload: str |
     finally:
         if os.getpid() != pid:
             forks.exit_child(sys.exception())
+
+
+def _within(at_rest: AtRest, operate: Operate, ctx: EntityContext, payload: str | None) -> object:
+    at_rest.enter()
+    return operate(ctx, payload)
 
 
 def _traced(hosted: Hosted, ctx: EntityContext, payload: str | None) -> object:

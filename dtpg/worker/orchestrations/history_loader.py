@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dtpg.model.envelopes import TRACE
 from dtpg.model.errors import DatabaseError
 from dtpg.store.errors import explain_refusal
 from dtpg.worker.ledger import Ledger
@@ -44,6 +45,8 @@ class HistoryLoader:
             if turn == instance.turns < instance.claim.turns:
                 instance.turns += 1
                 instance.size += len(text or "")
+                if text and TRACE in text:
+                    instances.sealed.add(key)
                 if turn < 0:
                     instance.execution.input = text
                 elif text is not None:

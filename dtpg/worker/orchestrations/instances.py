@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from dtpg.model import limits
 from dtpg.model.exchange import ClaimedTurn, Message, Report, Turn, execution_id
 from dtpg.model.history import OrchestratorStartedEvent
+from dtpg.model.spools import Spooled
 from dtpg.replay.execution import Identity
 from dtpg.worker.activities.attempts import Attempt, Ending
 from dtpg.worker.hosting.registry import Hosted
@@ -48,10 +49,12 @@ P = TypeVar("P", bound=Progress)
 
 
 class State(enum.Enum):
-    """Where an instance is in its worker. In the first five, the worker has its work item."""
+    """Where an instance is in its worker. In the first six, the worker has its work item."""
 
     BEHIND = enum.auto()
     """It needs more of its history before it can run."""
+    OPENING = enum.auto()
+    """A thread is downloading or decoding its payloads."""
     RUNNABLE = enum.auto()
     RUNNING = enum.auto()
     UNCOMMITTED = enum.auto()
@@ -65,6 +68,11 @@ class State(enum.Enum):
 
 class Instance(Generic[P]):
     """An execution that has got exactly as far as `turns` turns of its stored history."""
+
+    spooled: frozenset[Spooled] = frozenset()
+    """The payloads of its history that wait in files, which last as long as it does."""
+    spooled_size = 0
+    """Their part of `size`. It counts against the worker's budget, but not the history's limit."""
 
     def __init__(self, execution: P, claim: ClaimedTurn) -> None:
         self.execution, self.claim, self.state = execution, claim, State.BEHIND
@@ -86,6 +94,11 @@ class Instance(Generic[P]):
         self.is_known_small = False
         """It was claimed when only small items were."""
         self.was_warned_of_length = False
+
+    def keep_spooled(self, payloads: list[Spooled]) -> None:
+        added = sum(map(len, set(payloads) - self.spooled))
+        self.spooled = self.spooled.union(payloads)
+        self.size, self.spooled_size = self.size + added, self.spooled_size + added
 
     def begin_turn(self, now: float) -> list[Message]:
         """Returns the mail for the turn."""
@@ -145,6 +158,8 @@ class Instances(Generic[P]):
         self.cache: Cache[Instance[P]] = Cache(self._unload)
         self.with_mail: set[int] = set()
         """The keys of those whose mail was announced."""
+        self.sealed: set[int] = set()
+        """The keys of those that may have payloads which are yet to be opened."""
         self._stickiness, self._hears_of_mail = Stickiness(), False
         self._sticky_after = 0
         """Only an instance whose claim has a later token may be sticky."""
@@ -183,6 +198,15 @@ class Instances(Generic[P]):
             self._queue(instance)
         else:
             instance.state, self.behind[instance] = State.BEHIND, None
+
+    def set_opening(self, instance: Instance[P], coming_bytes: int) -> None:
+        self.runnable.remove(instance)
+        instance.state = State.OPENING
+        self._slots.hold(instance, instance.size + instance.mail_size + coming_bytes)
+
+    def opened(self, instance: Instance[P]) -> None:
+        self._slots.hold(instance, instance.size + instance.mail_size)
+        self._queue(instance)
 
     def receive(self, message: Message) -> None:
         instance = self.held.get(message.key)
@@ -287,7 +311,7 @@ class Instances(Generic[P]):
             self._slots.hold(instance, instance.size + instance.mail_size)
         turn.sticky = self._is_sticky(instance, turn)
         is_long = (
-            instance.size > limits.HISTORY_BYTES // 4
+            instance.size - instance.spooled_size > limits.HISTORY_BYTES // 4
             or execution.length > limits.HISTORY_EVENTS // 4
         )
         if is_long and not instance.was_warned_of_length:
@@ -349,13 +373,17 @@ class Instances(Generic[P]):
                 self._unload(instance)
 
     def give_back(
-        self, instance: Instance[P], folded: Iterable[Attempt] = (), stall: str | None = None
+        self,
+        instance: Instance[P],
+        folded: Iterable[Attempt] = (),
+        stall: str | None = None,
+        unread: str | None = None,
     ) -> None:
         """Its turn does not count, so the results that were folded into it go by themselves."""
         self._outbox.add_outcomes(folded)
         if instance.state is State.UNLOADED:
             return
-        report = Report(instance.claim.key, 0, 0, instance.token)
+        report = Report(instance.claim.key, 0, 0, instance.token, unread)
         if stall is not None:
             subject = f"The orchestration {instance.claim.instance_id!r}"
             self.stalls.log(report.key, subject, stall, instance.error)

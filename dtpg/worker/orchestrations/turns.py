@@ -11,6 +11,7 @@ import time
 from collections import deque
 
 from dtpg.model import history, tracing
+from dtpg.model.at_rest import AtRest
 from dtpg.model.errors import NonDeterminismError
 from dtpg.model.exchange import ClaimedTurn, Message, Turn
 from dtpg.replay.execution import Execution, Identity
@@ -41,8 +42,9 @@ class DeposedError(Exception):
 class LocalTurns:
     """Runs orchestrators in this process. Their code is entered only under a `Watchdog`."""
 
-    def __init__(self, post: Post, warn_after: float) -> None:
+    def __init__(self, post: Post, warn_after: float, at_rest: AtRest) -> None:
         self._post, self.unloader = post, Unloader(warn_after)
+        self._has_store = at_rest.store is not None
         self._watchdog = Watchdog(
             'The orchestrator "%s" of %r has run for %.1f s without awaiting. '
             "Move slow work into an activity.",
@@ -50,7 +52,7 @@ class LocalTurns:
         )
 
     def load(self, hosted: Hosted, identity: Identity, claim: ClaimedTurn) -> Execution:
-        return Execution(hosted.orchestrate, identity, claim.payload)
+        return Execution(hosted.orchestrate, identity, claim.payload, self._has_store)
 
     def unload(self, execution: Execution) -> None:
         self.unloader.unload(execution)
@@ -93,7 +95,8 @@ def _take_turn(
     try:
         unreplayed = history.decode_turns(instance.unreplayed) if instance.unreplayed else ()
         instance.unreplayed.clear()
-        turn = take_turn(instance.execution, started, mail, instance.size, unreplayed)
+        size = instance.size - instance.spooled_size
+        turn = take_turn(instance.execution, started, mail, size, unreplayed)
     except NonDeterminismError as error:
         return str(error)
     except Exception as error:

@@ -104,9 +104,11 @@ class _Child:
         cleanup.callback(note_hub(self, setup.schema))
         event_loop = cleanup.enter_context(closing(EventLoop(None)))
         lifespans = [hosted.lifespan for hosted in activities]
-        resources = enter_each(lifespans, setup.schema, event_loop, cleanup)
+        resources = enter_each(lifespans, setup.schema, setup.at_rest, event_loop, cleanup)
         cleanup.callback(django_connections.close_all)
-        call = executors.Caller(event_loop, resources, self._may_hand_back, setup.schema).call
+        call = executors.Caller(
+            event_loop, resources, self._may_hand_back, setup.schema, setup.at_rest
+        ).call
         for hosted in activities:
             own = call if hosted.batching is None else BatchCaller(call, self._may_hand_back).call
             trace = partial(self._with_tracing, hosted)

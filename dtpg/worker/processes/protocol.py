@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from dtpg.model.at_rest import AtRest
 from dtpg.model.exchange import Invocation
 from dtpg.model.registrations import Target
 from dtpg.store import forks
@@ -24,6 +25,7 @@ class Setup(Struct):
     orchestrators: list[tuple[str, str, Target]]
     """The module, the name there, and the registration of each."""
     schema: str
+    at_rest: AtRest
     path: list[str]
     argv: list[str]
     levels: Levels

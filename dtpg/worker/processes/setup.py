@@ -3,7 +3,10 @@
 import dataclasses
 import sys
 
+from dtpg.model.at_rest import AtRest
+from dtpg.model.errors import PayloadUnavailableError
 from dtpg.model.registrations import Target
+from dtpg.settings import Settings
 from dtpg.worker.hosting import importing
 from dtpg.worker.hosting.config import Config
 from dtpg.worker.hosting.registry import Hosted
@@ -35,11 +38,31 @@ def child_setup(config: Config) -> protocol.Setup | None:
         importing.pack(fields, "An activity with process=True"),
         orchestrators,
         config.settings.hub_schema,
+        _for_child(config.settings),
         list(map(str, sys.path)),
         sys.argv,
         logs.levels(),
         django_setup(),
     )
+
+
+class _WorkersCodec:
+    """Stands in for a codec, which may not be picklable, so that no client writes without it."""
+
+    def encode(self, data: bytes) -> bytes:
+        raise PayloadUnavailableError(
+            "The worker's codec is not in its child processes. Give this client codec=, or set "
+            "DTPG_CODEC."
+        )
+
+    decode = encode
+
+
+def _for_child(settings: Settings) -> AtRest:
+    """The worker seals a child's payloads. Only clients that its code makes need the secrets."""
+    if settings.at_rest.codec is None:
+        return settings.at_rest
+    return dataclasses.replace(settings.at_rest, codec=None if settings.codec else _WorkersCodec())
 
 
 def _name_in_module(code: object) -> str | None:

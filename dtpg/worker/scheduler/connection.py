@@ -12,6 +12,7 @@ from queue import SimpleQueue
 from dtpg.model.errors import DtpgError
 from dtpg.model.exchange import Batch, Reply, Report
 from dtpg.model.leases import Declared, Lease, Registration
+from dtpg.sealing.sealer import Sealer
 from dtpg.settings import Settings
 from dtpg.store import scheduler
 from dtpg.store.errors import LeaseLostError
@@ -47,6 +48,9 @@ class Outage:
 class SchedulerConnection:
     """Makes a worker's calls, on a connection that it opens when needed, under its lease."""
 
+    runs_own_code = True
+    """The worker's code is in this process or its children, and not behind a gateway."""
+
     def __init__(
         self,
         settings: Settings,
@@ -60,7 +64,7 @@ class SchedulerConnection:
         """`on_renewal_attempt` hears that the lease was made or renewed, or could not be."""
         self.name, self.on_renewal_attempt = name, on_renewal_attempt
         self.outage = Outage(f'Worker "{name}"')
-        self.settings = settings
+        self.settings, self.sealer = settings, Sealer(settings)
         self._registration = Registration(
             str(uuid.uuid4()), name, socket.gethostname(), os.getpid(), filtered, declared
         )
@@ -111,6 +115,7 @@ class SchedulerConnection:
 
     def register(self) -> None:
         registration = self._registration
+        registration.labels = registration.labels | self.sealer.labels
         registration.backend_pid = self.session.backend_pid
         self._lease = scheduler.register(self.session, registration)
         # For the lease after this one.

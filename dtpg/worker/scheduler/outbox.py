@@ -17,7 +17,7 @@ from dtpg.worker.scheduler.connection import SchedulerConnection
 
 _ENTRIES_A_BATCH = 2000
 _BYTES_A_BATCH = 8 * 1024 * 1024
-_MOST_TURN_BYTES = 4 * _BYTES_A_BATCH
+MOST_TURN_BYTES = 4 * _BYTES_A_BATCH
 
 Subject = tuple[int, int]
 """An instance's key and a task, which is 0 for the instance's own item."""
@@ -31,6 +31,8 @@ class Entry:
     """The attempts whose slots are free once it has committed."""
     waited = 0.0
     """For how long it has been put off in all."""
+    sealed: dict[str | None, str | None] | None = None
+    """What is stored for each of its payloads, if they were sealed ahead of sending."""
 
     @abstractmethod
     def subject(self) -> Subject: ...
@@ -171,7 +173,7 @@ class Outbox:
         if not self._large:
             return True
         turns = [entry for entry in self._large if isinstance(entry, TurnEntry)]
-        return sum(turn.size for turn in turns if type(turn) is not EntityTurn) < _MOST_TURN_BYTES
+        return sum(turn.size for turn in turns if type(turn) is not EntityTurn) < MOST_TURN_BYTES
 
     def refused_outcomes(self) -> Sequence[Attempt]:
         if not self._put_off:
@@ -195,7 +197,13 @@ class Outbox:
         self.in_flight = InFlight(entries, batch, now := time.monotonic())
         batch.quiet = now < self.quiet_until
         batch.notify_first = not batch.maintain and all(map(Turn.is_plain, batch.turns))
-        self._connection.send(batch)
+        self._connection.send(self._as_stored(entries, batch))
+
+    def _as_stored(self, entries: list[Entry], batch: Batch) -> Batch:
+        return batch
+
+    def close(self) -> None:
+        """Stop whatever it does in other threads."""
 
     def receive(self) -> tuple[InFlight, Reply]:
         """Wait for the reply. If this raises, the call stays in flight."""

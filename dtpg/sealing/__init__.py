@@ -1,0 +1,1 @@
+"""Payloads at rest: encryption, users' codecs and the payload store."""

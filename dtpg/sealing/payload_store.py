@@ -1,0 +1,129 @@
+"""Keeps the objects of a bucket and the hub's catalog of them in step.
+
+An object is in the catalog before it is uploaded, and until after it is deleted. So a crash at any
+point leaves nothing that a later collection does not find.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from dtpg.model.envelopes import Reference
+from dtpg.model.errors import DatabaseError
+from dtpg.model.spools import Bytes
+from dtpg.sealing.buckets import (
+    MissingObjectError,
+    StoreOutageError,
+    location_of,
+    open_bucket,
+    translated_errors,
+)
+from dtpg.settings import Settings
+from dtpg.store import forks
+from dtpg.store.errors import is_contention
+from dtpg.store.stored_payloads import Catalog
+
+_MOST_TRANSFERS = 8
+"""In each direction. It bounds the memory that their buffers take."""
+
+
+class PayloadStore:
+    """Uploads, downloads and collects payloads. Its methods block, and any thread may call them."""
+
+    def __init__(self, url: str, settings: Settings) -> None:
+        self._bucket = open_bucket(url, settings.hub_schema)
+        self.location = location_of(url)
+        self._catalog = Catalog(settings.conninfo, settings.hub_schema, settings.call_timeout)
+        self.close = self._catalog.close
+        self._reset()
+        forks.reset_in_children(self, PayloadStore._reset)
+
+    def _reset(self) -> None:
+        self._uploads = threading.Semaphore(_MOST_TRANSFERS)
+        self._downloads = threading.Semaphore(_MOST_TRANSFERS)
+        self._settled: deque[Reference] = deque()
+        self._unfinished: dict[str, str] = {}
+        """The name of each failed upload by its digest, so that retries pile up no names."""
+
+    def put(self, digest: str, size: int, content: Callable[[str], Iterable[Bytes]]) -> Reference:
+        """Upload what `content` gives for the object's name, unless the store has that digest."""
+        with self._uploads:
+            while True:
+                name, lease = self._reserve(digest)
+                if lease is None:
+                    lease = self._upload(digest, name, content(name), size)
+                if lease is not None:
+                    return Reference(name, lease, size)
+
+    def _reserve(self, digest: str) -> tuple[str, int | None]:
+        if (name := self._unfinished.pop(digest, None)) is not None:
+            return name, None
+        try:
+            return self._catalog.reserve(digest, self.location)
+        except DatabaseError as error:
+            if not is_contention(error):
+                raise
+        raise StoreOutageError(
+            "The hub's first use of a payload store waits for the open transactions that have "
+            "written to it. End them, or start a worker that has the store beforehand."
+        )
+
+    def _upload(self, digest: str, name: str, chunks: Iterable[Bytes], size: int) -> int | None:
+        try:
+            with translated_errors(self.location):
+                self._bucket.put(name, chunks, size)
+        except StoreOutageError:
+            if len(self._unfinished) > 10_000:  # of callers that have given up
+                self._unfinished.clear()
+            self._unfinished[digest] = name
+            raise
+        if (lease := self._catalog.confirm(name)) is None:
+            self._delete(name)  # it took so long that it was collected, perhaps before it arrived
+        return lease
+
+    def get(self, name: str) -> Iterator[Bytes]:
+        with self._downloads, translated_errors(self.location):
+            try:
+                yield from self._bucket.get(name)
+            except FileNotFoundError:
+                raise MissingObjectError(
+                    f"The payload store {self.location} does not have the object {name}. Check "
+                    "that DTPG_PAYLOAD_STORE is the same everywhere, or restore the object."
+                ) from None
+
+    def settle(self, references: Iterable[Reference]) -> None:
+        """Note that these have committed or never will. It does not block."""
+        self._settled.extend(references)
+
+    def release_settled(self) -> None:
+        """End their leases, so that what the scheduler has dropped need not wait out the hour."""
+        references = []
+        with suppress(IndexError):
+            while True:
+                references.append(self._settled.popleft())
+        if references:
+            self._catalog.release(references)
+
+    def prepare(self) -> None:
+        """Do ahead of time what the hub's first upload would have to."""
+        self._catalog.start_counting()
+
+    def collect(self) -> None:
+        """Delete every object that nothing refers to."""
+        self.release_settled()
+        while unwanted := self._catalog.unwanted():
+            deleted: list[str] = []
+            elsewhere: list[str] = []
+            for name, location in unwanted:
+                # Its store may have another URL here, or this may be the wrong store.
+                with translated_errors(self.location):
+                    is_here = location == self.location or self._bucket.has(name)
+                if is_here:
+                    self._delete(name)
+                (deleted if is_here else elsewhere).append(name)
+            self._catalog.forget(deleted, elsewhere)
+
+    def _delete(self, name: str) -> None:
+        with translated_errors(self.location), suppress(FileNotFoundError):
+            self._bucket.delete(name)

@@ -1,0 +1,51 @@
+"""The calls into sql/functions/stored_payloads.sql."""
+
+from collections.abc import Sequence
+
+from dtpg.model.envelopes import Reference
+from dtpg.store.pools import Pool
+from dtpg.store.scheduler import as_json
+from dtpg.store.session import Row
+
+
+class Catalog:
+    """The hub's record of its objects in the payload store. It connects on first use."""
+
+    def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
+        self._pool, self._timeout = Pool(conninfo, schema), timeout
+        self._is_counting = False
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def start_counting(self) -> None:
+        """Have the hub count references from now on. An open transaction may make this fail."""
+        while not self._is_counting:
+            [(self._is_counting,)] = self._rows("select dtpg.count_references()")
+
+    def reserve(self, digest: str, location: str) -> tuple[str, int | None]:
+        """Return an object's name, and a lease on it unless it is yet to be uploaded."""
+        self.start_counting()
+        [(name, lease)] = self._rows("select * from dtpg.reserve_payload($1, $2)", digest, location)
+        return name, lease
+
+    def confirm(self, name: str) -> int | None:
+        """Return a lease on an uploaded object, or None if the upload has been given up on."""
+        [(lease,)] = self._rows("select dtpg.confirm_payload($1)", name)
+        return None if lease is None else int(lease)
+
+    def release(self, references: Sequence[Reference]) -> None:
+        self._rows("select dtpg.release_payloads($1)", as_json(references))
+
+    def unwanted(self) -> list[tuple[str, str]]:
+        """Return the name and location of some objects that nothing refers to, or can again."""
+        # Behind a pooler the session's own level may not hold, and an old snapshot misses writers.
+        return self._rows(
+            "set transaction isolation level read committed; select * from dtpg.unwanted_payloads()"
+        )
+
+    def forget(self, deleted: list[str], elsewhere: list[str]) -> None:
+        self._rows("select dtpg.forget_payloads($1, $2)", as_json(deleted), as_json(elsewhere))
+
+    def _rows(self, query: str, *parameters: object) -> list[Row]:
+        return self._pool.rows(query, parameters, False, self._timeout)
