@@ -2330,7 +2330,7 @@ begin
     return case when found then 0 end;
 end $$;
 
--- The starts that are yet to be made, and those that an unread event would cause.
+-- The starts that are yet to be made, those that an unread event would cause, and the keys of raise_or_start.
 create or replace function dtpg.erase_start_requests(p_tenant text) returns bigint language plpgsql as $$
 begin
     delete from dtpg.start_requests where ctid = any (array(
@@ -2339,6 +2339,13 @@ begin
         delete from dtpg.promised_events where ctid = any (array(
             select ctid from dtpg.promised_events where options ->> 'tenant' = p_tenant limit 1000
             for update skip locked));
+    end if;
+    if not found then
+        delete from dtpg.receipts where ctid = any (array(
+            -- The prefix ends in a colon, and a semicolon is the next character.
+            select ctid from dtpg.receipts
+            where target_id > dtpg.lasting_keys_of(p_tenant) and target_id < left(dtpg.lasting_keys_of(p_tenant), -1) || ';'
+            limit 1000 for update skip locked));
     end if;
     return case when found then 0 end;
 end $$;

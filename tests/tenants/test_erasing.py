@@ -74,7 +74,9 @@ def test_a_dump_has_nothing_of_an_erased_tenant_and_all_of_another(hub, bin_dir,
         hub.wait(client.trigger_schedule(f"{tenant}-daily"))
         hub.start(everything, tenant, instance_id=f"{tenant}-1", tenant=tenant, tags={"t": tenant})
         hub.start("Unhosted", tenant, instance_id=f"{tenant}-2", tenant=tenant)
-        client.raise_or_start("Unhosted", f"{tenant}-3", "e", data=tenant, tenant=tenant)
+        client.raise_or_start(
+            "Unhosted", f"{tenant}-3", "e", data=tenant, tenant=tenant, idempotency_key="key"
+        )
         client.debounce(quick, tenant, input=tenant, wait=DAY, tenant=tenant)
         client.raise_orchestration_event(f"{tenant}-2", "e", data=tenant, idempotency_key=tenant)
     eventually(lambda: len(client.dead_letters()) == 4)
