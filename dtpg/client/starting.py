@@ -72,9 +72,13 @@ def schedule_many(
     priority: int | None = None,
     require: Require | None = None,
     tenant: str | None = None,
+    tenants: Iterable[str | None] | None = None,
     connection: object = None,
 ) -> Plan[list[str]]:
-    """Start an orchestration for each input, all or none, and return their ids in order."""
+    """Start an orchestration for each input, all or none, and return their ids in order.
+
+    `tenants` gives each its own, in place of one `tenant` for all.
+    """
     name, registered = target_of("orchestration", orchestrator)
     if reuse_id_policy is not None and reuse_id_policy not in get_args(ReuseIdPolicy):
         raise InvalidArgumentError(
@@ -85,6 +89,7 @@ def schedule_many(
     ids = (
         new_ids(len(encoded)) if instance_ids is None else _checked_ids(instance_ids, len(encoded))
     )
+    own_tenants = None if tenants is None else _checked_tenants(tenants, tenant, len(encoded))
     if not encoded:
         return ids
     version = limits.checked_version(registered if version is None else version)
@@ -100,6 +105,7 @@ def schedule_many(
             priority=limits.checked_priority(priority),
             require=checked_requirement(require),
             tenant=limits.checked_tenant(tenant),
+            tenants=own_tenants,
             tags=limits.checked_tags(tags),
             start_at=limits.optional_time("start_at", start_at),
             reuse_id_policy=reuse_id_policy,
@@ -142,6 +148,20 @@ def _checked_ids(instance_ids: Iterable[str], count: int) -> list[str]:
         [(repeated, _)] = Counter(ids).most_common(1)
         raise InvalidArgumentError(f'The instance id "{repeated}" is given more than once.')
     return ids
+
+
+def _checked_tenants(
+    tenants: Iterable[str | None], tenant: str | None, count: int
+) -> list[str | None]:
+    if tenant is not None:
+        raise InvalidArgumentError("Give tenant= for all of them, or tenants= for each, not both.")
+    checked = [
+        None if one is None else limits.checked_name("tenant", one)
+        for one in listed("tenants", tenants)
+    ]
+    if len(checked) != count:
+        raise InvalidArgumentError(f"There are {count} inputs and {len(checked)} tenants.")
+    return checked
 
 
 def raise_orchestration_event(

@@ -517,6 +517,9 @@ create table dtpg.rounds (
     id bigint generated always as identity,
     served_to bigint not null,
     furthest bigint not null,
+    next_round bigint not null,
+    tenants_since bigint,
+    has_limits boolean not null,
     primary key (queue_id, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 
@@ -3049,55 +3052,73 @@ returns table (item tid, "position" bigint) language sql stable as $$
       and position between p_from and coalesce(p_to, 9223372036854775807)
 $$;
 
+-- Empty rounds are skipped, or the tenant that goes there would have them all to itself.
+create or replace function dtpg.round_after(p_queue_id integer, p_position bigint) returns bigint language plpgsql stable as $$
+declare
+    v_next bigint := dtpg.round_of(p_position) + dtpg.round_length();
+begin
+    return coalesce((select dtpg.round_of(position) from dtpg.ready_items(p_queue_id, v_next) limit 1), v_next);
+end $$;
+
 -- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
 create or replace function dtpg.next_position(p_queue_id integer, p_tenant text, p_may_hold boolean default true) returns bigint
 language plpgsql as $$
 declare
-    v_after bigint;
+    v_round dtpg.rounds;
     v_last bigint;
-    v_tenants_since bigint;
-    v_may_be_limited boolean;
     v_position bigint;
 begin
-    select r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
-                         order by position desc limit 1),
-           q.tenants_since, p_may_hold and exists (select from dtpg.tenant_limits_of(q.kind, q.name))
-    into v_after, v_last, v_tenants_since, v_may_be_limited
-    from dtpg.queues q left join dtpg.latest_round(p_queue_id) r on true where q.id = p_queue_id;
-    if v_tenants_since is null then
-        v_after := coalesce(v_after, dtpg.begin_rounds(p_queue_id));
-        perform dtpg.mark_queue(p_queue_id);
-    elsif p_tenant = '' then
-        v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
+    select * into v_round from dtpg.latest_round(p_queue_id);
+    if v_round.tenants_since is null then
+        v_round := dtpg.begin_rounds(p_queue_id, v_round);
     end if;
-    if v_may_be_limited then
-        v_position := dtpg.held_position(p_queue_id, p_tenant, p_has_ready_items => v_last is not null);
+    select position into v_last from dtpg.items_of_tenant(p_queue_id, p_tenant, v_round.served_to)
+    order by position desc limit 1;
+    if v_round.has_limits and p_may_hold then
+        -- Counting slots for each item would be slow. So it is held behind any other, and a promotion counts for all.
+        if v_last is null then
+            perform from dtpg.held_items(p_queue_id, p_tenant) order by position desc limit 1;
+        end if;
+        if found then
+            v_position := dtpg.held_position(p_queue_id, p_tenant);
+        end if;
         if v_position is not null then
             return v_position;
         end if;
     end if;
 
-    v_after := greatest(v_after, v_last);
-    v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
-    if v_position > v_after then
-        return v_position;
+    if p_tenant = '' and v_round.tenants_since > v_round.served_to then
+        v_last := greatest(v_last, v_round.tenants_since);  -- the earlier items with no tenant are not in that index
     end if;
-    -- Empty rounds are skipped, or this tenant would have them all to itself.
-    return coalesce(
-        (select dtpg.round_of(position) + dtpg.seat_of(p_tenant)
-         from dtpg.ready_items(p_queue_id, dtpg.round_of(v_after) + dtpg.round_length()) limit 1),
-        v_position + dtpg.round_length());
+    v_position := dtpg.round_of(coalesce(v_last, v_round.served_to)) + dtpg.seat_of(p_tenant);
+    return case when v_position > coalesce(v_last, v_round.served_to) then v_position
+                when v_last is null then v_round.next_round + dtpg.seat_of(p_tenant)
+                else dtpg.round_after(p_queue_id, v_last) + dtpg.seat_of(p_tenant) end;
 end $$;
 
--- For a queue's first tenant. Returns where the rounds begin: just ahead of the work that is there.
-create or replace function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
-declare
-    v_position bigint := coalesce(
-        (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
-        nextval('dtpg.positions'));
+create or replace function dtpg.add_round(p_queue_id integer, p_served_to bigint, p_furthest bigint, out added dtpg.rounds)
+language plpgsql as $$
 begin
-    insert into dtpg.rounds (queue_id, served_to, furthest) values (p_queue_id, v_position, v_position);
-    return v_position;
+    insert into dtpg.rounds (queue_id, served_to, furthest, next_round, tenants_since, has_limits)
+    select id, p_served_to, p_furthest, dtpg.round_after(id, p_served_to), tenants_since,
+           dtpg.is_gated(history) and exists (select from dtpg.tenant_limits_of(kind, name))
+    from dtpg.queues where id = p_queue_id
+    returning * into added;
+end $$;
+
+-- For a queue's first tenant. The rounds begin just ahead of the work that is there.
+create or replace function dtpg.begin_rounds(p_queue_id integer, p_latest dtpg.rounds) returns dtpg.rounds language plpgsql as $$
+begin
+    perform dtpg.mark_queue(p_queue_id);
+    if p_latest.id is null then
+        p_latest.served_to := coalesce(
+            (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
+            nextval('dtpg.positions'));
+        p_latest.furthest := p_latest.served_to;
+    elsif (select tenants_since is null from dtpg.queues where id = p_queue_id) then
+        return p_latest;
+    end if;
+    return dtpg.add_round(p_queue_id, p_latest.served_to, p_latest.furthest);
 end $$;
 
 -- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
@@ -3129,10 +3150,11 @@ end $$;
 -- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
 -- it goes on from the furthest, past the dead rows.
 create or replace function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
+declare
+    v_furthest bigint := greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id)));
 begin
-    insert into dtpg.rounds (queue_id, served_to, furthest)
-    select p_queue_id, case when claim.resume_at is null then furthest else claim.last_position end, furthest
-    from greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id))) furthest;
+    perform dtpg.add_round(
+        p_queue_id, case when claim.resume_at is null then v_furthest else claim.last_position end, v_furthest);
     if claim.resume_at is not null then
         claim.resume_at := claim.last_position;  -- another item may have the same
     end if;
@@ -5031,17 +5053,13 @@ begin
     where ctid = any (p_items);
 end $$;
 
--- The position of a new item that must be held, or else null. Counting slots for each would be slow, so
--- it is held behind any other item of its tenant, and the next promotion counts for all.
-create or replace function dtpg.held_position(p_queue_id integer, p_tenant text, p_has_ready_items boolean) returns bigint
-language plpgsql as $$
+-- The position at which to hold a new item, or null if its tenant has no limit.
+create or replace function dtpg.held_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
 declare
     v_whose dtpg.tenant_of_name;
 begin
-    select q.kind, q.name, p_tenant into v_whose from dtpg.queues q, dtpg.limit_for(q.kind, q.name, p_tenant) l
-    where q.id = p_queue_id and dtpg.is_gated(q.history)
-      and (p_has_ready_items or l.concurrency = 0
-           or exists (select from dtpg.held_items(p_queue_id, p_tenant) order by position desc offset 0));
+    select q.kind, q.name, p_tenant into v_whose from dtpg.queues q, dtpg.limit_for(q.kind, q.name, p_tenant)
+    where q.id = p_queue_id;
     if not found then
         return null;
     end if;
@@ -7130,7 +7148,7 @@ create or replace function dtpg.new_start(
 $$;
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
--- priority, require, tenant, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+-- priority, require, tenant or tenants, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create or replace function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
 declare
     v_request record;
@@ -7139,7 +7157,7 @@ declare
 begin
     select * into v_request from jsonb_to_record(p_request) r (
         request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
-        reuse_id_policy text, trace text, require jsonb, tenant text);
+        reuse_id_policy text, trace text, require jsonb, tenant text, tenants jsonb);
     perform dtpg.check_name('orchestration name', v_request.name);
     if v_request.version <> '' then
         perform dtpg.check_name('version', v_request.version);
@@ -7162,8 +7180,8 @@ begin
             instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
             request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
             start_at => v_request.start_at, trace => v_request.trace, require => v_request.require,
-            tenant => v_request.tenant)
-        from jsonb_array_elements(p_request -> 'instances') i);
+            tenant => coalesce(v_request.tenant, v_request.tenants ->> (place::integer - 1)))
+        from jsonb_array_elements(p_request -> 'instances') with ordinality s (i, place));
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
             array(select jsonb_array_elements_text(p_request -> 'replaceable'))::dtpg.status[]);
@@ -7651,9 +7669,9 @@ language plpgsql stable as $$
 begin
     if p_kind <> 'orchestration' then
         return (select jsonb_object_agg(tenant, count) from (
-            select coalesce(tenant, '') as tenant, count(*)
-            from (select queue_id, tenant from dtpg.work_items where worker_id is not null offset 0) w
-            where w.queue_id = any (array(select id from dtpg.queues where name = p_name and kind = p_kind))
+            select coalesce(tenant, '') as tenant, count(*) from dtpg.work_items
+            where worker_id is not null and queue_id = any (array(
+                select id from dtpg.queues where name = p_name and kind = p_kind))
             group by 1) t);
     end if;
     return (select jsonb_object_agg(tenant, count) from (
@@ -7793,6 +7811,8 @@ begin
             p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (name, kind, is_default, tenant) do update
     set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+    perform dtpg.add_round(q.id, r.served_to, r.furthest) from dtpg.queues q, dtpg.latest_round(q.id) r
+    where q.name = p_limit.name and q.kind = p_limit.kind and not r.has_limits;
     perform dtpg.reconsider(p_limit.kind, p_limit.name, p_limit.tenant);
 end $$;
 

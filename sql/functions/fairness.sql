@@ -27,55 +27,73 @@ returns table (item tid, "position" bigint) language sql stable as $$
       and position between p_from and coalesce(p_to, 9223372036854775807)
 $$;
 
+-- Empty rounds are skipped, or the tenant that goes there would have them all to itself.
+create function dtpg.round_after(p_queue_id integer, p_position bigint) returns bigint language plpgsql stable as $$
+declare
+    v_next bigint := dtpg.round_of(p_position) + dtpg.round_length();
+begin
+    return coalesce((select dtpg.round_of(position) from dtpg.ready_items(p_queue_id, v_next) limit 1), v_next);
+end $$;
+
 -- The position of a tenant's next item. It sees the rows that the calling statement has made so far.
 create function dtpg.next_position(p_queue_id integer, p_tenant text, p_may_hold boolean default true) returns bigint
 language plpgsql as $$
 declare
-    v_after bigint;
+    v_round dtpg.rounds;
     v_last bigint;
-    v_tenants_since bigint;
-    v_may_be_limited boolean;
     v_position bigint;
 begin
-    select r.served_to, (select position from dtpg.items_of_tenant(p_queue_id, p_tenant, r.served_to)
-                         order by position desc limit 1),
-           q.tenants_since, p_may_hold and exists (select from dtpg.tenant_limits_of(q.kind, q.name))
-    into v_after, v_last, v_tenants_since, v_may_be_limited
-    from dtpg.queues q left join dtpg.latest_round(p_queue_id) r on true where q.id = p_queue_id;
-    if v_tenants_since is null then
-        v_after := coalesce(v_after, dtpg.begin_rounds(p_queue_id));
-        perform dtpg.mark_queue(p_queue_id);
-    elsif p_tenant = '' then
-        v_after := greatest(v_after, v_tenants_since);  -- the earlier items with no tenant are not in that index
+    select * into v_round from dtpg.latest_round(p_queue_id);
+    if v_round.tenants_since is null then
+        v_round := dtpg.begin_rounds(p_queue_id, v_round);
     end if;
-    if v_may_be_limited then
-        v_position := dtpg.held_position(p_queue_id, p_tenant, p_has_ready_items => v_last is not null);
+    select position into v_last from dtpg.items_of_tenant(p_queue_id, p_tenant, v_round.served_to)
+    order by position desc limit 1;
+    if v_round.has_limits and p_may_hold then
+        -- Counting slots for each item would be slow. So it is held behind any other, and a promotion counts for all.
+        if v_last is null then
+            perform from dtpg.held_items(p_queue_id, p_tenant) order by position desc limit 1;
+        end if;
+        if found then
+            v_position := dtpg.held_position(p_queue_id, p_tenant);
+        end if;
         if v_position is not null then
             return v_position;
         end if;
     end if;
 
-    v_after := greatest(v_after, v_last);
-    v_position := dtpg.round_of(v_after) + dtpg.seat_of(p_tenant);
-    if v_position > v_after then
-        return v_position;
+    if p_tenant = '' and v_round.tenants_since > v_round.served_to then
+        v_last := greatest(v_last, v_round.tenants_since);  -- the earlier items with no tenant are not in that index
     end if;
-    -- Empty rounds are skipped, or this tenant would have them all to itself.
-    return coalesce(
-        (select dtpg.round_of(position) + dtpg.seat_of(p_tenant)
-         from dtpg.ready_items(p_queue_id, dtpg.round_of(v_after) + dtpg.round_length()) limit 1),
-        v_position + dtpg.round_length());
+    v_position := dtpg.round_of(coalesce(v_last, v_round.served_to)) + dtpg.seat_of(p_tenant);
+    return case when v_position > coalesce(v_last, v_round.served_to) then v_position
+                when v_last is null then v_round.next_round + dtpg.seat_of(p_tenant)
+                else dtpg.round_after(p_queue_id, v_last) + dtpg.seat_of(p_tenant) end;
 end $$;
 
--- For a queue's first tenant. Returns where the rounds begin: just ahead of the work that is there.
-create function dtpg.begin_rounds(p_queue_id integer) returns bigint language plpgsql as $$
-declare
-    v_position bigint := coalesce(
-        (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
-        nextval('dtpg.positions'));
+create function dtpg.add_round(p_queue_id integer, p_served_to bigint, p_furthest bigint, out added dtpg.rounds)
+language plpgsql as $$
 begin
-    insert into dtpg.rounds (queue_id, served_to, furthest) values (p_queue_id, v_position, v_position);
-    return v_position;
+    insert into dtpg.rounds (queue_id, served_to, furthest, next_round, tenants_since, has_limits)
+    select id, p_served_to, p_furthest, dtpg.round_after(id, p_served_to), tenants_since,
+           dtpg.is_gated(history) and exists (select from dtpg.tenant_limits_of(kind, name))
+    from dtpg.queues where id = p_queue_id
+    returning * into added;
+end $$;
+
+-- For a queue's first tenant. The rounds begin just ahead of the work that is there.
+create function dtpg.begin_rounds(p_queue_id integer, p_latest dtpg.rounds) returns dtpg.rounds language plpgsql as $$
+begin
+    perform dtpg.mark_queue(p_queue_id);
+    if p_latest.id is null then
+        p_latest.served_to := coalesce(
+            (select greatest(position - dtpg.round_length(), 0) from dtpg.ready_items(p_queue_id) limit 1),
+            nextval('dtpg.positions'));
+        p_latest.furthest := p_latest.served_to;
+    elsif (select tenants_since is null from dtpg.queues where id = p_queue_id) then
+        return p_latest;
+    end if;
+    return dtpg.add_round(p_queue_id, p_latest.served_to, p_latest.furthest);
 end $$;
 
 -- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
@@ -107,10 +125,11 @@ end $$;
 -- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
 -- it goes on from the furthest, past the dead rows.
 create function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
+declare
+    v_furthest bigint := greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id)));
 begin
-    insert into dtpg.rounds (queue_id, served_to, furthest)
-    select p_queue_id, case when claim.resume_at is null then furthest else claim.last_position end, furthest
-    from greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id))) furthest;
+    perform dtpg.add_round(
+        p_queue_id, case when claim.resume_at is null then v_furthest else claim.last_position end, v_furthest);
     if claim.resume_at is not null then
         claim.resume_at := claim.last_position;  -- another item may have the same
     end if;

@@ -29,17 +29,13 @@ begin
     where ctid = any (p_items);
 end $$;
 
--- The position of a new item that must be held, or else null. Counting slots for each would be slow, so
--- it is held behind any other item of its tenant, and the next promotion counts for all.
-create function dtpg.held_position(p_queue_id integer, p_tenant text, p_has_ready_items boolean) returns bigint
-language plpgsql as $$
+-- The position at which to hold a new item, or null if its tenant has no limit.
+create function dtpg.held_position(p_queue_id integer, p_tenant text) returns bigint language plpgsql as $$
 declare
     v_whose dtpg.tenant_of_name;
 begin
-    select q.kind, q.name, p_tenant into v_whose from dtpg.queues q, dtpg.limit_for(q.kind, q.name, p_tenant) l
-    where q.id = p_queue_id and dtpg.is_gated(q.history)
-      and (p_has_ready_items or l.concurrency = 0
-           or exists (select from dtpg.held_items(p_queue_id, p_tenant) order by position desc offset 0));
+    select q.kind, q.name, p_tenant into v_whose from dtpg.queues q, dtpg.limit_for(q.kind, q.name, p_tenant)
+    where q.id = p_queue_id;
     if not found then
         return null;
     end if;

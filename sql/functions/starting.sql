@@ -12,7 +12,7 @@ create function dtpg.new_start(
 $$;
 
 -- Starts orchestrations of one name, all or none. p_request is {request_id, name, version,
--- priority, require, tenant, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
+-- priority, require, tenant or tenants, tags, start_at, reuse_id_policy, instances: [[instance_id, input], ...]}.
 create function dtpg.start_many(p_request jsonb) returns void language plpgsql as $$
 declare
     v_request record;
@@ -21,7 +21,7 @@ declare
 begin
     select * into v_request from jsonb_to_record(p_request) r (
         request_id uuid, name text, version text, priority integer, tags jsonb, start_at timestamptz,
-        reuse_id_policy text, trace text, require jsonb, tenant text);
+        reuse_id_policy text, trace text, require jsonb, tenant text, tenants jsonb);
     perform dtpg.check_name('orchestration name', v_request.name);
     if v_request.version <> '' then
         perform dtpg.check_name('version', v_request.version);
@@ -44,8 +44,8 @@ begin
             instance_id => i ->> 0, input => i ->> 1, name => v_request.name, version => v_request.version,
             request_id => v_request.request_id, priority => v_request.priority, tags => v_request.tags,
             start_at => v_request.start_at, trace => v_request.trace, require => v_request.require,
-            tenant => v_request.tenant)
-        from jsonb_array_elements(p_request -> 'instances') i);
+            tenant => coalesce(v_request.tenant, v_request.tenants ->> (place::integer - 1)))
+        from jsonb_array_elements(p_request -> 'instances') with ordinality s (i, place));
     if p_request ? 'replaceable' then  -- how Microsoft's SDKs say it: a list of statuses
         perform dtpg.free_ids(array(select s.instance_id from unnest(v_starts) s), v_request.request_id,
             array(select jsonb_array_elements_text(p_request -> 'replaceable'))::dtpg.status[]);

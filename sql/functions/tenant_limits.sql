@@ -33,9 +33,9 @@ language plpgsql stable as $$
 begin
     if p_kind <> 'orchestration' then
         return (select jsonb_object_agg(tenant, count) from (
-            select coalesce(tenant, '') as tenant, count(*)
-            from (select queue_id, tenant from dtpg.work_items where worker_id is not null offset 0) w
-            where w.queue_id = any (array(select id from dtpg.queues where name = p_name and kind = p_kind))
+            select coalesce(tenant, '') as tenant, count(*) from dtpg.work_items
+            where worker_id is not null and queue_id = any (array(
+                select id from dtpg.queues where name = p_name and kind = p_kind))
             group by 1) t);
     end if;
     return (select jsonb_object_agg(tenant, count) from (
@@ -175,6 +175,8 @@ begin
             p_limit.concurrency, p_limit.rate, p_limit.per)
     on conflict (name, kind, is_default, tenant) do update
     set concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per;
+    perform dtpg.add_round(q.id, r.served_to, r.furthest) from dtpg.queues q, dtpg.latest_round(q.id) r
+    where q.name = p_limit.name and q.kind = p_limit.kind and not r.has_limits;
     perform dtpg.reconsider(p_limit.kind, p_limit.name, p_limit.tenant);
 end $$;
 

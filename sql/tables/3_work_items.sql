@@ -73,6 +73,10 @@ create table dtpg.rounds (
     id bigint generated always as identity,
     served_to bigint not null,
     furthest bigint not null,
+    -- The rest spares each new item a look.
+    next_round bigint not null,
+    tenants_since bigint,
+    has_limits boolean not null,
     primary key (queue_id, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 

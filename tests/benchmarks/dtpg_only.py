@@ -28,6 +28,8 @@ COUNTERS = 100
 WINDOW = 500  # steps that a step's cost is averaged over
 CONCURRENCY = 50
 URGENT_CALLS = 100
+FLOOD = 10_000  # activities of one instance
+SLOT_SECONDS = 0.05
 
 
 async def timers(ctx, value):
@@ -188,6 +190,40 @@ def measure_priority(client, n):
     return {"value": statistics.median(samples), "unit": "ms", "slowest ms": max(samples)}
 
 
+async def flood(ctx, n):
+    await dtpg.when_all([ctx.call_activity("started") for _ in range(n)])
+
+
+async def newcomer(ctx, _):
+    return await ctx.call_activity("started")
+
+
+def started(ctx, _):
+    at = time.time()
+    time.sleep(SLOT_SECONDS)
+    return at
+
+
+def measure_newcomer(client, n):
+    """From a new tenant's submit until its activity begins, while another's N fill the slots."""
+    hub = client.hub
+    hub.set_limit("activity", "started", concurrency=0)
+    floods = hub.schedule_many(
+        "flood", [min(n - at, FLOOD) for at in range(0, n, FLOOD)], tenant="big"
+    )
+    for instance_id in floods:
+        hub.wait_for_orchestration_start(instance_id, timeout=TIMEOUT)
+    hub.remove_limit("activity", "started")
+    samples = []
+    for _ in range(min(n, URGENT_CALLS)):
+        start = time.time()
+        instance_id = hub.schedule_new_orchestration("newcomer", tenant=uuid.uuid4().hex)
+        samples.append((client.wait([instance_id])[1][0] - start) * 1000)
+    if n > URGENT_CALLS and not hub.tenant_backlog("big"):
+        raise SystemExit(f"the backlog of {n} ran out during the measurement: give a larger size")
+    return {"value": statistics.median(samples), "unit": "ms", "slowest ms": max(samples)}
+
+
 def measure_schedules(client, n):
     """From the moment at which N schedules all tick to the last completion."""
     ids = [uuid.uuid4().hex for _ in range(n)]
@@ -220,6 +256,8 @@ def worker(role):
         add_activity(host, "peak_megabytes", peak_megabytes)
     elif WORKLOAD == "transactional":
         host.add_activity(book_async if ASYNC_ACTIVITIES else book, name="a", transactional=True)
+    elif WORKLOAD == "newcomer":
+        host.add_activity(started)
     elif one_step in ORCHESTRATORS[WORKLOAD]:
         add_activity(host, "a", lambda value: value)
     serve(host)
@@ -236,6 +274,7 @@ ORCHESTRATORS = {
     "events": [events],
     "children": [children, child],
     "entities": [entities],
+    "newcomer": [flood, newcomer],
     "long_scale": [long_scale],
     "fanout_scale": [fanout, peak_memory],
     **{name: [one_step] for name in ("transactional", "limited", "priority", "schedules")},
@@ -250,6 +289,7 @@ MEASURES = {
     "transactional": measure_transactional,
     "limited": measure_limited,
     "priority": measure_priority,
+    "newcomer": measure_newcomer,
     "schedules": measure_schedules,
 }
 SIZES = {
@@ -262,6 +302,7 @@ SIZES = {
     "transactional": 5_000,
     "limited": 10_000,
     "priority": 200_000,
+    "newcomer": 1_000_000,
     "schedules": 2_000,
 }
 

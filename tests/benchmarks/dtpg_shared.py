@@ -59,6 +59,10 @@ def worker(role):
 @contextlib.contextmanager
 def setup():
     migrate(common.url())
+    if common.WORKLOAD == "tenant_limits":
+        with dtpg.Client(common.url()) as client:
+            for name in ACTIVITIES:
+                client.set_tenant_limit("activity", name, concurrency=common.TENANT_CONCURRENCY)
     yield
 
 
@@ -77,7 +81,11 @@ class Client:
 
     def many(self, inputs):
         batches = (inputs[at : at + BATCH] for at in range(0, len(inputs), BATCH))
-        return self.wait([one for batch in batches for one in self.hub.schedule_many(FLOW, batch)])
+        return self.wait([one for batch in batches for one in self.start(batch)])
+
+    def start(self, inputs):
+        tenants = map(common.tenant_of, inputs) if common.TENANTS else None
+        return self.hub.schedule_many(FLOW, inputs, tenants=tenants)
 
     def wait(self, instance_ids):
         states = self.hub.wait_for_many(instance_ids, timeout=TIMEOUT)
@@ -85,4 +93,5 @@ class Client:
 
 
 if __name__ == "__main__":
-    common.main("dtpg", {"chain": 10_000, "routed": 10_000, **common.SIZES}, worker, Client, setup)
+    sizes = {"chain": 10_000, "routed": 10_000, "tenants": 100_000, "tenant_limits": 100_000}
+    common.main("dtpg", sizes | common.SIZES, worker, Client, setup)

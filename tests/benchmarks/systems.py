@@ -21,6 +21,10 @@ SHARED = {
     "latency_routed": "routed workflows, one at a time",
     "idle": "seconds of the latency_routed workers with nothing to do",
 }
+TENANTS = {
+    "tenants": "routed workflows, each of another tenant",
+    "tenant_limits": "the same, with a concurrency of 2 for each tenant of each activity",
+}
 DTPG_ONLY = {
     "timers": "workflows, each with a 100 ms timer",
     "events": "waiting workflows, each sent an event by a client",
@@ -31,13 +35,20 @@ DTPG_ONLY = {
     "transactional": "workflows of one activity, whose insert commits with its result",
     "limited": "workflows of one activity, under a fleet-wide concurrency of 50",
     "priority": "workflows in the backlog that urgent ones overtake, one at a time",
+    "newcomer": "activities of one tenant in the backlog, while other tenants call one each",
     "schedules": "schedules that tick at the same moment, each starting a workflow",
 }
 SDK = {
     "sdk_routed": "routed workflows, on workers of Microsoft's Python SDK",
     "sdk_chain": "chain workflows, on a worker of that SDK",
 }
-WORKLOADS = SHARED | DTPG_ONLY | SDK | {"jobs": "jobs through a plain queue that stores no results"}
+WORKLOADS = (
+    SHARED
+    | TENANTS
+    | DTPG_ONLY
+    | SDK
+    | {"jobs": "jobs through a plain queue that stores no results"}
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ SYSTEMS = [
     System(
         "dtpg-def",
         "dtpg, def",
-        ON_SHARED | dict.fromkeys(DTPG_ONLY, "dtpg_only"),
+        ON_SHARED | dict.fromkeys(TENANTS, "dtpg_shared") | dict.fromkeys(DTPG_ONLY, "dtpg_only"),
         {"BENCH_ASYNC_ACTIVITIES": "0"},
     ),
     System(
@@ -93,7 +104,7 @@ SYSTEMS = [
         {"BENCH_BACKEND": "memory"},
     ),
     peer("absurd", "Absurd", program="psql"),
-    peer("dbos", "DBOS"),
+    peer("dbos", "DBOS", SHARED | TENANTS),
     peer("duroxide", "duroxide"),
     peer(
         "temporal",

@@ -68,6 +68,14 @@ def test_schedules_sql_entities_and_the_command_line_start_for_a_tenant(hub, cli
     assert eventually(lambda: hub.state("entity")).tenant == "e"
 
 
+def test_a_bulk_start_can_give_each_instance_its_own(hub):
+    ids = hub.client.schedule_many("Order", range(3), tenants=["a", None, "b"])
+    assert [hub.state(one).tenant for one in ids] == ["a", None, "b"]
+    for options in ({"tenants": "abc"}, {"tenants": ["a"]}, {"tenants": [*"abc"], "tenant": "a"}):
+        with pytest.raises(dtpg.InvalidArgumentError, match="tenants"):
+            hub.client.schedule_many("Order", range(3), **options)
+
+
 def test_queries_and_purges_select_by_tenant_and_tags(hub):
     for instance_id, tenant in {"a1": "a", "b1": "b", "a2": "a", "a3": "a", "none": None}.items():
         hub.start("Order", instance_id=instance_id, tenant=tenant, tags={"n": instance_id[1]})

@@ -18,6 +18,17 @@ POOL = setting("pool", 8, chain=4, routed=4)
 BATCH = setting("batch", 200)  # enqueues per client transaction
 
 
+def partition_of(value):
+    return {"queue_partition_key": common.tenant_of(value)} if common.TENANTS else {}
+
+
+def partitioning(role):
+    """Only a limit makes a queue partitioned, so for fairness alone it is one that never binds."""
+    if common.WORKLOAD == "tenant_limits" and role != "main":
+        return {"partition_concurrency": common.TENANT_CONCURRENCY}
+    return {"partition_worker_concurrency": CONCURRENCY} if common.TENANTS else {}
+
+
 @DBOS.step()
 def echo(value):
     return value
@@ -46,7 +57,7 @@ async def fanout(n):
 @DBOS.workflow(name="routed")
 def routed(value):
     for name in ACTIVITIES:
-        options = {"workflow_name": name, "queue_name": name}
+        options = {"workflow_name": name, "queue_name": name} | partition_of(value)
         child = DBOS.enqueue_workflow_with_options(options, value)
         value = child.get_result(polling_interval_sec=RESULT_POLL)  # beats send() and recv()
     return value
@@ -72,7 +83,9 @@ def worker(role):
         DBOS.workflow(name=role)(activity)
     DBOS.listen_queues([role])
     DBOS.launch()
-    DBOS.register_queue(role, worker_concurrency=CONCURRENCY, polling_interval_sec=POLL)
+    DBOS.register_queue(
+        role, worker_concurrency=CONCURRENCY, polling_interval_sec=POLL, **partitioning(role)
+    )
     common.ready()
     threading.Event().wait()
 
@@ -92,7 +105,8 @@ class Client:
         for at in range(0, len(inputs), BATCH):
             with self.engine.begin() as db:
                 for value in inputs[at : at + BATCH]:
-                    handle = self.dbos.enqueue_in_transaction(db, self.options, value)
+                    options = self.options | partition_of(value)
+                    handle = self.dbos.enqueue_in_transaction(db, options, value)
                     ids.append(handle.workflow_id)
         common.until(self.drained, 0.05)
         end = time.time()
@@ -104,4 +118,5 @@ class Client:
 
 
 if __name__ == "__main__":
-    common.main("dbos", {"chain": 1500, "routed": 250, **common.SIZES}, worker, Client)
+    sizes = {"chain": 1500, "routed": 250, "tenants": 250, "tenant_limits": 250}
+    common.main("dbos", sizes | common.SIZES, worker, Client)
