@@ -275,6 +275,30 @@ class Slots(_Sent):
     batches: dict[str, BatchRoom] = {}
     """By name, the activities that put many items in a slot."""
 
+    # A worker spends slots on eager activities before its call, and the scheduler spends the rest
+    # within it. So both must count, and these two mirror functions of sql/functions/claim.sql.
+
+    def items_that_fit(self, name: str, share: int) -> int:
+        """How many activities of a name fit with so many slots, like `dtpg.items_that_fit`."""
+        for group in self.groups:
+            if group.slots < share and name in group.names:
+                share = group.slots
+        if (batch := self.batches.get(name)) is None:
+            return share
+        return min(max(share, 0) * batch.size + batch.spare, batch.most)
+
+    def use(self, name: str) -> None:
+        """Take what one activity of a name needs, like `dtpg.use_slots`."""
+        if (batch := self.batches.get(name)) is not None:
+            batch.most, batch.spare = batch.most - 1, batch.spare - 1
+            if batch.spare >= 0:
+                return
+            batch.spare += batch.size
+        self.activity -= 1
+        for group in self.groups:
+            if name in group.names:
+                group.slots -= 1
+
 
 class Refusal(_Sent):
     """What the database keeps refusing: the outcome of a claim, or the first item of a queue."""

@@ -1,9 +1,11 @@
 import threading
+from itertools import product
 
+import msgspec
 import pytest
 
 import dtpg
-from dtpg.model.exchange import Batch, Call, Cursor, SlotGroup, Slots, Turn
+from dtpg.model.exchange import Batch, BatchRoom, Call, Cursor, SlotGroup, Slots, Turn
 from dtpg.worker.ledger import Capacity, Room
 from dtpg.worker.scheduler.cursors import Cursors
 from dtpg.worker.scheduler.planner import SlotPlanner
@@ -58,6 +60,22 @@ def test_a_claim_keeps_within_every_group_of_a_name(direct, hub):
     groups = [SlotGroup(["a", "b", "c"], 5), SlotGroup(["a"], 2)]
     worker.claim(wanted, Slots(activity=20, groups=groups))
     assert [hub.route("activity", name).running for name in names] == [2, 3, 0, 15]
+
+
+def test_the_worker_counts_slots_as_the_scheduler_does(hub):
+    query = """
+        select dtpg.items_that_fit(given, 'activity', 'a', 4), used,
+               (slots #> '{groups,0,slots}')::int, (slots #> '{batches,a,spare}')::int
+        from cast(%s as jsonb) given, dtpg.use_slots(given, 'activity', 'a', %s)"""
+    for names, in_group, spare, items in product((["a"], ["b"]), (0, 2, 9), (None, 0, 2), (1, 6)):
+        batches = {} if spare is None else {"a": BatchRoom(size=3, spare=spare, most=13)}
+        slots = Slots(activity=4, groups=[SlotGroup(names, in_group)], batches=batches)
+        given, fitting = msgspec.json.encode(slots).decode(), slots.items_that_fit("a", 4)
+        for _ in range(items):
+            slots.use("a")
+        spare_left = batches["a"].spare if batches else None
+        counted = (fitting, 4 - slots.activity, slots.groups[0].slots, spare_left)
+        assert hub.rows(query, given, items) == [counted]
 
 
 def test_the_backlog_of_full_names_costs_the_others_neither_eagerness_nor_their_turn():

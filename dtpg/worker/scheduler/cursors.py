@@ -9,6 +9,7 @@ from dtpg.model.filters import Kind
 
 _NAMES_A_CALL = 32
 _MOST_DENIED = 10_000
+"""Each pin has queues of its own, so the denied ones would pile up for ever."""
 
 
 class Cursors:
@@ -101,15 +102,5 @@ def has_room(slots: Slots, cursor: Cursor) -> bool:
     if cursor.kind == "entity":
         return slots.entity > 0
     if slots.groups or slots.batches:
-        return items_that_fit(slots, cursor.name, slots.activity) > 0
+        return slots.items_that_fit(cursor.name, slots.activity) > 0
     return slots.activity > 0
-
-
-def items_that_fit(slots: Slots, name: str, share: int) -> int:
-    """How many activities of a name fit with so many slots, as `dtpg.items_that_fit` counts."""
-    for group in slots.groups:
-        if group.slots < share and name in group.names:
-            share = group.slots
-    if (batch := slots.batches.get(name)) is None:
-        return share
-    return min(max(share, 0) * batch.size + batch.spare, batch.most)

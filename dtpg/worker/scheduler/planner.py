@@ -3,7 +3,7 @@
 from dtpg.model.exchange import Batch, Call, Claims, Cursor, SlotGroup, Slots, Turn
 from dtpg.model.leases import Declared
 from dtpg.worker.ledger import SMALL_BYTES, Capacity, Room
-from dtpg.worker.scheduler.cursors import Cursors, has_room, items_that_fit
+from dtpg.worker.scheduler.cursors import Cursors, has_room
 from dtpg.worker.scheduler.quarantine import Quarantine
 
 _TURNS_A_CALL = 500
@@ -62,15 +62,15 @@ class SlotPlanner:
             min(free.orchestrations, _TURNS_A_CALL), free.activities, free.entities
         )
         has_backlog = bool(cursors.activities)
-        if is_uneven := bool(free.groups or free.batches or room.by_name):
-            self._add_names(slots, free, room)
+        if names_differ := bool(free.groups or free.batches or room.by_name):
+            self._limit_names(slots, free, room)
             # What waits for a slot of its own group is not overtaken by giving the others away.
-            has_backlog = any(items_that_fit(slots, name, 1) > 0 for name in cursors.activities)
+            has_backlog = any(slots.items_that_fit(name, 1) > 0 for name in cursors.activities)
         if self._activities and not has_backlog:
-            self._mark_eager(batch.turns, slots, room, is_uneven)
+            self._mark_eager(batch.turns, slots, room, names_differ)
         activities = slots.activity
         for name in slots.batches:
-            activities = max(activities, items_that_fit(slots, name, slots.activity))
+            activities = max(activities, slots.items_that_fit(name, slots.activity))
         slots.starts = self._starts(0 if has_backlog else activities - unbegun, now)
         if room.full:
             slots.largest = dict.fromkeys(room.full, SMALL_BYTES)
@@ -78,8 +78,8 @@ class SlotPlanner:
         if suspect is not None and has_room(slots, suspect):
             batch.wanted.append(suspect)
 
-    def _add_names(self, slots: Slots, free: Capacity, room: Room) -> None:
-        """Add what holds for some names only."""
+    def _limit_names(self, slots: Slots, free: Capacity, room: Room) -> None:
+        """Add what holds for some names only: groups, batches and room for large results."""
         slots.groups, slots.batches = list(free.groups.values()), free.batches
         for name, fitting in room.by_name.items():
             if name in slots.batches:
@@ -91,36 +91,41 @@ class SlotPlanner:
                 slots.batches[name].spare = spare
 
     def _may_claim_ahead(self, slots: Slots, name: str) -> bool:
-        """A name that claims its next batch early keeps its slot, so no other may need that."""
+        """Whether no other name waits for the slot, which an early claim would keep from it."""
         full = [group for group in slots.groups if group.slots <= 0]
         own = [group for group in full if name in group.names]
         if slots.activity > 0 and not own:  # the next batch gets a slot of its own
             return False
         for other in self._cursors.activities.keys() - {name}:
             theirs = [group for group in full if other in group.names]
-            if (theirs or slots.activity <= 0) and all(group in own for group in theirs):
+            lacks_slot = bool(theirs) or slots.activity <= 0
+            could_use_this_one = all(group in own for group in theirs)
+            if lacks_slot and could_use_this_one:
                 return False
         return True
 
-    def _mark_eager(self, turns: list[Turn], slots: Slots, room: Room, is_uneven: bool) -> None:
-        """Ask for new activities already claimed, and take their slots."""
+    def _mark_eager(self, turns: list[Turn], slots: Slots, room: Room, names_differ: bool) -> None:
+        """Ask for new activities already claimed, and take their slots.
+
+        Unless `names_differ`, each takes just one of `slots.activity`, which spares two calls.
+        """
         bytes_left = room.activity_bytes
         for turn in turns:
             cancelled = set(turn.actions.cancels) if turn.actions is not None else ()
             for call in turn.calls:
-                if slots.activity <= 0 and not is_uneven:
+                if slots.activity <= 0 and not names_differ:
                     return
                 if not self.hosts(call) or call.task in cancelled:
                     continue
-                if is_uneven and items_that_fit(slots, call.name, slots.activity) <= 0:
+                if names_differ and slots.items_that_fit(call.name, slots.activity) <= 0:
                     continue
                 if (size := len(call.input or "")) > SMALL_BYTES:
                     if bytes_left <= 0:
                         continue
                     bytes_left -= size
                 call.eager = True
-                if is_uneven:
-                    _use_slots(slots, call.name)
+                if names_differ:
+                    slots.use(call.name)
                 else:
                     slots.activity -= 1
         if bytes_left <= 0 and "activity" not in room.full:
@@ -160,15 +165,3 @@ class SlotPlanner:
         if now < (ends := self._started_at + _PACE_SECONDS) and self._cursors.has_new_instances():
             return ends
         return None
-
-
-def _use_slots(slots: Slots, name: str) -> None:
-    """For one activity, as `dtpg.use_slots` counts."""
-    if (batch := slots.batches.get(name)) is not None:
-        batch.most, batch.spare = batch.most - 1, batch.spare - 1
-        if batch.spare >= 0:
-            return
-        batch.spare += batch.size
-    slots.activity -= 1
-    for group in slots.groups:
-        group.slots -= name in group.names
