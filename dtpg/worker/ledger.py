@@ -15,6 +15,7 @@ Holder = TypeVar("Holder")
 SMALL_BYTES = 64 * 1024
 """Slots alone bound the payloads up to this size."""
 _MOST_BATCHED_A_CLAIM = 10_000
+"""The most items of one batch activity that a call claims."""
 
 
 class Capacity(msgspec.Struct, gc=False):
@@ -26,6 +27,7 @@ class Capacity(msgspec.Struct, gc=False):
     groups: dict[str, SlotGroup] = {}
     """Fewer slots for some of the activities."""
     batches: dict[str, BatchRoom] = {}
+    """By name, how a batch activity's items fill them."""
     spare_ahead: dict[str, int] = {}
     """A batch activity's `spare`, if it also claims for the batches that are about to end."""
 
@@ -69,17 +71,29 @@ class BatchAccount:
     def __init__(self, batcher: Batcher) -> None:
         self.batcher = batcher
         self.sizes: dict[Attempt, int] = {}
-        self.bytes = 0
+        """Of every item. A large one has 0, since the activities' budget counts it."""
+        self._bytes = 0
         self.finished: set[Attempt] = set()
+        """The items whose outcomes are yet to be recorded."""
 
     def hold(self, attempt: Attempt, size: int) -> None:
         size = size if size <= SMALL_BYTES else 0
-        self.bytes += size - self.sizes.get(attempt, 0)
+        self._bytes += size - self.sizes.get(attempt, 0)
         self.sizes[attempt] = size
 
+    def finish(self, attempt: Attempt, size: int) -> None:
+        self.hold(attempt, size)
+        self.finished.add(attempt)
+
     def release(self, attempt: Attempt) -> None:
-        self.bytes -= self.sizes.pop(attempt, 0)
+        self._bytes -= self.sizes.pop(attempt, 0)
         self.finished.discard(attempt)
+
+    def has_unfinished(self) -> bool:
+        return len(self.sizes) > len(self.finished)
+
+    def bytes_without(self, gone: set[Attempt]) -> int:
+        return self._bytes - sum(map(self.sizes.__getitem__, gone))
 
 
 class Ledger:
@@ -108,6 +122,7 @@ class Ledger:
         self._large_results: set[Attempt] = set()
 
     def resize(self, key: str, slots: int) -> None:
+        """Give a group another number of slots, as when a child process comes or goes."""
         groups = self._capacity.groups
         groups[key] = SlotGroup(groups[key].names, slots)
 
@@ -133,8 +148,7 @@ class Ledger:
             self.activities.large[attempt] = size
             self._large_results.add(attempt)
         if attempt.hosted.batching is not None:
-            self.batches[attempt.hosted.name].hold(attempt, size)
-            self.batches[attempt.hosted.name].finished.add(attempt)
+            self.batches[attempt.hosted.name].finish(attempt, size)
         for holders in self._groups_of.get(attempt.hosted.name, ()):
             holders.discard(attempt)
 
@@ -178,21 +192,24 @@ class Ledger:
             slots, spare, spare_ahead = batcher.room(now)
             # Results that wait to be recorded hold slots, as those of any other activity do.
             unrecorded = (len(account.finished) - len(gone)) // batcher.size
-            free.activities += len(account.sizes) - len(gone) - slots - unrecorded
+            counted_as_slots = len(account.sizes) - len(gone)
+            free.activities += counted_as_slots - slots - unrecorded
             for group in free.groups.values():
-                group.slots -= slots * (name in group.names)
-            has_bytes = account.bytes - sum(map(account.sizes.__getitem__, gone)) < self._budget
-            free.batches[name] = BatchRoom(batcher.size, spare, _MOST_BATCHED_A_CLAIM * has_bytes)
-            if spare_ahead > spare and unrecorded <= slots:
+                if name in group.names:
+                    group.slots -= slots
+            most = _MOST_BATCHED_A_CLAIM if account.bytes_without(gone) < self._budget else 0
+            free.batches[name] = BatchRoom(batcher.size, spare, most)
+            reports_keep_up = unrecorded <= slots
+            if spare_ahead > spare and reports_keep_up:
                 free.spare_ahead[name] = spare_ahead
 
     def give_slots_to_batches(self, is_draining: bool, now: float) -> None:
         """Between calls only, since a call may use every slot that was free when it was sent."""
         for name, account in self.batches.items():
-            if len(account.sizes) > len(account.finished):
+            if account.has_unfinished():
                 free = self.free(0, [], (), now)
                 in_groups = [group.slots for group in free.groups.values() if name in group.names]
-                account.batcher.use_slots(min([free.activities, *in_groups]), is_draining, now)
+                account.batcher.add_runners(min([free.activities, *in_groups]), is_draining, now)
 
     def room(self) -> Room:
         activities, entities = self.activities.large, self.entities.large

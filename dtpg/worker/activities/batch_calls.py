@@ -55,6 +55,7 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
     inputs: dict[Attempt, Any] = msgspec.field(default_factory=dict)
     """The items of the present call, which are fewer than all if the batch was split."""
     results: list[Any] = msgspec.field(default_factory=list)
+    """What the present call has returned: a value or an exception for each of `inputs`."""
 
     def unfinished(self) -> list[Attempt]:
         return [item for item in self.items if item.is_running]
@@ -153,6 +154,7 @@ def _inputs(items: list[Attempt], finish: Finish) -> Iterator[tuple[Attempt, Any
 
 
 def left_out(item: Attempt) -> Outcome:
+    """The outcome of an item that was cancelled before its batch ran."""
     return item.cancellation("while its batch gathered")
 
 

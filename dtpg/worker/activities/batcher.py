@@ -57,7 +57,7 @@ class Batcher:
         self._is_draining = False
 
     def start(self, attempts: list[Attempt], finish: Finish) -> None:
-        """They wait until `use_slots` gives them a runner, unless one has room."""
+        """They wait until `add_runners` gives them a runner, unless one has room."""
         batching = attempts[0].hosted.batching
         assert batching is not None
         due_at = time.monotonic() + batching.max_wait
@@ -67,11 +67,12 @@ class Batcher:
                 queue.append(_Waiting(attempt, due_at, finish))
             self._lock.notify_all()
 
-    def use_slots(self, free: int, is_draining: bool, now: float) -> None:
+    def add_runners(self, free: int, is_draining: bool, now: float) -> None:
         """Start runners on up to so many more slots, and hand back what has none for too long."""
         with self._lock:
             lacking = math.ceil(-self._places(self._runners) / self.size)
-            if (count := min(lacking, max(free, 0) + self._slots() - self._runners)) > 0:
+            held_without_runner = self._slots() - self._runners
+            if (count := min(lacking, max(free, 0) + held_without_runner)) > 0:
                 self._runners += count
                 self._threads.submit([self._serve] * count)
             if is_draining and not self._is_draining:
