@@ -21,15 +21,18 @@ begin
         end;
     end loop;
 
-    -- What could not be bound anew, such as a trigger's condition, keeps its function if the successor only
-    -- adds optional arguments. That function then calls the successor, with its caller's rights.
+    -- Some callers cannot be bound anew: a trigger's condition, a materialized view, another role's view.
+    -- PostgreSQL would drop them with the former function. So that stays if its successor only adds optional
+    -- arguments, and its body becomes a call of the successor, with the caller's rights.
     for v_former in
         select old.oid, old.proname, old.pronargs, old.provolatile, f.name
         from dtpg.former_routines f join pg_proc old on old.oid = f.routine
         join pg_proc new on new.pronamespace = old.pronamespace and new.proname = f.name
         where pg_get_function_result(new.oid) = pg_get_function_result(old.oid) and not old.proretset
+          -- The successor begins with the same arguments, and needs no others.
           and (new.proargtypes::oid[])[0:old.pronargs - 1] = (old.proargtypes::oid[])[0:old.pronargs - 1]
           and new.pronargs - new.pronargdefaults <= old.pronargs
+          -- Something that will stay is still bound to it.
           and exists (select from pg_depend
                       where refclassid = 'pg_proc'::regclass and refobjid = old.oid
                         and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
@@ -40,7 +43,7 @@ begin
             format('select dtpg.%I(%s)', v_former.name,
                    (select string_agg('$' || place, ', ' order by place) from generate_series(1, v_former.pronargs) place)));
         execute format('comment on function %s is null', v_former.oid::regprocedure);
-        update dtpg.former_routines set routine = null where routine = v_former.oid;
+        update dtpg.former_routines set routine = null where routine = v_former.oid;  -- so it is not dropped
     end loop;
 
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines

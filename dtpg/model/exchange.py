@@ -344,7 +344,7 @@ class Batch(_Sent):
     quiet: bool = False
     """Send no notifications."""
     notify_first: bool = False
-    """See sql/functions/notifying.sql."""
+    """Notify before the commit is flushed. See sql/functions/notifying.sql."""
 
 
 class _Received(msgspec.Struct, array_like=True, gc=False):

@@ -22,7 +22,7 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 _BATCH = "batch activity"
-_caches: list[Callable[[], None]] = []
+_cache_clearers: list[Callable[[], None]] = []
 
 
 class ActivityRef(Generic[In, Out]):
@@ -155,9 +155,10 @@ def is_batch(fn: Callable[..., object]) -> bool:
 
 
 def remember_batch(fn: Callable[..., object], target: Target) -> None:
+    """That changes how its annotations are read, so what was read before is forgotten."""
     registrations.remember(_BATCH, fn, target)
-    for forget in _caches:
-        forget()
+    for clear in _cache_clearers:
+        clear()
 
 
 def _context_position(fn: Callable[..., object]) -> int:
@@ -167,7 +168,7 @@ def _context_position(fn: Callable[..., object]) -> int:
 def _per_function(read: Callable[[Any], Out]) -> Callable[[Any], Out]:
     """Remember the answers, except for a callable object that cannot be hashed."""
     cached = functools.lru_cache(maxsize=4096)(read)
-    _caches.append(cached.cache_clear)
+    _cache_clearers.append(cached.cache_clear)
     return lambda fn: read(fn) if type(fn).__hash__ is None else cached(fn)
 
 

@@ -2463,8 +2463,8 @@ $$;
 -- sorted so that equal requirements share a queue. It is '{}' for work that any worker may take.
 -- Labels say what a worker is. They are stored in the same shape, with one value in each list.
 
--- It needs no query, since a claim may ask it of hundreds of queues. Of two objects' values for a
--- key, `||` keeps the second's.
+-- Whether these labels satisfy the requirement. It uses no query, since a claim may ask it of hundreds
+-- of queues. Of two objects' values for a key, `||` keeps the second's.
 create or replace function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language sql immutable as $$
     select (p_require || p_labels) = p_labels    -- it has each label that is required
        and (p_labels || p_require) @> p_labels   -- with a value that is listed
@@ -2510,7 +2510,8 @@ begin
             from jsonb_each(p_require));
 end $$;
 
--- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
+-- The failure of a call or a child whose own requirement cannot be added to the one that it inherits,
+-- or null if it can.
 create or replace function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
 declare
     v_both jsonb;
@@ -3966,8 +3967,8 @@ end $$;
 --
 -- With `notify_first`, a call commits without a flush, notifies, and then waits for the flush before
 -- it answers. So the next worker wakes while the disk is busy. It can do nothing with what it sees
--- until a commit of its own is flushed, which comes later in the log. A client could, so this is
--- only for calls that change nothing which a client acts on.
+-- until a commit of its own is flushed, which comes later in the log. A client acts on what it reads
+-- with no such commit, so this is only for calls that change nothing which a client acts on.
 
 create or replace function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
 declare
@@ -3991,8 +3992,8 @@ begin
     end loop;
 end $$;
 
--- Makes this transaction's commit wait until all earlier ones are flushed and replicated. Only a
--- transaction that has written something does.
+-- Makes this transaction's commit wait until all earlier ones are flushed and replicated. A commit waits
+-- only if its transaction has written something, hence the write.
 create or replace function dtpg.flush_on_commit() returns void language plpgsql security definer as $$
 begin
     perform setval('dtpg.flushes', 1);
@@ -4027,7 +4028,6 @@ end $$;
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
 create or replace function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
 language plpgsql as $$
-declare
 begin
     for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
         perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));
@@ -4067,6 +4067,7 @@ end $$;
 create or replace function dtpg.has_own_requirement(p_options jsonb) returns boolean
 language sql immutable as $$ select p_options ?| '{require, pin}' $$;
 
+-- The requirement of the queue that such a call goes into.
 create or replace function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
 language plpgsql stable as $$
 begin
@@ -6531,15 +6532,18 @@ begin
         end;
     end loop;
 
-    -- What could not be bound anew, such as a trigger's condition, keeps its function if the successor only
-    -- adds optional arguments. That function then calls the successor, with its caller's rights.
+    -- Some callers cannot be bound anew: a trigger's condition, a materialized view, another role's view.
+    -- PostgreSQL would drop them with the former function. So that stays if its successor only adds optional
+    -- arguments, and its body becomes a call of the successor, with the caller's rights.
     for v_former in
         select old.oid, old.proname, old.pronargs, old.provolatile, f.name
         from dtpg.former_routines f join pg_proc old on old.oid = f.routine
         join pg_proc new on new.pronamespace = old.pronamespace and new.proname = f.name
         where pg_get_function_result(new.oid) = pg_get_function_result(old.oid) and not old.proretset
+          -- The successor begins with the same arguments, and needs no others.
           and (new.proargtypes::oid[])[0:old.pronargs - 1] = (old.proargtypes::oid[])[0:old.pronargs - 1]
           and new.pronargs - new.pronargdefaults <= old.pronargs
+          -- Something that will stay is still bound to it.
           and exists (select from pg_depend
                       where refclassid = 'pg_proc'::regclass and refobjid = old.oid
                         and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
@@ -6550,7 +6554,7 @@ begin
             format('select dtpg.%I(%s)', v_former.name,
                    (select string_agg('$' || place, ', ' order by place) from generate_series(1, v_former.pronargs) place)));
         execute format('comment on function %s is null', v_former.oid::regprocedure);
-        update dtpg.former_routines set routine = null where routine = v_former.oid;
+        update dtpg.former_routines set routine = null where routine = v_former.oid;  -- so it is not dropped
     end loop;
 
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines

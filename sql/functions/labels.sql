@@ -2,8 +2,8 @@
 -- sorted so that equal requirements share a queue. It is '{}' for work that any worker may take.
 -- Labels say what a worker is. They are stored in the same shape, with one value in each list.
 
--- It needs no query, since a claim may ask it of hundreds of queues. Of two objects' values for a
--- key, `||` keeps the second's.
+-- Whether these labels satisfy the requirement. It uses no query, since a claim may ask it of hundreds
+-- of queues. Of two objects' values for a key, `||` keeps the second's.
 create function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language sql immutable as $$
     select (p_require || p_labels) = p_labels    -- it has each label that is required
        and (p_labels || p_require) @> p_labels   -- with a value that is listed
@@ -49,7 +49,8 @@ begin
             from jsonb_each(p_require));
 end $$;
 
--- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
+-- The failure of a call or a child whose own requirement cannot be added to the one that it inherits,
+-- or null if it can.
 create function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
 declare
     v_both jsonb;

@@ -7,8 +7,8 @@
 --
 -- With `notify_first`, a call commits without a flush, notifies, and then waits for the flush before
 -- it answers. So the next worker wakes while the disk is busy. It can do nothing with what it sees
--- until a commit of its own is flushed, which comes later in the log. A client could, so this is
--- only for calls that change nothing which a client acts on.
+-- until a commit of its own is flushed, which comes later in the log. A client acts on what it reads
+-- with no such commit, so this is only for calls that change nothing which a client acts on.
 
 create function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
 declare
@@ -32,8 +32,8 @@ begin
     end loop;
 end $$;
 
--- Makes this transaction's commit wait until all earlier ones are flushed and replicated. Only a
--- transaction that has written something does.
+-- Makes this transaction's commit wait until all earlier ones are flushed and replicated. A commit waits
+-- only if its transaction has written something, hence the write.
 create function dtpg.flush_on_commit() returns void language plpgsql security definer as $$
 begin
     perform setval('dtpg.flushes', 1);
@@ -68,7 +68,6 @@ end $$;
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
 create function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
 language plpgsql as $$
-declare
 begin
     for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
         perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));

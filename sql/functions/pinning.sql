@@ -4,6 +4,7 @@
 create function dtpg.has_own_requirement(p_options jsonb) returns boolean
 language sql immutable as $$ select p_options ?| '{require, pin}' $$;
 
+-- The requirement of the queue that such a call goes into.
 create function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
 language plpgsql stable as $$
 begin

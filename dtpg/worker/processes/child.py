@@ -123,9 +123,8 @@ class _Child:
         if setup.django is not None:
             setup.django.after_imports()
         logging.disable(logging.NOTSET)
-        logs.Forwarder(
-            lambda record: self._channel.send(protocol.Logged(record))
-        ).replace_handlers()
+        forwarder = logs.Forwarder(lambda record: self._channel.send(protocol.Logged(record)))
+        forwarder.replace_handlers()
         logs.set_levels(setup.levels)
         # A client's start by function needs the names that were given under the script's guard.
         for module, name, target in setup.orchestrators:

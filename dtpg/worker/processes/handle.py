@@ -81,9 +81,8 @@ class ChildHandle:
                 self._failure = message
 
     def close(self) -> None:
-        self._status = self._process.close(
-            _EXIT_SECONDS
-        )  # its socket closes before it has a status
+        # It gets time to exit, since its socket closes before it has a status.
+        self._status = self._process.close(_EXIT_SECONDS)
         self._outcomes.put(None)
 
     def start_error(self) -> ConfigurationError | None:
@@ -110,6 +109,7 @@ class ChildHandle:
         self._attempt, knows_of_cancellation = attempt, attempt.is_cancelled
         levels, known_levels = logs.levels(), self._levels
         self._levels = levels
+        items = _items_of(attempt)
         run = protocol.Run(
             activity,
             attempt.version,
@@ -117,9 +117,9 @@ class ChildHandle:
             knows_of_cancellation,
             spans.current_traceparent(),
             None if levels == known_levels else levels,
-            [(item.invocation, item.is_cancelled) for item in _items_of(attempt)],
+            [(item.invocation, item.is_cancelled) for item in items],
         )
-        wanted = dict(enumerate(_items_of(attempt)))
+        wanted = dict(enumerate(items))
         try:
             is_sent = self._channel.send(run)
             while True:

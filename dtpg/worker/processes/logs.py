@@ -25,7 +25,7 @@ def _loggers() -> list[logging.Logger]:
 
 
 class Forwarder(logging.Handler):
-    """A child's handler."""
+    """Sends a child's records to the worker, as plain data."""
 
     def __init__(self, send: Callable[[dict[str, Any]], bool]) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ def forward_to(send: Callable[[dict[str, Any]], object]) -> None:
         return
 
     class Forwarder(SpanProcessor):
-        """A child's processor."""
+        """Sends a child's ended spans to the worker."""
 
         def on_end(self, span: ReadableSpan) -> None:
             # The SDK's containers hold locks, which cannot be pickled.

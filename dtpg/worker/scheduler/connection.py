@@ -92,7 +92,8 @@ class SchedulerConnection:
             )
             self.open_session.timeout, self._has_opening_failed = timeout, False
             self.is_direct = self.open_session.is_direct
-            if self.is_direct:  # as the entry points set it, or each call checks its plans anew
+            if self.is_direct:
+                # The entry points set this path. If it differed, each call would check its plans.
                 self.open_session.rows("set search_path = pg_catalog, pg_temp")
             else:
                 self.open_session.ignore_notifications()
