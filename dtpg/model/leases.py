@@ -67,6 +67,6 @@ class BeatReply(msgspec.Struct):
     busy_for: float = 0.0
     """For how many seconds only the worker's renewer had kept the lease."""
     orphans: bool = False
-    """A worker that seems dead holds work that this one may take."""
+    """A worker that seems dead holds work, or has it pinned, that counts as this one's demand."""
     unwanted: list[Report] | None = None
     """Those of the running activities that were cancelled, timed out or taken away."""

@@ -74,6 +74,18 @@ def test_the_end_of_a_lease_fails_what_waits_runs_or_is_due_for_a_retry(direct, 
     assert hub.is_empty("pins", "queues where kind = 'activity'", "work_items where task <> 0")
 
 
+@pytest.mark.parametrize("claims", [0, 1], ids=["waiting", "running"])
+def test_a_worker_that_a_dead_ones_pin_has_woken_stays_to_reap_it(direct, hub, claims):
+    worker, twin = direct.worker(activity=["Ship"]), direct.worker(activity=["Ship"])
+    pin_to(direct, worker)
+    assert len(worker.ask("activity", "Ship", slots=claims)) == claims
+    assert not twin.beat().orphans
+    direct.silence(worker)
+    assert hub.value("select dtpg.demand('activity', 'Ship')") == 1
+    assert twin.beat(first=True).orphans
+    assert not direct.worker(activity=["Pack"]).beat(first=True).orphans
+
+
 def test_a_pin_that_commits_just_after_the_lease_has_ended_fails_too(direct, hub):
     worker, parent = direct.worker(activity=["Ship"]), direct.worker(orchestration=["Order"])
     pin_to(direct, worker)  # so that the late one finds a queue, which is then deleted
