@@ -2753,11 +2753,18 @@ begin
         'busy_for', coalesce(extract(epoch from dtpg.now() - v_busy_since), 0),
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
         'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
+        -- What is pinned to a dead worker counts as demand for this one, which must stay until it may reap.
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id
+                union all
+                select w.* from dtpg.pins p, lateral (
+                    select kind, name, version, require from dtpg.items
+                    where key = p.key and execution = p.execution and task = p.task offset 0) w
+                where p.worker_id = l.worker_id
+                offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', w.require)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', dtpg.unpinned(w.require))),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)

@@ -115,10 +115,13 @@ def test_turns_are_taken_no_faster_than_they_are_recorded(hub, monkeypatch):
         return "x" * 5_000_000
 
     monkeypatch.setattr(outbox, "_MOST_TURN_BYTES", 1)
+    # So that bytes alone end a run of turns, however fast or slow the machine is.
+    monkeypatch.setattr("dtpg.worker.loop._SLICE_SECONDS", 60)
+    monkeypatch.setattr("dtpg.worker.orchestrations.turns._TAKEOVER_SECONDS", 60)
     ids = hub.client.schedule_many(inflate, range(12))
     hub.serve(inflate)
     hub.client.wait_for_many(ids, timeout=60, fetch_payloads=False)
-    assert max(ahead) <= 4
+    assert max(ahead) <= 1  # the one that is being recorded
 
 
 def test_large_results_of_one_instance_are_spread_over_turns(hub, monkeypatch):

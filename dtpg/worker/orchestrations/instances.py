@@ -134,6 +134,7 @@ class Instances(Generic[P]):
         self, executor: TurnExecutor[P], outbox: Outbox, ledger: Ledger, planner: SlotPlanner
     ) -> None:
         self._executor, self._outbox = executor, outbox
+        self.has_room_for_turns = outbox.has_room_for_turns
         self._ledger, self._slots, self._planner = ledger, ledger.orchestrations, planner
         self.stalls = StallLog()
         self.held: dict[int, Instance[P]] = {}

@@ -77,7 +77,7 @@ class LocalTurns:
                     raise DeposedError
                 instances.turned(instance, outcome)
                 most -= 1
-                if runnable and time.monotonic() >= until:
+                if runnable and (time.monotonic() >= until or not instances.has_room_for_turns()):
                     return
 
     def depose_if_stuck(self) -> bool:
