@@ -23,7 +23,8 @@ begin
 
     -- Some callers cannot be bound anew: a trigger's condition, a materialized view, another role's view.
     -- PostgreSQL would drop them with the former function. So that stays if its successor only adds optional
-    -- arguments, and its body becomes a call of the successor, with the caller's rights.
+    -- arguments, and its body becomes a call of the successor, with the caller's rights. That is a SQL
+    -- body, so a later migration binds it anew like any other caller, or stops.
     for v_former in
         select old.oid, old.proname, old.pronargs, old.provolatile, f.name
         from dtpg.former_routines f join pg_proc old on old.oid = f.routine
@@ -37,7 +38,7 @@ begin
                       where refclassid = 'pg_proc'::regclass and refobjid = old.oid
                         and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
     loop
-        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s as %L',
+        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s begin atomic %s; end',
             v_former.proname, pg_get_function_arguments(v_former.oid), pg_get_function_result(v_former.oid),
             case when v_former.provolatile <> 'v' then 'stable' end,
             format('select dtpg.%I(%s)', v_former.name,

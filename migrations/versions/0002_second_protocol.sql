@@ -100,12 +100,13 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
+-- So is a former function that an earlier migration has kept.
 create table dtpg.former_callers as
 select distinct pg_describe_object(d.classid, d.objid, 0) as caller, pg_get_functiondef(p.oid) as definition
 from dtpg.former_routines f
 join pg_depend d on d.refclassid = 'pg_proc'::regclass and d.refobjid = f.routine
 join pg_proc p on d.classid = 'pg_proc'::regclass and p.oid = d.objid
-where p.pronamespace <> 'dtpg'::regnamespace and p.prosqlbody is not null
+where p.prosqlbody is not null and (p.pronamespace <> 'dtpg'::regnamespace or starts_with(p.proname, 'former_'))
 union
 select pg_describe_object('pg_class'::regclass, c.oid, 0),
        format('create or replace view %s %s as %s', c.oid::regclass,
@@ -6541,7 +6542,8 @@ begin
 
     -- Some callers cannot be bound anew: a trigger's condition, a materialized view, another role's view.
     -- PostgreSQL would drop them with the former function. So that stays if its successor only adds optional
-    -- arguments, and its body becomes a call of the successor, with the caller's rights.
+    -- arguments, and its body becomes a call of the successor, with the caller's rights. That is a SQL
+    -- body, so a later migration binds it anew like any other caller, or stops.
     for v_former in
         select old.oid, old.proname, old.pronargs, old.provolatile, f.name
         from dtpg.former_routines f join pg_proc old on old.oid = f.routine
@@ -6555,7 +6557,7 @@ begin
                       where refclassid = 'pg_proc'::regclass and refobjid = old.oid
                         and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
     loop
-        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s as %L',
+        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s begin atomic %s; end',
             v_former.proname, pg_get_function_arguments(v_former.oid), pg_get_function_result(v_former.oid),
             case when v_former.provolatile <> 'v' then 'stable' end,
             format('select dtpg.%I(%s)', v_former.name,

@@ -190,6 +190,17 @@ def test_a_caller_that_cannot_be_bound_anew_reaches_a_successor_with_more_argume
     rows(empty_url, "refresh materialized view report")
     assert rows(empty_url, "select * from report") == [(2,)]
 
+    changing.begin_revision()
+    changing.write("sql/views/9_shop.sql", AFTER.replace("p_item text", "p_item integer"))
+    with pytest.raises(SchemaMismatchError, match=r"changed nothing.*former_price"):
+        changing.migrate(empty_url)
+
+    changing.write("sql/views/9_shop.sql", AFTER.replace("default 1", "default 3, p date = null"))
+    changing.migrate(empty_url)
+    rows(empty_url, "refresh materialized view report")
+    assert rows(empty_url, "select * from report") == [(6,)]
+    assert rows(empty_url, "select count(*) from pg_proc where proname = 'former_price'") == [(1,)]
+
 
 def test_a_role_loses_what_its_access_no_longer_includes(checkout, empty_url):
     migrate(empty_url)
