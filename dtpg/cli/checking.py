@@ -52,6 +52,11 @@ def doctor(
         with connected(database_url, schema) as client:
             if planned is None:
                 findings = client.diagnose(grace=GRACE if grace is None else grace)
+                if not findings and _waits_for_a_host(client):
+                    output.note(
+                        "Some work waits for a worker that has gone and may yet return. "
+                        "`dtpg doctor --grace 0s` names it."
+                    )
             else:
                 stranded = client.run(diagnose_deploy(planned.name, planned.declared))
                 findings = stranded or []
@@ -79,6 +84,11 @@ def doctor(
         output.say(verdict)
     if findings:
         raise typer.Exit(ExitCode.PROBLEM)
+
+
+def _waits_for_a_host(client: "Client") -> bool:
+    findings = client.diagnose(grace=timedelta(0))
+    return any(finding.code in ("no_live_worker", "missing_label") for finding in findings)
 
 
 def replay(

@@ -125,6 +125,7 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
     rows = [
         (
             f"{worker.name} (SDK)" if worker.sdk else worker.name,
+            worker.worker_id,
             f"{worker.host}:{worker.pid}",
             state_of(worker),
             output.age(worker.started_at),
@@ -137,7 +138,8 @@ def workers(as_json: AsJson = False, database_url: DatabaseUrl = None) -> None:
         )
         for worker in found
     ]
-    headings = ["worker", "process", "state", ">up", ">running", "hosts"] + ["labels"] * has_labels
+    headings = ["worker", ">id", "process", "state", ">up", ">running", "hosts"]
+    headings += ["labels"] * has_labels
     output.show_table(headings, rows, "No worker is connected.")
 
 

@@ -20,7 +20,7 @@ from dtpg.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from dtpg import Client, Finding, OrchestrationState
+    from dtpg import Client, Finding, OrchestrationState, Wait
 
 
 def list_instances(
@@ -136,15 +136,19 @@ def document_of(state: "OrchestrationState") -> dict[str, object]:
 
 
 def findings_for(client: "Client", state: "OrchestrationState | None") -> list["Finding"]:
-    """Return the findings about the routes that an instance waits for."""
+    """Return the findings about the work that an instance waits for."""
     if state is None or not state.waiting_on:
         return []
-    routes = {(wait.kind, wait.name, wait.version) for wait in state.waiting_on}
-    routes |= {("entity", name, None) for kind, name, _ in routes if kind == "lock"}
     return [
         finding
         for finding in client.diagnose(grace=timedelta(0))
-        if (finding.kind, finding.name, finding.version) in routes
+        if any(_explains(finding, wait) for wait in state.waiting_on)
         and (finding.code != "stalled" or state.stalled_reason)
         and finding.code != "cancel_ignored"
     ]
+
+
+def _explains(finding: "Finding", wait: "Wait") -> bool:
+    route = ("entity" if wait.kind == "lock" else wait.kind, wait.name, wait.version)
+    is_its_route = (finding.kind, finding.name, finding.version) == route
+    return is_its_route and finding.require in (None, wait.require)

@@ -20,7 +20,7 @@ from dtpg.cli.options import (
     tags_from,
 )
 from dtpg.model.errors import InvalidArgumentError
-from dtpg.model.labels import parse_requirement
+from dtpg.model.labels import Requirement, parse_requirement
 
 if TYPE_CHECKING:
     from dtpg import Client, OrchestrationState
@@ -85,6 +85,7 @@ def start(
     ids = None if instance_id is None else [instance_id]
     if id_field is not None:
         ids = [inputs.id_in(payload, id_field, place) for place, payload in given.items()]
+    requirement = parse_requirement(require or ()) or {}
 
     with connected(database_url) as client:
         with output.progress("Starting", has_total=False) as bar:
@@ -96,7 +97,7 @@ def start(
                 start_at=at,
                 reuse_id_policy=reuse_id,
                 tags=tags_from(tag),
-                require=parse_requirement(require or ()),
+                require=requirement,
                 version=version,
                 priority=priority,
             )
@@ -110,7 +111,7 @@ def start(
             output.print_json(documents if lines is not None else documents[0])
         else:
             typer.echo("\n".join(map(output.visible, started)))
-        _warn_if_unhosted(client, "orchestration", name)
+        _warn_if_unhosted(client, "orchestration", name, requirement)
 
 
 def raise_event(
@@ -149,14 +150,14 @@ def signal(
     with connected(database_url) as client:
         client.signal_entity(entity_id, operation, data, at, idempotency_key=idempotency_key)
         output.say(f'Sent "{operation}" to {entity_id}.')
-        _warn_if_unhosted(client, "entity", entity_id.entity)
+        _warn_if_unhosted(client, "entity", entity_id.entity, {})
 
 
-def _warn_if_unhosted(client: "Client", kind: str, name: str) -> None:
+def _warn_if_unhosted(client: "Client", kind: str, name: str, require: Requirement) -> None:
     from dtpg.cli import output
 
     for finding in client.diagnose():
-        if (finding.kind, finding.name) == (kind, name):
+        if (finding.kind, finding.name) == (kind, name) and finding.require in (None, require):
             output.note(f"Warning: {finding.message}")
 
 

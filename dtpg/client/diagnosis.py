@@ -1,5 +1,6 @@
 """Why work waits, and what to do about it. The facts come from sql/functions/diagnosis.sql."""
 
+import dataclasses
 import difflib
 import shlex
 from datetime import datetime, timedelta
@@ -37,6 +38,16 @@ class _Blocked(Route):
     require: Requirement
     missing_label: MissingLabel | None
     past_hosts: _PastHosts | None
+
+    @property
+    def labels_setting(self) -> str:
+        """What a worker could be started with to meet the requirement."""
+        labels = {label: values[0] for label, values in self.require.items()}
+        return f"DTPG_LABELS={describe(labels)}"
+
+    def finding(self, code: str, message: str, fix: str, nearest: str | None = None) -> Finding:
+        found = super().finding(code, message, fix, nearest)
+        return dataclasses.replace(found, require=self.require)
 
 
 class _Stranded(Route):
@@ -155,14 +166,11 @@ def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None
 
 def _missing_label(route: _Blocked, backlog: str, past: _PastHosts, now: datetime) -> Finding:
     message = f"No live worker with the label {route.missing_label} hosts {backlog}."
-    if len(route.require) > 1:
-        message += f" The work requires {describe(route.require)}."
-    labels = describe({label: values[0] for label, values in route.require.items()})
     if past.last_seen_at is None:
         message += " None ever has."
         fix = (
-            f"Start a worker that hosts it with DTPG_LABELS={labels}, and the work goes on. If the "
-            "requirement is wrong, correct the caller and terminate the instances that wait."
+            f"Start a worker that hosts it with {route.labels_setting}, and the work goes on. If "
+            "the requirement is wrong, correct the caller and terminate the instances that wait."
         )
     else:
         message += f" One was last seen {in_words(now - past.last_seen_at)} ago."
@@ -170,6 +178,8 @@ def _missing_label(route: _Blocked, backlog: str, past: _PastHosts, now: datetim
             f"Start worker {quoted(past.names)} with {describe(route.require)}, or find out why "
             "its autoscaler has not."
         )
+    if len(route.require) > 1:
+        message += f" The work requires {describe(route.require)}."
     return route.finding("missing_label", message, fix)
 
 
@@ -196,7 +206,7 @@ def _unhosted(route: _Blocked, message: str, facts: _Facts) -> Finding:
     return _never_hosted(route, f"{message} None ever has.", facts.declared)
 
 
-def _never_hosted(route: Route, message: str, declared: list[_Declared]) -> Finding:
+def _never_hosted(route: _Blocked, message: str, declared: list[_Declared]) -> Finding:
     names = {found.name.casefold(): found.name for found in declared if found.kind == route.kind}
     close = difflib.get_close_matches(route.name.casefold(), names, n=1)
     nearest = names[close[0]] if close else None
@@ -204,9 +214,10 @@ def _never_hosted(route: Route, message: str, declared: list[_Declared]) -> Find
         message += f" That name is declared as an {other.kind}."
     elif nearest:
         message += f' Did you mean "{nearest}"?'
+    labels = f" and has {route.labels_setting}" if route.require else ""
     fix = (
-        f'Start a worker that registers "{route.name}", and the work goes on. If the name is '
-        "wrong, correct the caller and terminate the instances that wait for it."
+        f'Start a worker that registers "{route.name}"{labels}, and the work goes on. If the name '
+        "is wrong, correct the caller and terminate the instances that wait for it."
     )
     return route.finding("never_hosted", message, fix, nearest)
 

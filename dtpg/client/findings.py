@@ -1,12 +1,13 @@
 """What `dtpg doctor` reports, and the words that all its findings share."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 import msgspec
 
 from dtpg.model.filters import Kind
+from dtpg.model.labels import Requirement
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,8 @@ class Finding:
     version: str | None = None
     nearest_name: str | None = None
     """The declared name that was probably meant."""
+    require: Requirement | None = field(default=None, hash=False)
+    """Set if it is only about the route's work of that requirement, which may be empty."""
 
 
 class Route(msgspec.Struct):

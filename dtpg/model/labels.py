@@ -119,9 +119,10 @@ def describe(labels: Require) -> str:
 def _pairs(texts: Iterable[str]) -> Iterable[tuple[str, str]]:
     for pair in filter(str.strip, ",".join(texts).split(",")):
         label, has_value, value = pair.partition("=")
-        if not has_value:
+        if not has_value or "=" in value or any(quote in pair for quote in "\"'"):
             raise InvalidArgumentError(
-                f"Write the label {pair!r:.80} as NAME=VALUE, as in region=eu."
+                f"Write {pair!r:.80} as NAME=VALUE, with no quotes and with commas between labels, "
+                "as in region=eu,gpu=a100."
             )
         yield label.strip(), value.strip()
 

@@ -65,12 +65,47 @@ def test_every_report_names_the_label_and_the_nearest_value(direct, hub, cli, vi
     assert [said in message for message in caplog.messages] == [True]
 
 
-def test_a_region_that_has_scaled_to_zero_gets_time_to_start(direct, hub):
+def test_an_instance_is_told_only_of_its_own_requirement(direct, hub, cli):
+    direct.worker(labels=EU, orchestration=["Order"])
+    hub.start("Order", require={"regoin": "eu"})
+
+    assert cli("start", "Order", "--require", "region=eu", "--id", "right").stderr == ""
+    assert cli("start", "Order").stderr == ""
+    assert cli.json("show", "right")["findings"] == []
+
+    warning = cli("start", "Order", "--require", "region=EU", "--id", "wrong").stderr
+    assert "region=EU" in warning
+    assert "regoin" not in warning
+    [finding] = cli.json("show", "wrong")["findings"]
+    assert finding["require"] == {"region": ["EU"]}
+
+
+def test_the_fix_for_a_name_with_no_host_has_the_labels_that_it_needs(hub):
+    hub.start("Order", require={"region": "eu", "gpu": ["a100", "h100"]})
+    [finding] = hub.client.diagnose()
+    assert finding.code == "never_hosted"
+    assert "DTPG_LABELS=gpu=a100,region=eu," in finding.fix
+
+
+def test_workers_are_listed_with_the_id_that_a_pin_names(direct, cli):
+    worker = direct.worker("media", activity=["Convert"])
+    row = cli("workers").stdout.splitlines()[-1]
+    assert row.split()[:2] == ["media", str(worker.lease.worker_id)]
+
+
+def test_labels_with_quotes_or_without_commas_get_the_right_form(cli):
+    for text in ('"region=eu"', "region='eu'", "region=eu gpu=a100"):
+        error = cli.error("start", "Order", "--require", text)
+        assert "no quotes and with commas between labels" in error
+
+
+def test_a_region_that_has_scaled_to_zero_gets_time_to_start(direct, hub, cli):
     europe = direct.worker("shop", labels=EU, orchestration=["Order"])
     direct.worker("shop", labels=US, orchestration=["Order"])
     scheduler.unregister(europe.session, europe.lease)
     hub.start("Order", require=EU)
     assert hub.client.diagnose() == []
+    assert "dtpg doctor --grace 0s" in cli("doctor").stderr
 
     hub._clock.advance(timedelta(minutes=6))
     [finding] = hub.client.diagnose()
