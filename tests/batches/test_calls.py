@@ -128,6 +128,7 @@ def test_a_caller_knows_a_batch_that_only_another_process_registers(
         (lambda inputs: 1 / 0, "ZeroDivisionError"),
         (lambda inputs: [*inputs, 0], "ValueError: The batch activity"),
         (lambda inputs: "ab", "TypeError: The batch activity"),
+        (lambda inputs: inputs.reverse() or [*inputs], 'ValueError: The batch activity "work" reo'),
     ],
 )
 def test_a_raise_or_a_wrong_answer_fails_the_attempt_of_every_item(hub, answer, failure):
@@ -140,6 +141,15 @@ def test_a_raise_or_a_wrong_answer_fails_the_attempt_of_every_item(hub, answer, 
     serve(hub, work, max_size=2, max_wait=FOR_EVER)
     assert [result[: len(failure)] for result in hub.run(retried, [1, 2])] == [failure] * 2
     assert attempts == [1, 1, 2, 2, 3, 3]
+
+
+def test_inputs_may_be_replaced_in_place_by_their_results(hub):
+    def work(ctx, flags):
+        flags[:] = [not flag for flag in flags]
+        return flags
+
+    serve(hub, work, max_size=2, max_wait=FOR_EVER)
+    assert hub.run(many, [True, False]) == [False, True]
 
 
 @pytest.mark.parametrize("style", [lambda code: code, as_async])

@@ -54,6 +54,8 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
     """Takes the outcome of an item."""
     inputs: dict[Attempt, Any] = msgspec.field(default_factory=dict)
     """The items of the present call, which are fewer than all if the batch was split."""
+    given: list[Any] = msgspec.field(default_factory=list)
+    """The list of those inputs that the code has, and may change."""
     results: list[Any] = msgspec.field(default_factory=list)
     """What the present call has returned: a value or an exception for each of `inputs`."""
 
@@ -71,7 +73,8 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
 
     def arguments(self, resources: Any) -> tuple[Any, Any]:
         items = (ActivityContext(one.invocation, one.control, resources) for one in self.inputs)
-        return BatchContext(items), list(self.inputs.values())
+        self.given = list(self.inputs.values())
+        return BatchContext(items), self.given
 
     def returned(self, result: object) -> Outcome:
         subject, count = f'The batch activity "{self.hosted.name}"', len(self.inputs)
@@ -81,8 +84,15 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
         if len(result) != count:
             problem = f"returned {len(result)} results for {count} inputs"
             return self.failure(ValueError(f"{subject} {problem}. {advice}"))
+        if result is not self.given and self._were_inputs_reordered():
+            problem = "reordered its list of inputs, so callers could get each other's results"
+            return self.failure(ValueError(f"{subject} {problem}. Sort a copy. {advice}"))
         self.results = list(result)
         return _RETURNED
+
+    def _were_inputs_reordered(self) -> bool:
+        before, after = list(map(id, self.inputs.values())), list(map(id, self.given))
+        return before != after and sorted(before) == sorted(after)
 
     def log_failure(self, error: BaseException) -> None:
         if len(self.inputs) == 1:
