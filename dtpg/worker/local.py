@@ -113,7 +113,9 @@ class LocalParts:
     def _batch_executor(self, hosted: Hosted) -> executors.Executor:
         """Where a batch runs once it is gathered. A `def` stays on the thread that gathered it."""
         if hosted.is_process and self.processes is not None:
-            return executors.ThreadExecutor(_run_here, self.processes.call, with_batch_tracing)
+            return executors.ThreadExecutor(
+                _run_here, self.processes.call_batch, with_batch_tracing
+            )
         call = BatchCaller(self._call, self._may_hand_back).call
         if hosted.is_async:
             return executors.EventLoopExecutor(self._event_loop, call, with_batch_tracing)

@@ -12,7 +12,7 @@ def work(ctx, commands: list[str]) -> list[str | Exception]:
         item.heartbeat(command)
     if "raise" in commands:
         raise ValueError("on purpose")
-    if "die once" in commands and by_command["die once"].attempt == 1:
+    if "die" in commands or ("die once" in commands and by_command["die once"].attempt == 1):
         os.kill(os.getpid(), signal.SIGKILL)
     if "await cancellation" in commands:
         Path("began").touch()

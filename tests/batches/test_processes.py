@@ -81,7 +81,8 @@ def test_in_a_child_process_each_item_keeps_its_outcome_heartbeat_and_cancellati
     worker = serve(hub, hosted.work, process=True, **options)
     assert hub.run(many, ["sound", "fail"]) == ["2 1 None False", "LookupError: fail"]
     assert hub.run(many, ["sound", "raise"]) == ["1 1 None False", "ValueError: on purpose"]
-    assert hub.run(retried, ["sound", "die once"]) == ["2 2 sound False", "2 2 die once False"]
+    sound, fatal = hub.run(many, ["sound", "die"])
+    assert (sound, fatal.partition(":")[0]) == ("1 1 None False", "ProcessDiedError")
 
     kept, cancelled = hub.start(one, "sound"), hub.start(cancellable, "await cancellation")
     eventually(Path("began").exists)
@@ -93,3 +94,9 @@ def test_in_a_child_process_each_item_keeps_its_outcome_heartbeat_and_cancellati
     worker._stop(0)
     assert not child_pids()
     assert hub.route("activity", "work").pending == 2
+
+
+def test_with_no_splitting_a_childs_death_costs_each_item_an_attempt(hub, caplog):
+    serve(hub, hosted.work, process=True, max_size=2, max_wait=FOR_EVER, max_concurrency=1)
+    assert hub.run(retried, ["sound", "die once"]) == ["2 2 sound False", "2 2 die once False"]
+    assert "failed for a batch of 2" in caplog.text

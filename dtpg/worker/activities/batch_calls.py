@@ -21,6 +21,7 @@ from dtpg.worker.activities.stopping import is_caused_by_stop
 logger = logging.getLogger("dtpg.activity")
 
 _RETURNED = Outcome(Ending.RETURNED)
+_FAILURES = (Ending.FAILED, Ending.FAILED_FOR_GOOD)
 
 
 class BatchContext:
@@ -62,14 +63,29 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
     def unfinished(self) -> list[Attempt]:
         return [item for item in self.items if item.is_running]
 
+    def finish_rest(self, outcome: Outcome) -> None:
+        for item in self.unfinished():
+            self.finish(item, outcome)
+
     def cancel_if_unwanted(self) -> None:
         """Stop the code once every item that still waits for it is cancelled."""
         if (items := self.unfinished()) and all(item.is_cancelled for item in items):
             self.control.cancel()
 
-    def will_be_split(self) -> bool:
+    def called(self) -> list[Attempt]:
+        """The items of the present call. Of a child's, the worker knows only which are left."""
+        return list(self.inputs) or self.unfinished()
+
+    def may_be_split(self) -> bool:
         batching = self.hosted.batching
-        return batching is not None and batching.split_on_error and len(self.inputs) > 1
+        return batching is not None and batching.split_on_error and len(self.called()) > 1
+
+    def halves_to_run(self, outcome: Outcome) -> list[list[Attempt]]:
+        """What runs again after a call with this outcome. With none, the outcome is final."""
+        if outcome.ending not in _FAILURES or not self.may_be_split():
+            return []
+        middle = len(items := self.called()) // 2
+        return [items[:middle], items[middle:]]
 
     def arguments(self, resources: Any) -> tuple[Any, Any]:
         items = (ActivityContext(one.invocation, one.control, resources) for one in self.inputs)
@@ -95,10 +111,10 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
         return before != after and sorted(before) == sorted(after)
 
     def log_failure(self, error: BaseException) -> None:
-        if len(self.inputs) == 1:
-            next(iter(self.inputs)).log_failure(error)
-        elif not self.will_be_split():
-            name, count = self.hosted.name, len(self.inputs)
+        if len(items := self.called()) == 1:
+            items[0].log_failure(error)
+        elif not self.may_be_split():
+            name, count = self.hosted.name, len(items)
             logger.warning('Activity "%s" failed for a batch of %d', name, count, exc_info=error)
 
 
@@ -128,9 +144,9 @@ class BatchCaller(NamedTuple):
         outcome = await self.call_code(batch)
         if outcome.ending is Ending.RETURNED:
             await self._share_results(batch, items)
-        elif outcome.ending in (Ending.FAILED, Ending.FAILED_FOR_GOOD) and batch.will_be_split():
-            await self._run(batch, items[: len(items) // 2])
-            await self._run(batch, items[len(items) // 2 :])
+        elif halves := batch.halves_to_run(outcome):
+            for half in halves:
+                await self._run(batch, half)
         else:
             for item in items:
                 batch.finish(item, outcome)

@@ -178,8 +178,7 @@ class Batcher:
             outcome = ended.result()
         except Exception as error:  # an item that never finished would keep its claim for ever
             outcome = batch.failure(error)
-        for item in batch.unfinished():
-            batch.finish(item, outcome)
+        batch.finish_rest(outcome)
 
 
 def _batch_of(taken: list[_Waiting]) -> BatchAttempt:

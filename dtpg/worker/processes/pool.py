@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from dtpg.model.errors import ConfigurationError
 from dtpg.worker.activities.attempts import HANDED_BACK, Attempt, Outcome
+from dtpg.worker.activities.batch_calls import BatchAttempt, batch_of
 from dtpg.worker.hosting.registry import Hosted
 from dtpg.worker.processes import protocol
 from dtpg.worker.processes.handle import ChildHandle
@@ -20,8 +21,8 @@ _LONGEST_PAUSE = 30.0
 class ProcessPool:
     """Has a thread for each child, which listens to it and replaces it when it has gone.
 
-    No attempt waits for a child. The worker has as many slots as children are ready, and `resize`
-    hears of each change.
+    No new attempt waits for a child. The worker has as many slots as children are ready, and
+    `resize` hears of each change.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class ProcessPool:
         self._idle: list[ChildHandle] = []
         self._has_started = False
         self._start_error: Exception | None = None
+        """Why a child is missing."""
         self._is_closed = threading.Event()
         self._threads = [
             threading.Thread(target=self._keep_one, name="dtpg-child", daemon=True)
@@ -73,6 +75,22 @@ class ProcessPool:
                 elif child in self._ready:
                     self._idle.append(child)
 
+    async def call_batch(self, batch: Attempt) -> Outcome:
+        """A child splits a batch that raises. One that has killed its child is split here."""
+        assert isinstance(batch, BatchAttempt)
+        outcome = await self.call(batch)
+        for items in batch.halves_to_run(outcome):
+            self._wait_for_a_child()
+            half = batch_of(items, batch.finish)
+            half.finish_rest(await self.call_batch(half))
+        return outcome
+
+    def _wait_for_a_child(self) -> None:
+        """Handed back, the halves would be gathered into the same batch again."""
+        while not (self._idle or self._start_error or self._may_hand_back()):
+            if self._is_closed.wait(_GLANCE_SECONDS):
+                return
+
     def kill_overdue(self) -> None:
         """Kill the children whose code has not stopped when it was told to."""
         for child in self._children.copy():
@@ -99,14 +117,13 @@ class ProcessPool:
                 pause = 0.0
             except (ConfigurationError, OSError) as error:
                 pause = min(2 * pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+                self._start_error = error
                 if self._has_started:
                     logger.error(
                         "A child process is missing, and is tried again in %g s",
                         pause,
                         exc_info=error,
                     )
-                else:
-                    self._start_error = error
 
     def _run_child(self) -> None:
         with self._lock:
@@ -132,6 +149,8 @@ class ProcessPool:
         with self._lock:
             if self._is_closed.is_set():
                 return
+            if self._has_started:
+                self._start_error = None
             self._ready.add(child)
             self._idle.append(child)
             self._resize(len(self._ready))
