@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dtpg.model import history
 from dtpg.model.errors import NonDeterminismError
+from dtpg.model.labels import Requirement, describe
 from dtpg.replay.contradictions import Contradiction, find_contradiction, fingerprint
 
 ADVICE = (
@@ -140,7 +141,13 @@ def contradicts(subject: str, payload: str, found: Contradiction) -> NonDetermin
 
 
 def _compared(action: history.Action) -> list[object]:
-    return [getattr(action, name, None) for name in _COMPARED]
+    return [getattr(action, name, None) for name in _COMPARED] + [_placement(action)]
+
+
+def _placement(action: history.Action) -> tuple[Requirement | None, int | None]:
+    """Its requirement and its pin. Like a version, they choose who answers, and so the result."""
+    holder = getattr(action, "options", action)
+    return getattr(holder, "require", None), getattr(holder, "pin", None)
 
 
 def _request(action: history.Action) -> str:
@@ -149,4 +156,9 @@ def _request(action: history.Action) -> str:
         return f"`fire_at` {action.fire_at.astimezone(UTC).isoformat()}"
     version = getattr(action, "version", "")
     given = f"`input` {fingerprint(getattr(action, 'input', None))}"
+    require, pin = _placement(action)
+    if require is not None:
+        given = f"`require` {describe(require)}, {given}"
+    if pin is not None:
+        given = f"`same_worker_as` worker {pin}, {given}"
     return f'`version` "{version}", {given}' if version else given

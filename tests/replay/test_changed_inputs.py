@@ -195,6 +195,14 @@ def test_an_input_is_compared_as_it_was_at_the_call():
     replay(doing(call_and_change, UP), doing(call_and_change, DOWN))
 
 
+def call_in(ctx, region):
+    return ctx.call_activity("a", require=region and {"region": region})
+
+
+def test_changed_requirements_go_on():
+    replay(doing(call_in, "eu", "us", None), doing(call_in, "us", "ap", "ap"))
+
+
 @pytest.mark.parametrize(
     ("step", "values"),
     [
@@ -202,6 +210,8 @@ def test_an_input_is_compared_as_it_was_at_the_call():
         (deadline, [1, 2]),
         (call, [{"kind": 1, "ann": 5}, {"kind": 1, "bob": 5}]),
         (lambda ctx, version: ctx.call_activity("a", version=version), ["1", "2"]),
+        (call_in, ["eu", "us"]),
+        (lambda ctx, at: ctx.call_sub_orchestrator("a", require={"region": at}), ["eu", "us"]),
     ],
 )
 def test_steps_that_changed_places_stall_though_each_could_be_a_deploy(step, values):
