@@ -58,7 +58,7 @@ def raise_or_start(
             priority=priority,
         )
         output.say(f'Raised "{event}" to {instance_id}.')
-        warn_if_unhosted(client, "orchestration", name)
+        warn_if_unhosted(client, "orchestration", name, parse_requirement(require or ()) or {})
 
 
 def debounce(

@@ -67,7 +67,7 @@ class BeatReply(msgspec.Struct):
     busy_for: float = 0.0
     """For how many seconds only the worker's renewer had kept the lease."""
     orphans: bool = False
-    """A worker that seems dead holds work that this one may take."""
+    """A worker that seems dead holds work, or has it pinned, that counts as this one's demand."""
     tenants_wait: bool = False
     """Instances wait for this worker in a queue that has tenants."""
     unwanted: list[Report] | None = None

@@ -100,12 +100,13 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
     ]::name[]);
 
 -- An application's views and SQL-body functions are bound to a routine itself, not to its name.
+-- So is a former function that an earlier migration has kept.
 create table dtpg.former_callers as
 select distinct pg_describe_object(d.classid, d.objid, 0) as caller, pg_get_functiondef(p.oid) as definition
 from dtpg.former_routines f
 join pg_depend d on d.refclassid = 'pg_proc'::regclass and d.refobjid = f.routine
 join pg_proc p on d.classid = 'pg_proc'::regclass and p.oid = d.objid
-where p.pronamespace <> 'dtpg'::regnamespace and p.prosqlbody is not null
+where p.prosqlbody is not null and (p.pronamespace <> 'dtpg'::regnamespace or starts_with(p.proname, 'former_'))
 union
 select pg_describe_object('pg_class'::regclass, c.oid, 0),
        format('create or replace view %s %s as %s', c.oid::regclass,
@@ -3210,8 +3211,8 @@ end $$;
 -- sorted so that equal requirements share a queue. It is '{}' for work that any worker may take.
 -- Labels say what a worker is. They are stored in the same shape, with one value in each list.
 
--- It needs no query, since a claim may ask it of hundreds of queues. Of two objects' values for a
--- key, `||` keeps the second's.
+-- Whether these labels satisfy the requirement. It uses no query, since a claim may ask it of hundreds
+-- of queues. Of two objects' values for a key, `||` keeps the second's.
 create or replace function dtpg.meets(p_labels jsonb, p_require jsonb) returns boolean language sql immutable as $$
     select (p_require || p_labels) = p_labels    -- it has each label that is required
        and (p_labels || p_require) @> p_labels   -- with a value that is listed
@@ -3257,7 +3258,8 @@ begin
             from jsonb_each(p_require));
 end $$;
 
--- The failure of a call or a child whose own requirement cannot be added to the one that it inherits.
+-- The failure of a call or a child whose own requirement cannot be added to the one that it inherits,
+-- or null if it can.
 create or replace function dtpg.conflict_between(p_inherited jsonb, p_own jsonb) returns text language plpgsql stable as $$
 declare
     v_both jsonb;
@@ -3502,11 +3504,18 @@ begin
         'ready', case when p_beat ? 'look' then dtpg.ready_for(v_worker) end,
         'unhosted', case when p_beat ? 'find_unhosted' then dtpg.unhosted_routes() end,
         'tenants_wait', dtpg.do_tenants_wait_for(v_worker),
+        -- What is pinned to a dead worker counts as demand for this one, which must stay until it may reap.
         'orphans', exists (
             select from dtpg._workers l, lateral (
-                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id offset 0) w
+                select kind, name, version, require from dtpg.claimed_items where worker_id = l.worker_id
+                union all
+                select w.* from dtpg.pins p, lateral (
+                    select kind, name, version, require from dtpg.items
+                    where key = p.key and execution = p.execution and task = p.task offset 0) w
+                where p.worker_id = l.worker_id
+                offset 0) w
             where l.seen_at < dtpg.now() - interval '2 seconds'
-              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', w.require)),
+              and dtpg.may_take(v_worker, w.kind, w.name, w.version, 'none', dtpg.unpinned(w.require))),
         'unwanted', (
             select json_agg(r) from jsonb_to_recordset(p_beat -> 'running')
                 r (key bigint, execution integer, task integer, token bigint)
@@ -4764,8 +4773,8 @@ end $$;
 --
 -- With `notify_first`, a call commits without a flush, notifies, and then waits for the flush before
 -- it answers. So the next worker wakes while the disk is busy. It can do nothing with what it sees
--- until a commit of its own is flushed, which comes later in the log. A client could, so this is
--- only for calls that change nothing which a client acts on.
+-- until a commit of its own is flushed, which comes later in the log. A client acts on what it reads
+-- with no such commit, so this is only for calls that change nothing which a client acts on.
 
 create or replace function dtpg.notify(p_channel text, p_payload text) returns void language plpgsql as $$
 declare
@@ -4789,8 +4798,8 @@ begin
     end loop;
 end $$;
 
--- Makes this transaction's commit wait until all earlier ones are flushed and replicated. Only a
--- transaction that has written something does.
+-- Makes this transaction's commit wait until all earlier ones are flushed and replicated. A commit waits
+-- only if its transaction has written something, hence the write.
 create or replace function dtpg.flush_on_commit() returns void language plpgsql security definer as $$
 begin
     perform setval('dtpg.flushes', 1);
@@ -4825,7 +4834,6 @@ end $$;
 -- Tells waiting clients which instances have started or ended, or a worker which have mail.
 create or replace function dtpg.announce_instances(p_channel text, p_keys bigint[]) returns void
 language plpgsql as $$
-declare
 begin
     for v_from in 1 .. cardinality(p_keys) by 350 loop  -- a payload must be under 8000 bytes
         perform dtpg.notify(p_channel, array_to_string(p_keys[v_from : v_from + 349], ' '));
@@ -4865,6 +4873,7 @@ end $$;
 create or replace function dtpg.has_own_requirement(p_options jsonb) returns boolean
 language sql immutable as $$ select p_options ?| '{require, pin}' $$;
 
+-- The requirement of the queue that such a call goes into.
 create or replace function dtpg.requirement_of_call(p_inherited jsonb, p_options jsonb) returns jsonb
 language plpgsql stable as $$
 begin
@@ -8575,26 +8584,30 @@ begin
         end;
     end loop;
 
-    -- What could not be bound anew, such as a trigger's condition, keeps its function if the successor only
-    -- adds optional arguments. That function then calls the successor, with its caller's rights.
+    -- Some callers cannot be bound anew: a trigger's condition, a materialized view, another role's view.
+    -- PostgreSQL would drop them with the former function. So that stays if its successor only adds optional
+    -- arguments, and its body becomes a call of the successor, with the caller's rights. That is a SQL
+    -- body, so a later migration binds it anew like any other caller, or stops.
     for v_former in
         select old.oid, old.proname, old.pronargs, old.provolatile, f.name
         from dtpg.former_routines f join pg_proc old on old.oid = f.routine
         join pg_proc new on new.pronamespace = old.pronamespace and new.proname = f.name
         where pg_get_function_result(new.oid) = pg_get_function_result(old.oid) and not old.proretset
+          -- The successor begins with the same arguments, and needs no others.
           and (new.proargtypes::oid[])[0:old.pronargs - 1] = (old.proargtypes::oid[])[0:old.pronargs - 1]
           and new.pronargs - new.pronargdefaults <= old.pronargs
+          -- Something that will stay is still bound to it.
           and exists (select from pg_depend
                       where refclassid = 'pg_proc'::regclass and refobjid = old.oid
                         and not (classid = 'pg_proc'::regclass and objid in (select routine from dtpg.former_routines)))
     loop
-        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s as %L',
+        execute format('create or replace function dtpg.%I(%s) returns %s language sql %s begin atomic %s; end',
             v_former.proname, pg_get_function_arguments(v_former.oid), pg_get_function_result(v_former.oid),
             case when v_former.provolatile <> 'v' then 'stable' end,
             format('select dtpg.%I(%s)', v_former.name,
                    (select string_agg('$' || place, ', ' order by place) from generate_series(1, v_former.pronargs) place)));
         execute format('comment on function %s is null', v_former.oid::regprocedure);
-        update dtpg.former_routines set routine = null where routine = v_former.oid;
+        update dtpg.former_routines set routine = null where routine = v_former.oid;  -- so it is not dropped
     end loop;
 
     select string_agg(p.oid::regprocedure::text, ', ') into v_routines
