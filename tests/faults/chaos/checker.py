@@ -4,7 +4,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 import dtpg
-from tests.faults.chaos import bursts, placement, policies
+from tests.faults.chaos import bursts, placement, policies, tenants
 from tests.faults.chaos.losses import losses
 from tests.faults.chaos.workflows import (
     ACCOUNTS,
@@ -66,6 +66,7 @@ _MUST_BE_EMPTY = {
                                          or exists (select from dtpg.history where key = o.key))""",
     "a dead letter": "select * from dtpg.dead_letters",
     **policies.MUST_BE_EMPTY,
+    **tenants.MUST_BE_EMPTY,
     **placement.MUST_BE_EMPTY,
     **bursts.MUST_BE_EMPTY,
 }

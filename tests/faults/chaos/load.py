@@ -1,4 +1,4 @@
-"""Starts, feeds, terminates and purges workflows, and remembers what it was told was accepted."""
+"""Starts, feeds, terminates, purges and erases workflows, and remembers what was accepted."""
 
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import dtpg
 from tests.faults.chaos.placement import SITES
+from tests.faults.chaos.tenants import ERASED, TENANTS
 from tests.faults.chaos.workflows import ACCOUNTS, account_id
 
 ROUND = {
@@ -36,6 +37,8 @@ class Load:
         self.balances, self.operations = Counter(), Counter()
 
     def step(self):
+        doomed = f"{ERASED}{len(self.started)}"
+        self.purged.update(self._start("victim", 2, doomed) + self._start("fan", 5, doomed))
         ids = {name: self._start(name, count) for name, count in ROUND.items()}
         self._victims.extend(ids.pop("victim"))
         self._in_flight.append([found for listed in ids.values() for found in listed])
@@ -45,6 +48,7 @@ class Load:
                     self._end_victim()
                 if place % 20 == 0:
                     self._interrupt(self._random.choice(ids["chain"]))
+        self._client.erase_tenant(doomed)
         for number in self._random.sample(range(ACCOUNTS), 3):
             self._client.signal_entity(account_id(number), "add", 1)
             self._book(number, 1)
@@ -69,7 +73,7 @@ class Load:
         self._client.suspend_orchestration(instance_id)
         self._client.resume_orchestration(instance_id)
 
-    def _start(self, name, count):
+    def _start(self, name, count, tenant=None):
         ids = [f"{name}-{len(self.started) + i}" for i in range(count)]
         specs = [self._spec() if name in ("pay", "transfer", "victim") else None for _ in ids]
         priority = self._random.choice([-1, 0, 0, 5])
@@ -77,8 +81,9 @@ class Load:
         if name == "placed":
             site = self._random.choice(SITES)
             specs, require = [site] * count, {"site": site}
+        tenants = [tenant or self._random.choice(TENANTS) for _ in ids]
         self._client.schedule_many(
-            name, specs, instance_ids=ids, priority=priority, require=require
+            name, specs, instance_ids=ids, priority=priority, require=require, tenants=tenants
         )
         for instance_id, spec in zip(ids, specs, strict=True):
             self.started[instance_id] = name

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import dtpg
 from dtpg.local import LocalServer
 from dtpg.store.connect import connect
-from tests.faults.chaos import checker, ledger, policies
+from tests.faults.chaos import checker, ledger, policies, tenants
 from tests.faults.chaos.faults import Faults
 from tests.faults.chaos.load import Load
 from tests.faults.chaos.scenarios import Expected, Scenarios
@@ -53,6 +53,7 @@ def run(
         server = cleanup.enter_context(LocalServer(bin_dir=bin_dir, settings=SERVER_SETTINGS))
         apply_source(server.url)
         policies.set_up(server.url)
+        tenants.set_up(server.url)
         if sabotage is not None:
             with connect(server.url) as db:
                 sabotage(db)
