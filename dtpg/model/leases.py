@@ -55,6 +55,8 @@ class Beat(msgspec.Struct, omit_defaults=True):
     find_unhosted: bool = False
     """Asks for the routes that have work and no worker."""
     running: list[Report] = []
+    draining: bool = False
+    """The worker claims no more, so what waits for it alone must fail."""
 
 
 class BeatReply(msgspec.Struct):

@@ -225,7 +225,7 @@ class Supervisor:
             is_idle = is_quiet and was_quiet and now > max(began, loop.busy_at) + self._idle_timeout
             was_quiet = is_quiet
             if is_claiming and (self._must_not_claim() or (is_idle and heartbeat.pins.may_leave())):
-                is_claiming = False
+                is_claiming, heartbeat.is_draining = False, True
                 loop.post(Signal.STOP_CLAIMING)
                 logger.info('Worker "%s" is finishing what it holds', self._config.name)
             if parts.turns.depose_if_stuck():

@@ -2741,7 +2741,7 @@ begin
     if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
-    perform dtpg.tend_pins(v_worker);
+    perform dtpg.tend_pins(v_worker, p_is_draining => p_beat ? 'draining');
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));
@@ -4160,14 +4160,17 @@ end $$;
 
 -- Fails some of the activities that are pinned to this worker, and that it will never take. Those of
 -- a locked instance are left for the next heartbeat.
-create or replace function dtpg.break_pins(p_worker_id integer) returns void language plpgsql as $$
+create or replace function dtpg.break_pins(p_worker_id integer, p_is_draining boolean default false) returns void
+language plpgsql as $$
 declare
+    v_failure text := case when p_is_draining then dtpg.failure('WorkerLostError', format(
+        'The activity is pinned to worker %s, which is stopping. Run the earlier activity again.', p_worker_id)) end;
     v_item record;
     v_messages dtpg.message[];
 begin
     for v_item in
         select w.ctid as item, p.failure
-        from (select p.*, dtpg.pin_failure(p_worker_id, w.queue_id) as failure from dtpg.pins p,
+        from (select p.*, coalesce(v_failure, dtpg.pin_failure(p_worker_id, w.queue_id)) as failure from dtpg.pins p,
               lateral (select queue_id from dtpg.work_items
                        where key = p.key and execution = p.execution and task = p.task offset 0) w
               where p.worker_id = p_worker_id offset 0) p,
@@ -4187,14 +4190,16 @@ end $$;
 
 -- A heartbeat's share. It goes by what is there, and not by the end of a lease, since a pin can commit
 -- just after that.
-create or replace function dtpg.tend_pins(p_worker dtpg._workers) returns void language plpgsql as $$
+create or replace function dtpg.tend_pins(p_worker dtpg._workers, p_is_draining boolean) returns void language plpgsql as $$
 declare
     v_worker_id integer := 0;
 begin
     loop
         select worker_id into v_worker_id from dtpg.pins where worker_id > v_worker_id order by worker_id limit 1;
         exit when not found;
-        if v_worker_id = p_worker.worker_id and p_worker.filtered then
+        if v_worker_id = p_worker.worker_id and p_is_draining then  -- it claims no more, and may stay for long
+            perform dtpg.break_pins(v_worker_id, p_is_draining);
+        elsif v_worker_id = p_worker.worker_id and p_worker.filtered then
             perform dtpg.forget_pins(v_worker_id);
         elsif v_worker_id = p_worker.worker_id  -- what an unfiltered worker may take can shrink
               or not exists (select from dtpg._workers where worker_id = v_worker_id) then

@@ -131,7 +131,7 @@ begin
     if v_worker.steady_since < dtpg.now() - interval '5 seconds' then
         perform dtpg.reap();
     end if;
-    perform dtpg.tend_pins(v_worker);
+    perform dtpg.tend_pins(v_worker, p_is_draining => p_beat ? 'draining');
     delete from dtpg.receipts where ctid = any (array(
         select ctid from dtpg.receipts where expires_at < dtpg.now()
         order by expires_at limit 10000 for update skip locked));

@@ -267,3 +267,22 @@ def test_a_mock_needs_no_labels_and_breaks_no_pin(hub):
     serve(hub, "eu", flow, activities=[locate, infer], region="eu")
     hub.mock(infer, lambda ctx, _: "mocked")
     assert hub.run(flow, require={"region": "eu"}) == ["mocked", "eu"]
+
+
+def test_a_pin_does_not_wait_for_a_worker_that_has_stopped_claiming(hub, fleet):
+    async def preview(ctx, _):
+        await (staged := ctx.call_activity("stage"))
+        ctx.call_activity("use", same_worker_as=staged)  # it runs on, as a server might
+        await ctx.wait_for_external_event("stopping")
+        with pytest.raises(dtpg.WorkerLostError, match="is stopping"):
+            await ctx.call_activity("stage", same_worker_as=staged)
+
+    hub.serve(preview)
+    host = fleet.start(HOST.format(trouble="time.sleep(60)"), options="drain_timeout=60")
+    instance_id = hub.start(preview)
+    eventually(fleet.ledger)
+    host.terminate()
+    eventually(lambda: "finishing what it holds" in host.log())
+    hub.client.raise_orchestration_event(instance_id, "stopping")
+    assert hub.output(instance_id) is None
+    assert host.poll() is None

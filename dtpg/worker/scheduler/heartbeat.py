@@ -62,6 +62,7 @@ class Heartbeat:
         self.pins = PinCheck(loop, lambda: connection.looks.put(0))
         self._is_stopping = threading.Event()
         self.sees_orphans = self._had_orphans = False
+        self.is_draining = False
         self.is_beating = threading.Event()
         self.error: DtpgError | None = None
         self.thread = threading.Thread(target=self._run, name="dtpg-heartbeat", daemon=True)
@@ -214,6 +215,7 @@ class Heartbeat:
         beat = Beat(lease.request_id, session.backend_pid, is_first, look, not self._is_listening)
         beat.find_unhosted = look and self._unhosted.is_due(began)
         beat.running = [attempt.report() for attempt in running.values()]
+        beat.draining = self.is_draining
         reply = scheduler.heartbeat(session, lease, beat)
         self._connection.on_renewal_attempt(self._connection.lease)
         if reply.busy_for >= WARN_SECONDS and self._busy_log_limit.allows():
