@@ -276,3 +276,14 @@ def test_code_of_the_wrong_shape_is_refused_before_it_takes_work():
             worker.start()
     with pytest.raises(dtpg.ConfigurationError, match="the same max_size"):
         worker.add_batch_activity(returns_one, version="2", max_size=2)
+
+
+def test_a_refused_registration_does_not_make_a_function_a_batch_activity():
+    def single(ctx, value):
+        return value
+
+    worker = dtpg.Worker()
+    worker.add_activity(lambda ctx, _: None, name="taken")
+    with pytest.raises(dtpg.ConfigurationError, match="already registered"):
+        worker.add_batch_activity(single, name="taken")
+    assert worker.add_activity(single) == "single"

@@ -55,8 +55,14 @@ class Hosted:
     def __post_init__(self) -> None:
         # For errors about its payloads.
         self.input_label, self.result_label = f'input of "{self.name}"', f'result of "{self.name}"'
+
+    def remember(self) -> None:
+        """Tell the whole process what this code is registered as, for calls that name the code."""
+        target = registrations.Target(self.name, self.version)
+        if self.kind != "entity":
+            registrations.remember(self.kind, self.code, target)
         if self.batching is not None:
-            names.remember_batch(self.code, registrations.Target(self.name, self.version))
+            names.remember_batch(self.code, target)
 
     @property
     def lifespan_label(self) -> str:
@@ -136,9 +142,7 @@ class Registry:
             _check_same_slots(hosted, other)
         versions[hosted.version] = hosted
         hosted.code_named = self._code_named
-        if hosted.kind != "entity":
-            target = registrations.Target(hosted.name, hosted.version)
-            registrations.remember(hosted.kind, hosted.code, target)
+        hosted.remember()
 
     def _code_named(self, kind: Any, name: str) -> list[object]:
         return [hosted.code for hosted in self._hosted.get((kind, name), {}).values()]

@@ -131,6 +131,7 @@ class _Child:
             if (code := getattr(sys.modules.get(module), name, None)) is not None:
                 registrations.remember("orchestration", code, target)
         for hosted in activities:
+            hosted.remember()
             hosted.prepare()
         return activities
 
