@@ -187,7 +187,7 @@ class RewindInfo(_Sent):
 
     retryable: bool
     tasks: list[int]
-    obstacle: Literal["work", "section", "cancelled", "history"] | None = None
+    obstacle: Literal["work", "section", "cancelled", "history", "pin"] | None = None
 
 
 class Turn(_Sent):

@@ -13,7 +13,7 @@ from typing import Any
 from dtpg.model import history
 from dtpg.model.errors import OrchestrationCancelledError
 from dtpg.model.exchange import RewindInfo
-from dtpg.model.failures import is_retryable
+from dtpg.model.failures import WorkerLostError, is_retryable
 from dtpg.replay.cancellation import Cancellation
 from dtpg.replay.journal import Journal, handled_at
 from dtpg.replay.sections import Sections
@@ -52,10 +52,14 @@ def plan_for(
     info = RewindInfo(is_retryable(error), tasks)
     left_at = sections.left_at
     links = (*chain, cancellation.pending)
+    # A fault in the code that handles a failure can be fixed, and a rewind then gets past it.
+    has_handler_failed = origin_of(error) is None and error.__cause__ is None
     if any(isinstance(link, OrchestrationCancelledError) for link in links):
         info.obstacle = "cancelled"
     elif sections.current is not None or (left_at is not None and left_at.event >= seen_at.event):
         info.obstacle = "section"
+    elif not has_handler_failed and any(isinstance(t._error, WorkerLostError) for t in failed):
+        info.obstacle = "pin"
     elif journal.last_work_id >= seen_at.next_id:
         info.obstacle = "work"
     plan = history.RewindPlan(seen_at.event, seen_at.next_id, journal.next_id, tasks)

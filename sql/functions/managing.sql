@@ -91,6 +91,7 @@ begin
             case v_obstacle when 'cancelled' then 'it was cancelled'
                             when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
+                            when 'pin' then 'the worker that its activity is pinned to is gone'
                             else 'its history is full' end
             using errcode = 'DT412';
     end if;

@@ -286,3 +286,35 @@ def test_a_pin_does_not_wait_for_a_worker_that_has_stopped_claiming(hub, fleet):
     hub.client.raise_orchestration_event(instance_id, "stopping")
     assert hub.output(instance_id) is None
     assert host.poll() is None
+
+
+def test_a_rewind_is_refused_if_it_could_only_lose_the_worker_again(hub):
+    faults = [KeyError()]
+
+    async def flow(ctx, is_handled):
+        await (first := ctx.call_activity(locate))
+        await ctx.wait_for_external_event("go")
+        try:
+            return await ctx.call_activity(locate, same_worker_as=first)
+        except dtpg.WorkerLostError:
+            if not is_handled:
+                raise
+            if faults:
+                raise faults[0] from None
+            return "handled"
+
+    hub.serve(flow)
+    host = serve(hub, "eu", activities=[locate])
+    unhandled, mishandled = ids = [hub.start(flow, is_handled) for is_handled in (False, True)]
+    for instance_id in ids:
+        hub.waiting_for(instance_id, "event")
+    host.stop()
+    for instance_id in ids:
+        hub.client.raise_orchestration_event(instance_id, "go")
+    hub.client.wait_for_many(ids, timeout=20)
+
+    with pytest.raises(dtpg.OrchestrationStateError, match=r"pinned to is gone\. Restart it"):
+        hub.client.rewind_orchestration(unhandled, force=True)
+    faults.clear()
+    hub.client.rewind_orchestration(mishandled)
+    assert hub.output(mishandled) == "handled"
