@@ -61,6 +61,10 @@ def keda(
     # Counting further would not add a replica.
     schema = worker.settings.hub_schema
     query = demand_query(worker.declared, worker.labels, schema, cap=per_replica * max_replicas)
+    output.note(
+        f"This rule is for replicas with these labels: {describe(worker.labels) or 'none'}. "
+        "It counts no work that requires others, so give each of the container's with --label."
+    )
     if kind == "query":
         typer.echo(query)
         return

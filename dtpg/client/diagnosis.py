@@ -40,10 +40,13 @@ class _Blocked(Route):
     past_hosts: _PastHosts | None
 
     @property
-    def labels_setting(self) -> str:
+    def labels(self) -> str:
         """What a worker could be started with to meet the requirement."""
-        labels = {label: values[0] for label, values in self.require.items()}
-        return f"DTPG_LABELS={describe(labels)}"
+        return describe({label: values[0] for label, values in self.require.items()})
+
+    @property
+    def labels_setting(self) -> str:
+        return f"DTPG_LABELS={self.labels}"
 
     def finding(self, code: str, message: str, fix: str, nearest: str | None = None) -> Finding:
         found = super().finding(code, message, fix, nearest)
@@ -176,7 +179,8 @@ def _missing_label(route: _Blocked, backlog: str, past: _PastHosts, now: datetim
         message += f" One was last seen {in_words(now - past.last_seen_at)} ago."
         fix = (
             f"Start worker {quoted(past.names)} with {describe(route.require)}, or find out why "
-            "its autoscaler has not."
+            "its autoscaler has not. A scaling rule counts this work only if it was made for such "
+            f"labels, as by `dtpg keda TARGET --label {route.labels}`."
         )
     if len(route.require) > 1:
         message += f" The work requires {describe(route.require)}."

@@ -13,6 +13,8 @@ from tests.dashboard.test_metrics import scrape
 from tests.labels.test_rules import EU, US, requiring
 from tests.support.programs import DTPG, eventually
 
+ORDER = "worker.add_orchestrator(lambda ctx, _: 1, name='Order')"
+
 
 def test_the_missing_label_is_that_of_the_host_which_comes_closest(direct, hub):
     def missing(**require):
@@ -111,6 +113,14 @@ def test_a_region_that_has_scaled_to_zero_gets_time_to_start(direct, hub, cli):
     [finding] = hub.client.diagnose()
     assert "One was last seen 6 min ago" in finding.message
     assert 'Start worker "shop" with region=eu' in finding.fix
+    assert "`dtpg keda TARGET --label region=eu`" in finding.fix
+
+
+def test_a_scaling_rule_says_which_labels_it_was_made_for(cli):
+    target = cli.target(ORDER)
+    assert "these labels: none." in cli("keda", target).stderr
+    options = ("--label", "region=eu", "--kind", "query")
+    assert "these labels: region=eu." in cli("keda", target, *options).stderr
 
 
 def test_each_region_scales_from_zero_by_itself(hub, cli):
