@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dtpg.cli import schema_option
-from dtpg.cli.options import AsJson, DatabaseUrl, ExitCode, Status, Target, connected, duration
+from dtpg.cli.options import (
+    AsJson,
+    DatabaseUrl,
+    ExitCode,
+    Labels,
+    Status,
+    Target,
+    connected,
+    duration,
+)
 from dtpg.model.errors import NonDeterminismError, OrchestrationNotFoundError, SchemaMismatchError
 
 if TYPE_CHECKING:
@@ -29,6 +38,7 @@ def doctor(
             help="How long work may wait for a worker that has gone.  [default: 5m]",
         ),
     ] = None,
+    label: Labels = None,
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
@@ -45,7 +55,9 @@ def doctor(
     from dtpg.settings import load_schema
     from dtpg.worker.worker import config_of
 
-    planned = None if target is None else config_of(load_worker(target))
+    if label and target is None:
+        raise typer.BadParameter("--label describes the worker in TARGET, so give that too.")
+    planned = None if target is None else config_of(load_worker(target, label))
     schema = load_schema() if planned is None else planned.settings.hub_schema
     verdict = "No problems found."
     try:
@@ -58,7 +70,9 @@ def doctor(
                         "`dtpg doctor --grace 0s` names it."
                     )
             else:
-                stranded = client.run(diagnose_deploy(planned.name, planned.declared))
+                stranded = client.run(
+                    diagnose_deploy(planned.name, planned.declared, planned.labels)
+                )
                 findings = stranded or []
                 verdict = (
                     f'No worker named "{planned.name}" has ever connected, so this replaces none.'

@@ -57,6 +57,8 @@ class _Stranded(Route):
     """A route whose live work a deploy would leave without a host."""
 
     count: int
+    require: Requirement | None
+    """Set if the code still hosts the route, and only its labels fall short."""
 
 
 class _Declared(msgspec.Struct):
@@ -120,23 +122,38 @@ def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Pl
     ]
 
 
-def diagnose_deploy(worker_name: str, declared: Declared) -> Plan[list[Finding] | None]:
+def diagnose_deploy(
+    worker_name: str, declared: Declared, labels: dict[str, str]
+) -> Plan[list[Finding] | None]:
     """Return the routes with live work that nobody would host once this worker is replaced.
 
     Returns None if no worker of that name has ever connected.
     """
-    [(row,)] = yield Query("select dtpg.stranded_by($1, $2)", (worker_name, as_json(declared)))
+    [(row,)] = yield Query(
+        "select dtpg.stranded_by($1, $2, $3)", (worker_name, as_json(declared), as_json(labels))
+    )
     if row is None:
         return None
-    return [
-        route.finding(
+    routes = msgspec.json.decode(row, type=list[_Stranded])
+    return [_stranded(route, worker_name, labels) for route in routes]
+
+
+def _stranded(route: _Stranded, worker_name: str, labels: dict[str, str]) -> Finding:
+    last_host = f'Worker "{worker_name}" is the last host of {route}'
+    if route.require is None:
+        return route.finding(
             "would_strand",
-            f'Worker "{worker_name}" is the last host of {route} ({route.count:,} live), '
-            "and this code does not host it.",
+            f"{last_host} ({route.count:,} live), and this code does not host it.",
             "Keep it registered until that work has ended, or host it on another worker first.",
         )
-        for route in msgspec.json.decode(row, type=list[_Stranded])
-    ]
+    found = route.finding(
+        "would_strand",
+        f"{last_host} that requires {describe(route.require)} ({route.count:,} live), and would "
+        f"have these labels: {describe(labels) or 'none'}.",
+        "Keep those labels until that work has ended, or give them to another host first. If its "
+        "container sets them, repeat them here with --label.",
+    )
+    return dataclasses.replace(found, require=route.require)
 
 
 def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None:

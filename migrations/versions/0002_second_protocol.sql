@@ -84,6 +84,7 @@ where pronamespace = 'dtpg'::regnamespace and proname = any (array[
         'start_orchestration',
         'start_scheduled',
         'state_of',
+        'stranded_by',
         'suspects_priority',
         'suspend',
         'sweep',
@@ -1681,32 +1682,48 @@ begin
 end $$;
 
 -- The routes with live work that would lose their last host if the workers of this name declared
--- p_filters from now on. It reads every instance, but only if something would be dropped.
-create or replace function dtpg.stranded_by(p_worker_name text, p_filters jsonb) returns text
+-- p_filters from now on, and p_labels took the place of the sets of labels that conflict with it least.
+-- It reads every instance, but only if something would be dropped.
+create or replace function dtpg.stranded_by(p_worker_name text, p_filters jsonb, p_labels jsonb) returns text
 language plpgsql stable security definer as $$
+declare
+    v_labels jsonb := dtpg.checked_labels(p_labels);
+    v_before jsonb[];
+    v_after jsonb[];
 begin
     if not exists (select from dtpg.routes where worker_name = p_worker_name) then
         return null;
     end if;
+    select array_agg(labels), array_agg(labels) filter (where nearness > 1) || array[v_labels] into v_before, v_after
+    from (select labels, rank() over (order by dtpg.label_conflicts(labels, v_labels)) as nearness
+          from dtpg.current_labels() where worker_name = p_worker_name) k;
     return (
         with hosts as materialized (select * from dtpg.current_routes() where is_certain),
+        labelled as materialized (select * from dtpg.current_labels()),
         narrowed as materialized (
             select * from hosts where worker_name = p_worker_name
-              and p_filters #> array[kind::text, name] is distinct from '[]'
-              and p_filters #> array[kind::text, name] is distinct from versions),
+              and (not v_before <@ v_after
+                   or p_filters #> array[kind::text, name] is distinct from '[]'
+                      and p_filters #> array[kind::text, name] is distinct from versions)),
         live as (
-            select kind, name, version, count(*) from (
-                select kind, name, version from dtpg._instances where not dtpg.has_ended(status)
-                union all
-                select kind, name, version from dtpg.items where task <> 0) w
-            where exists (select from narrowed) group by kind, name, version)
-        select coalesce(json_agg(w order by w.kind, w.name, w.version), '[]') from live w
-        where exists (select from narrowed n
-                      where n.kind = w.kind and n.name = w.name and dtpg.covers(n.versions, w.version))
-          and not dtpg.declares(p_filters, w.kind, w.name, w.version)
-          and not exists (select from hosts h
-                          where h.worker_name <> p_worker_name and h.kind = w.kind and h.name = w.name
-                            and dtpg.covers(h.versions, w.version)));
+            select kind, name, version, dtpg.unpinned(require) as require, count(*),
+                   dtpg.declares(p_filters, kind, name, version) as is_declared
+            from (select kind, name, version, require from dtpg._instances where not dtpg.has_ended(status)
+                  union all
+                  select kind, name, version, require from dtpg.items where task <> 0) w
+            where exists (select from narrowed) group by 1, 2, 3, 4)
+        select coalesce(json_agg(s order by s.kind, s.name, s.version, s.require), '[]') from (
+            select kind, name, version, case when is_declared then require end as require, sum(count) as count
+            from live w
+            where exists (select from narrowed n
+                          where n.kind = w.kind and n.name = w.name and dtpg.covers(n.versions, w.version))
+              and (w.require = '{}' or dtpg.any_meets(v_before, w.require))
+              and not (is_declared and dtpg.any_meets(v_after, w.require))
+              and not exists (select from hosts h left join labelled l using (worker_name)
+                              where h.worker_name <> p_worker_name and h.kind = w.kind and h.name = w.name
+                                and dtpg.covers(h.versions, w.version)
+                                and dtpg.meets(coalesce(l.labels, '{}'), w.require))
+            group by 1, 2, 3, 4) s);
 end $$;
 
 -- For a probe in a worker's container, which has only that worker's role. A null matches any.
@@ -3662,6 +3679,7 @@ begin
             case v_obstacle when 'cancelled' then 'it was cancelled'
                             when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
+                            when 'pin' then 'the worker that its activity is pinned to is gone'
                             else 'its history is full' end
             using errcode = 'DT412';
     end if;
@@ -5202,6 +5220,25 @@ language sql stable as $$
         select l.name, f.kind, f.name, f.versions, true
         from dtpg._workers l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
     group by r.worker_name, r.kind, r.name, r.versions
+$$;
+
+-- How many labels these two sets give different values, as two regions of one worker do.
+create or replace function dtpg.label_conflicts(p_one jsonb, p_other jsonb) returns bigint language sql immutable as $$
+    select count(*) from jsonb_each(p_one) where value <> p_other -> key
+$$;
+
+-- The sets of labels that each worker name has today, also at zero replicas. A set is superseded by
+-- one that has outlived it and does not conflict with it, as when a deploy has removed a label.
+create or replace function dtpg.current_labels() returns table (worker_name text, labels jsonb) language sql stable as $$
+    with seen as (
+        select worker_name, labels, max(at) as at from (
+            select worker_name, labels, last_seen_at as at from dtpg.known_labels
+            union all
+            select name, labels, 'infinity' from dtpg._workers where dtpg.is_live(seen_at)) k
+        group by worker_name, labels)
+    select worker_name, labels from seen s where not exists (
+        select from seen later
+        where later.worker_name = s.worker_name and later.at > s.at and dtpg.label_conflicts(later.labels, s.labels) = 0)
 $$;
 
 -- sql/functions/routing.sql

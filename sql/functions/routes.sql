@@ -63,3 +63,22 @@ language sql stable as $$
         from dtpg._workers l, dtpg.filters_of(l.filters) f where dtpg.is_live(l.seen_at)) r
     group by r.worker_name, r.kind, r.name, r.versions
 $$;
+
+-- How many labels these two sets give different values, as two regions of one worker do.
+create function dtpg.label_conflicts(p_one jsonb, p_other jsonb) returns bigint language sql immutable as $$
+    select count(*) from jsonb_each(p_one) where value <> p_other -> key
+$$;
+
+-- The sets of labels that each worker name has today, also at zero replicas. A set is superseded by
+-- one that has outlived it and does not conflict with it, as when a deploy has removed a label.
+create function dtpg.current_labels() returns table (worker_name text, labels jsonb) language sql stable as $$
+    with seen as (
+        select worker_name, labels, max(at) as at from (
+            select worker_name, labels, last_seen_at as at from dtpg.known_labels
+            union all
+            select name, labels, 'infinity' from dtpg._workers where dtpg.is_live(seen_at)) k
+        group by worker_name, labels)
+    select worker_name, labels from seen s where not exists (
+        select from seen later
+        where later.worker_name = s.worker_name and later.at > s.at and dtpg.label_conflicts(later.labels, s.labels) = 0)
+$$;

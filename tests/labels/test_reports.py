@@ -149,3 +149,28 @@ def test_each_region_scales_from_zero_by_itself(hub, cli):
     cli("schedules", "create", "daily", "order", "--cron", "@daily", "--require", "region=eu")
     assert cli.json("schedules")[0]["require"] == {"region": ["eu"]}
     assert "NAME=VALUE" in cli.error("worker", target, "--label", "eu")
+
+
+def test_a_deploy_that_drops_the_last_label_of_live_work_is_found(direct, hub, cli):
+    def stranded(labels):
+        found = cli.json("doctor", target, "--label", labels, code=1)
+        return [(finding["code"], finding["require"]) for finding in found]
+
+    target, gpu = cli.target(ORDER, "name='shop'"), {"gpu": "a100"}
+    europe = direct.worker("shop", labels=EU | gpu, orchestration=["Order"])
+    direct.worker("shop", labels=US | {"gpu": "h100"}, orchestration=["Order"])
+    scheduler.unregister(europe.session, europe.lease)
+    for require in (None, gpu, US, {"region": "nowhere"}):
+        hub.start("Order", require=require)
+
+    for labels in ("region=eu,gpu=a100", "region=us"):
+        assert cli.json("doctor", target, "--label", labels) == []
+    for labels in ("region=eu", "region=eu,gpu=t4"):
+        assert stranded(labels) == [("would_strand", {"gpu": ["a100"]})]
+    assert len(cli.json("doctor", target, code=1)) == 2
+
+    spare = direct.worker("spare", labels=gpu, orchestration=["Order"])
+    scheduler.unregister(spare.session, spare.lease)
+    assert cli.json("doctor", target, "--label", "region=eu") == []
+    direct.worker("spare", orchestration=["Order"])
+    assert stranded("region=eu") == [("would_strand", {"gpu": ["a100"]})]
