@@ -89,6 +89,17 @@ _remembered = functools.lru_cache(maxsize=1024)(_requirement)
 """An orchestrator passes the same one in every call and replay. Nobody may change the result."""
 
 
+def within(of_reference: Requirement, of_call: Requirement) -> Requirement:
+    """Add a call's requirement to that of its `ActivityRef`, which it must not widen."""
+    for label in of_reference.keys() & of_call.keys():
+        if not set(of_call[label]) <= set(of_reference[label]):
+            raise InvalidArgumentError(
+                f"The call requires {describe({label: of_call[label]})}, but its ActivityRef "
+                f"allows only {describe({label: of_reference[label]})}. Change one of them."
+            )
+    return of_reference | of_call
+
+
 def parse_labels(texts: Iterable[str]) -> dict[str, str]:
     """Read `region=eu,gpu=a100`."""
     labels: dict[str, str] = {}

@@ -14,7 +14,7 @@ from dtpg.model import history, limits, payloads
 from dtpg.model.batches import BatchCode, Context
 from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
-from dtpg.model.labels import Require, checked_requirement
+from dtpg.model.labels import Require, checked_requirement, within
 from dtpg.model.names import ActivityRef, input_annotation, result_decoder, target_of
 from dtpg.model.payloads import NO_INPUT
 from dtpg.model.retry import RetryPolicy, stored_retry
@@ -181,7 +181,7 @@ class OrchestrationContext:
             retry_policy = retry_policy or activity.retry_policy
             timeout = activity.timeout if timeout is None else timeout
             if activity.require is not None:
-                require = {**activity.require, **(checked_requirement(require) or {})}
+                require = within(activity.require, checked_requirement(require) or {})
             return_type = return_type or activity.types[1]
             activity = activity.name
         execution = self._execution

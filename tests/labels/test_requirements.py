@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
+from dtpg.model.labels import within
 from tests.support.programs import eventually
 
 EU = {"region": "eu"}
@@ -192,3 +193,10 @@ def test_a_workers_labels_are_the_environments_and_then_its_own(hub, monkeypatch
         monkeypatch.setenv("DTPG_LABELS", text)
         with pytest.raises(dtpg.ConfigurationError, match=f"DTPG_LABELS.*{fix}"):
             serve(hub, "w")
+
+
+def test_a_call_can_narrow_what_its_reference_requires_and_never_widen_it():
+    either = {"region": ["eu", "uk"]}
+    assert within(either, {"region": ["eu"], "gpu": ["t4"]}) == {"region": ["eu"], "gpu": ["t4"]}
+    with pytest.raises(dtpg.InvalidArgumentError, match=r"region=us.*allows only region=eu\|uk"):
+        within(either, {"region": ["us"]})
