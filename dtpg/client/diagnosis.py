@@ -41,10 +41,13 @@ class _Blocked(Route):
     past_hosts: _PastHosts | None
 
     @property
-    def labels_setting(self) -> str:
+    def labels(self) -> str:
         """What a worker could be started with to meet the requirement."""
-        labels = {label: values[0] for label, values in self.require.items()}
-        return f"DTPG_LABELS={describe(labels)}"
+        return describe({label: values[0] for label, values in self.require.items()})
+
+    @property
+    def labels_setting(self) -> str:
+        return f"DTPG_LABELS={self.labels}"
 
     def finding(self, code: str, message: str, fix: str, nearest: str | None = None) -> Finding:
         found = super().finding(code, message, fix, nearest)
@@ -55,6 +58,8 @@ class _Stranded(Route):
     """A route whose live work a deploy would leave without a host."""
 
     count: int
+    require: Requirement | None
+    """Set if the code still hosts the route, and only its labels fall short."""
 
 
 class _Declared(msgspec.Struct):
@@ -120,23 +125,38 @@ def diagnose(*, grace: timedelta = GRACE, snapshot_age: timedelta = GRACE) -> Pl
     ]
 
 
-def diagnose_deploy(worker_name: str, declared: Declared) -> Plan[list[Finding] | None]:
+def diagnose_deploy(
+    worker_name: str, declared: Declared, labels: dict[str, str]
+) -> Plan[list[Finding] | None]:
     """Return the routes with live work that nobody would host once this worker is replaced.
 
     Returns None if no worker of that name has ever connected.
     """
-    [(row,)] = yield Query("select dtpg.stranded_by($1, $2)", (worker_name, as_json(declared)))
+    [(row,)] = yield Query(
+        "select dtpg.stranded_by($1, $2, $3)", (worker_name, as_json(declared), as_json(labels))
+    )
     if row is None:
         return None
-    return [
-        route.finding(
+    routes = msgspec.json.decode(row, type=list[_Stranded])
+    return [_stranded(route, worker_name, labels) for route in routes]
+
+
+def _stranded(route: _Stranded, worker_name: str, labels: dict[str, str]) -> Finding:
+    last_host = f'Worker "{worker_name}" is the last host of {route}'
+    if route.require is None:
+        return route.finding(
             "would_strand",
-            f'Worker "{worker_name}" is the last host of {route} ({route.count:,} live), '
-            "and this code does not host it.",
+            f"{last_host} ({route.count:,} live), and this code does not host it.",
             "Keep it registered until that work has ended, or host it on another worker first.",
         )
-        for route in msgspec.json.decode(row, type=list[_Stranded])
-    ]
+    found = route.finding(
+        "would_strand",
+        f"{last_host} that requires {describe(route.require)} ({route.count:,} live), and would "
+        f"have these labels: {describe(labels) or 'none'}.",
+        "Keep those labels until that work has ended, or give them to another host first. If its "
+        "container sets them, repeat them here with --label.",
+    )
+    return dataclasses.replace(found, require=route.require)
 
 
 def _blocked(route: _Blocked, facts: _Facts, grace: timedelta) -> Finding | None:
@@ -187,7 +207,8 @@ def _missing_label(route: _Blocked, backlog: str, past: _PastHosts, now: datetim
         message += f" One was last seen {in_words(now - past.last_seen_at)} ago."
         fix = (
             f"Start worker {quoted(past.names)} with {describe(route.require)}, or find out why "
-            "its autoscaler has not."
+            "its autoscaler has not. A scaling rule counts this work only if it was made for such "
+            f"labels, as by `dtpg keda TARGET --label {route.labels}`."
         )
     if len(route.require) > 1:
         message += f" The work requires {describe(route.require)}."

@@ -198,7 +198,7 @@ class RewindInfo(_Sent):
 
     retryable: bool
     tasks: list[int]
-    obstacle: Literal["work", "section", "cancelled", "history"] | None = None
+    obstacle: Literal["work", "section", "cancelled", "history", "pin"] | None = None
 
 
 class Turn(_Sent):

@@ -267,3 +267,54 @@ def test_a_mock_needs_no_labels_and_breaks_no_pin(hub):
     serve(hub, "eu", flow, activities=[locate, infer], region="eu")
     hub.mock(infer, lambda ctx, _: "mocked")
     assert hub.run(flow, require={"region": "eu"}) == ["mocked", "eu"]
+
+
+def test_a_pin_does_not_wait_for_a_worker_that_has_stopped_claiming(hub, fleet):
+    async def preview(ctx, _):
+        await (staged := ctx.call_activity("stage"))
+        ctx.call_activity("use", same_worker_as=staged)  # it runs on, as a server might
+        await ctx.wait_for_external_event("stopping")
+        with pytest.raises(dtpg.WorkerLostError, match="is stopping"):
+            await ctx.call_activity("stage", same_worker_as=staged)
+
+    hub.serve(preview)
+    host = fleet.start(HOST.format(trouble="time.sleep(60)"), options="drain_timeout=60")
+    instance_id = hub.start(preview)
+    eventually(fleet.ledger)
+    host.terminate()
+    eventually(lambda: "finishing what it holds" in host.log())
+    hub.client.raise_orchestration_event(instance_id, "stopping")
+    assert hub.output(instance_id) is None
+    assert host.poll() is None
+
+
+def test_a_rewind_is_refused_if_it_could_only_lose_the_worker_again(hub):
+    faults = [KeyError()]
+
+    async def flow(ctx, is_handled):
+        await (first := ctx.call_activity(locate))
+        await ctx.wait_for_external_event("go")
+        try:
+            return await ctx.call_activity(locate, same_worker_as=first)
+        except dtpg.WorkerLostError:
+            if not is_handled:
+                raise
+            if faults:
+                raise faults[0] from None
+            return "handled"
+
+    hub.serve(flow)
+    host = serve(hub, "eu", activities=[locate])
+    unhandled, mishandled = ids = [hub.start(flow, is_handled) for is_handled in (False, True)]
+    for instance_id in ids:
+        hub.waiting_for(instance_id, "event")
+    host.stop()
+    for instance_id in ids:
+        hub.client.raise_orchestration_event(instance_id, "go")
+    hub.client.wait_for_many(ids, timeout=20)
+
+    with pytest.raises(dtpg.OrchestrationStateError, match=r"pinned to is gone\. Restart it"):
+        hub.client.rewind_orchestration(unhandled, force=True)
+    faults.clear()
+    hub.client.rewind_orchestration(mishandled)
+    assert hub.output(mishandled) == "handled"
