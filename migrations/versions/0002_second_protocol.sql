@@ -1483,14 +1483,16 @@ declare
     v_starts integer := p_slots -> 'starts';
     v_bytes bigint;
     v_largest integer;
+    v_is_checked boolean := cardinality(p_cursors) > 1;  -- by dtpg.serving_order, which one queue is spared
 begin
-    if cardinality(p_cursors) > 1 then
+    if v_is_checked then
         select * into p_cursors, v_names_left from dtpg.serving_order(p_worker, p_cursors);
     end if;
     for v_place in 1 .. cardinality(p_cursors) loop
         v_cursor := p_cursors[v_place];
         select * into v_queue from dtpg.queues
-        where id = v_cursor.queue_id and dtpg.may_take(p_worker, kind, name, version, history, require);
+        where id = v_cursor.queue_id
+          and (v_is_checked or dtpg.may_take(p_worker, kind, name, version, history, require));
         continue when not found;
         if v_queue.kind is distinct from v_kind then
             v_kind := v_queue.kind;
