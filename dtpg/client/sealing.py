@@ -64,9 +64,10 @@ class ClientSealing:
         return None
 
     def _seal(self, operation: str, fields: dict[str, Any]) -> dict[str, Any]:
-        def seal(text: str | None) -> str | None:
+        def seal_patiently(text: str | None) -> str | None:
             return self._patiently(lambda: self.sealer.seal(text), None)
 
+        seal = seal_patiently if self.sealer.may_ever_block else self.sealer.seal
         sealed = dict(fields)
         for name in _PAYLOADS:
             if fields.get(name) or _ALWAYS_SEALED.get(operation) == name:
@@ -76,27 +77,30 @@ class ClientSealing:
         return sealed
 
     def _open(self, step: Open) -> bool:
-        opened: dict[object, str | None] = {}
+        opened: dict[str, str | None] = {}
 
         def open_one(text: str | None, name: str) -> str | None:
             if text is None or not text.startswith(envelopes.SEALED):
                 return text
-            reference = envelopes.reference_in(text)
-            known_as = reference.name if reference else text
-            if reference and step.most_bytes is not None and reference.size > step.most_bytes:
+            if (reference := envelopes.reference_in(text)) is None:
+                try:
+                    return self.sealer.open(text)
+                except PayloadUnavailableError as error:
+                    return _described(str(error), name)
+            if step.most_bytes is not None and reference.size > step.most_bytes:
                 return _described(
                     f"It is in the payload store, and has {reference.size:,} bytes.", name
                 )
             try:
-                if known_as not in opened:
-                    opened[known_as] = self._opened(text, step.patience)
+                if reference.name not in opened:
+                    opened[reference.name] = self._opened(text, step.patience)
             except PayloadUnavailableError as error:
                 if isinstance(error, MissingObjectError) and step.may_be_stale:
                     raise
                 if isinstance(error, StoreOutageError) and not self._shows_outages:
                     raise
                 return _described(str(error), name)
-            return opened[known_as]
+            return opened[reference.name]
 
         try:
             for holder, name in (field for part in step.parts for field in payload_fields(part)):

@@ -1,7 +1,7 @@
 """What a worker and `dtpg.exchange` say to each other. A payload travels as a string of JSON."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -225,6 +225,8 @@ class Turn(_Sent):
     """The claims of the activities whose results went straight into it."""
     calls: list[Call] = []
     actions: Actions | None = None
+    recorded: Any = None
+    """For a worker that seals it: the list that `events` was written from. It is not sent."""
 
     def is_plain(self) -> bool:
         """Whether it only calls activities or takes in results, and stays with its worker."""

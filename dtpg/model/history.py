@@ -385,16 +385,23 @@ ABBREVIATED = (
 `dtpg.expand_events` undoes that in SQL. A phrase can be added at the end, and none can change."""
 
 _ABBREVIATIONS = [(phrase, chr(code)) for code, phrase in enumerate(ABBREVIATED, 1)]
+_FOR_SEALED = [pair for pair in _ABBREVIATIONS if len(pair[0]) > 30]
+"""Beside ciphertext, the short phrases save too little to be worth a search."""
 _SHORT_TURN = 2000
 """PostgreSQL compresses longer ones itself."""
 
 
-def encode_turn(events: Sequence[HistoryEvent | dict[str, Any]]) -> str:
+def encode_turn(events: Sequence[HistoryEvent | dict[str, Any]], *, is_sealed: bool = False) -> str:
     text = _encode(events).decode()
     if len(text) < _SHORT_TURN and text.startswith(ABBREVIATED[0]):
-        for phrase, character in _ABBREVIATIONS:
+        for phrase, character in _FOR_SEALED if is_sealed else _ABBREVIATIONS:
             text = text.replace(phrase, character)
     return text
+
+
+def encode_in_full(events: Sequence[HistoryEvent]) -> str:
+    """Without abbreviations, for a turn that is written again before it is stored."""
+    return _encode(events).decode()
 
 
 def expand_turn(text: str) -> str:

@@ -6,14 +6,15 @@ that text. Whatever concerns all of the text on its way in or out, such as its s
 
 from functools import cache
 from types import UnionType
-from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dtpg.model import history
 from dtpg.model.envelopes import Convert
-from dtpg.model.exchange import Send
+from dtpg.model.exchange import Send, Turn
 
 S = TypeVar("S", bound=Struct)
 
@@ -27,6 +28,10 @@ _NAMES = (
 )
 """A text field with one of these names holds users' data. `events` is one turn of a history."""
 
+_FIELDS_OF = {
+    event: tuple(EVENT_FIELDS.intersection(event.__struct_fields__))
+    for event in get_args(history.AnyHistoryEvent)
+}
 _decode_events = msgspec.json.Decoder(list[dict[str, Any]]).decode
 
 _BYTES_AROUND_A_PAYLOAD = 100
@@ -53,19 +58,36 @@ def payload_fields(outermost: Struct) -> list[tuple[Struct, str]]:
 def converted(holder: S, convert: Convert) -> S:
     """Return a copy with each payload converted. An input is converted even if it is absent."""
     payloads, lists, parts = _layout(type(holder))
-    copy: S = holder.__copy__()  # type: ignore[attr-defined]
+    copy: Any = holder.__copy__()  # type: ignore[attr-defined]
     for name in payloads:
-        if (text := getattr(holder, name)) is not None:
+        if (text := getattr(holder, name)) is None:
+            if name == "input" or (type(holder) is Send and copy.type == "operation"):
+                setattr(copy, name, convert(None, name))
+        else:
             is_turn = name == "events"
             setattr(copy, name, converted_turn(text, convert) if is_turn else convert(text, name))
-        elif name == "input" or (isinstance(holder, Send) and holder.type == "operation"):
-            setattr(copy, name, convert(None, name))
     for name in lists:
         if listed := getattr(holder, name):
             setattr(copy, name, [converted(part, convert) for part in listed])
     for name in parts:
         if (part := getattr(holder, name)) is not None:
             setattr(copy, name, converted(part, convert))
+    return cast(S, copy)
+
+
+def converted_live_turn(turn: Turn, convert: Convert) -> Turn:
+    """The same for a turn that has its `recorded` events, in a third of the time."""
+    events, copy = turn.recorded.copy(), replace(turn, events=None, calls=[], folded=[])
+    for place, event in enumerate(events):
+        for name in _FIELDS_OF[type(event)]:
+            if (text := getattr(event, name)) is not None:
+                events[place] = changed = events[place].__copy__()
+                setattr(changed, name, convert(text, name))
+    if turn.output or turn.failure or turn.custom_status or turn.actions:
+        copy = converted(copy, convert)
+    copy.events, copy.folded = history.encode_turn(events, is_sealed=True), turn.folded
+    for call in turn.calls:
+        copy.calls.append(replace(call, input=convert(call.input, "input")))
     return copy
 
 

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -23,7 +23,7 @@ from dtpg.model.envelopes import MARK, check_available
 from dtpg.model.errors import PayloadUnavailableError
 
 SPOOLED = f'{MARK} :"spooled'
-CHUNK_BYTES = 4 * 1024 * 1024
+CHUNK_BYTES = 1024 * 1024
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 are_allowed: ContextVar[bool] = ContextVar("are_allowed", default=False)
@@ -143,23 +143,40 @@ def _spooled(digest: bytes, file: "_File") -> Spooled:
 
 
 class _File:
-    """A temporary file with no name, encrypted under a key that only this object has."""
+    """A temporary file with no name, encrypted under a key that only this object has.
+
+    What the disk does not take stays in memory, since a container's may be small or read-only.
+    """
 
     def __init__(self, chunks: Iterable[Bytes]) -> None:
-        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._key = os.urandom(32)
-        self._file.writelines(map(self._cipher(), chunks))
-        self._file.flush()
-        self.size = self._file.tell()
+        self._key, self._lock = os.urandom(32), threading.Lock()
+        self._file: BinaryIO | None = None
+        self._in_memory: list[bytes] = []
+        self.size = self._on_disk = 0
+        for chunk in map(self._cipher(), chunks):
+            self.size += len(chunk)
+            if self._in_memory or not self._write(chunk):
+                self._in_memory.append(chunk)
+
+    def _write(self, chunk: bytes) -> bool:
+        with suppress(OSError):
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            if self._file.write(chunk) == len(chunk):
+                self._on_disk += len(chunk)
+                return True
+        return False
 
     def chunks(self) -> Iterator[bytes]:
-        decrypt = self._cipher()
-        for at in range(0, self.size, CHUNK_BYTES):
+        decrypt, at = self._cipher(), 0
+        while self._file is not None and at < self._on_disk:
             with self._lock:
                 self._file.seek(at)
-                chunk = self._file.read(CHUNK_BYTES)
+                chunk = self._file.read(min(CHUNK_BYTES, self._on_disk - at))
+            at += len(chunk)
             yield decrypt(chunk)
+        yield from map(decrypt, self._in_memory)
 
     def _cipher(self) -> Callable[[Bytes], bytes]:
         try:

@@ -64,6 +64,9 @@ Program = Callable[["Execution"], object]
 class Execution:
     """Runs an orchestrator's code on events, live or from its history, and keeps it suspended."""
 
+    is_sealed = False
+    """Its worker converts the payloads of each turn before that is stored."""
+
     def __init__(
         self,
         program: Program,

@@ -93,7 +93,10 @@ def take_turn(
     if len(events) == 1 and not follows_rewind:
         execution.journal.now = clock  # nothing is recorded, so a replay will not see this turn
     elif not isinstance(execution.ending, Continued):
-        turn.events = history.encode_turn(events)
+        if execution.is_sealed:
+            turn.events, turn.recorded = history.encode_in_full(events), events
+        else:
+            turn.events = history.encode_turn(events)
         execution.length += len(events)
     return turn
 

@@ -7,12 +7,13 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import SplitResult, parse_qsl, urlsplit
-from urllib.request import url2pathname
 
 from dtpg.model.errors import ConfigurationError, PayloadUnavailableError
 from dtpg.model.spools import CHUNK_BYTES, Bytes
 
 _PART_BYTES = 8 * 1024 * 1024
+_PATIENCE = 10
+"""A request for an object of several parts may take this many times as long as another."""
 _EXAMPLES = "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or file:///folder"
 
 
@@ -30,7 +31,7 @@ class Bucket(Protocol):
     def put(self, name: str, chunks: Iterable[Bytes], size: int) -> None:
         """Return once it is durable. `size` is only about right."""
 
-    def get(self, name: str) -> Iterator[Bytes]: ...
+    def get(self, name: str, size: int) -> Iterator[Bytes]: ...
 
     def has(self, name: str) -> bool: ...
 
@@ -43,16 +44,18 @@ def location_of(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def open_bucket(url: str, schema: str) -> Bucket:
+def open_bucket(url: str, schema: str, timeout: float) -> Bucket:
     """Each hub has a folder or a prefix of its own. Nothing is connected to yet."""
     try:
         parts = urlsplit(url)
     except ValueError:
         parts = urlsplit("")
     if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
+        from urllib.request import url2pathname  # which is slow to import
+
         return _Folder(Path(url2pathname(parts.path)) / schema)
     if parts.scheme in ("s3", "gs", "az") and parts.netloc and "@" not in parts.netloc:
-        return _Cloud(parts, schema)
+        return _Cloud(parts, schema, timeout)
     raise ConfigurationError(
         f"The payload store (DTPG_PAYLOAD_STORE) must be a URL such as {_EXAMPLES}."
     )
@@ -86,7 +89,7 @@ class _Folder:
             os.fsync(file.fileno())
         _flush_folder(self._path)
 
-    def get(self, name: str) -> Iterator[Bytes]:
+    def get(self, name: str, size: int) -> Iterator[Bytes]:
         with self._existing(name).open("rb") as file:
             while chunk := file.read(CHUNK_BYTES):
                 yield chunk
@@ -116,7 +119,7 @@ def _flush_folder(path: Path) -> None:
 class _Cloud:
     """S3, Google Cloud Storage or Azure Blob Storage. The URL's query has obstore's options."""
 
-    def __init__(self, url: SplitResult, schema: str) -> None:
+    def __init__(self, url: SplitResult, schema: str, timeout: float) -> None:
         try:
             from obstore.store import from_url
         except ImportError:
@@ -125,13 +128,16 @@ class _Cloud:
             ) from None
         options: Any = dict(parse_qsl(url.query))
         try:
-            self._store = from_url(
-                f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}/{schema}",
-                config=options,
-                # Only an endpoint that the user has written with http:// is reached without TLS.
-                client_options={"allow_http": True, "timeout": timedelta(minutes=5)},
-                # Whoever waits for the payload tries again, and knows for how long to.
-                retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
+            self._store, self._patient_store = (
+                from_url(
+                    f"{url.scheme}://{url.netloc}{url.path.rstrip('/')}/{schema}",
+                    config=options,
+                    # Only an endpoint that the user has written with http:// goes without TLS.
+                    client_options={"allow_http": True, "timeout": timedelta(seconds=seconds)},
+                    # Whoever waits for the payload tries again, and knows for how long to.
+                    retry_config={"max_retries": 1, "retry_timeout": timedelta(seconds=5)},
+                )
+                for seconds in (timeout, _PATIENCE * timeout)
             )
         except Exception as error:  # whose text may quote a credential
             raise ConfigurationError(
@@ -143,10 +149,13 @@ class _Cloud:
         if size <= _PART_BYTES:
             self._store.put(name, b"".join(chunks), use_multipart=False)
         else:
-            self._store.put(name, map(bytes, chunks), chunk_size=_PART_BYTES, max_concurrency=3)
+            self._patient_store.put(
+                name, map(bytes, chunks), chunk_size=_PART_BYTES, max_concurrency=3
+            )
 
-    def get(self, name: str) -> Iterator[Bytes]:
-        return map(memoryview, self._store.get(name).stream(min_chunk_size=CHUNK_BYTES))
+    def get(self, name: str, size: int) -> Iterator[Bytes]:
+        store = self._store if size <= _PART_BYTES else self._patient_store
+        return map(memoryview, store.get(name).stream(min_chunk_size=CHUNK_BYTES))
 
     def has(self, name: str) -> bool:
         try:

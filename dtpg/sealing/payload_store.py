@@ -32,7 +32,7 @@ class PayloadStore:
     """Uploads, downloads and collects payloads. Its methods block, and any thread may call them."""
 
     def __init__(self, url: str, settings: Settings) -> None:
-        self._bucket = open_bucket(url, settings.hub_schema)
+        self._bucket = open_bucket(url, settings.hub_schema, settings.call_timeout)
         self.location = location_of(url)
         self._catalog = Catalog(settings.conninfo, settings.hub_schema, settings.call_timeout)
         self.close = self._catalog.close
@@ -82,10 +82,10 @@ class PayloadStore:
             self._delete(name)  # it took so long that it was collected, perhaps before it arrived
         return lease
 
-    def get(self, name: str) -> Iterator[Bytes]:
+    def get(self, name: str, size: int) -> Iterator[Bytes]:
         with self._downloads, translated_errors(self.location):
             try:
-                yield from self._bucket.get(name)
+                yield from self._bucket.get(name, size)
             except FileNotFoundError:
                 raise MissingObjectError(
                     f"The payload store {self.location} does not have the object {name}. Check "

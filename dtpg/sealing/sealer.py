@@ -35,7 +35,7 @@ class PayloadCodec(Protocol):
     """Your own encryption or other encoding of payloads, such as by a key service.
 
     Its methods are called from several threads at once, and may block. If one raises, the work
-    waits and is tried again. A large payload is given to it in parts of 4 MiB.
+    waits and is tried again. A large payload is given to it in parts of 1 MiB.
     """
 
     def encode(self, data: bytes, /) -> bytes: ...
@@ -72,6 +72,8 @@ class Sealer:
         written = [*codecs, *list(self._keys)[:1]]
         self._needs, self._stored_needs = "+".join(written), "+".join([STORE, *written])
         self._context = self._needs.encode()
+        self.head = f'{SEALED}{self._needs}","data":"'
+        """How the envelopes begin that it writes for the database."""
         self.is_on = bool(self._met)
         self.may_ever_block = bool(codecs or stores)
         self.labels = {LABEL + need: "yes" for need in self._met}
@@ -100,7 +102,7 @@ class Sealer:
         if not self._needs:
             return text
         data = self._encoded(text.encode() if text else b"", self._context)
-        return f'{SEALED}{self._needs}","data":"{b2a_base64(data, newline=False).decode()}"}}'
+        return f'{self.head}{b2a_base64(data, newline=False).decode()}"}}'
 
     def open(self, envelope: str, *, spools_large: bool = False) -> str | None:
         """Raises PayloadUnavailableError. With `spools_large`, a large one stays in a file."""
@@ -109,6 +111,8 @@ class Sealer:
             key, is_coded = self._key, self._codec is not None
             if needs != self._needs:
                 key, is_coded = self._readers(needs.split("+"))
+            elif key is not None and not is_coded and rest == "}":  # as usual, with one call fewer
+                return key.decrypt(a2b_base64(data), self._context).decode() or None
             if kind != "data":
                 return self._download(envelope, key, is_coded, spools_large)
             text = self._decoded(a2b_base64(data), needs.encode(), key, is_coded).decode()
@@ -167,19 +171,14 @@ class Sealer:
         if self.store is None or (reference := reference_in(envelope)) is None:
             raise PayloadUnavailableError(_DAMAGED)
         name, _, size = reference
-        chunks = self.store.get(name)
+        chunks = self.store.get(name, size)
         if key is not None or is_coded:
             chunks = (
                 self._decoded(part, _context_of(name, size, place), key, is_coded)
                 for place, part in enumerate(_parts_in(chunks))
             )
         if spools_large and size > limits.PAYLOAD_BYTES:
-            try:
-                return spools.spool_chunks(_complete(chunks, size))
-            except PayloadUnavailableError:
-                raise
-            except OSError as error:
-                raise PayloadUnavailableError(f"It does not fit in TMPDIR: {error}") from None
+            return spools.spool_chunks(_complete(chunks, size))
         data = bytearray()
         for chunk in _complete(chunks, size):
             data += chunk

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psycopg
 
-from tests.benchmarks import batches, cores, scale, upgrade, wide
+from tests.benchmarks import batches, cores, scale, sealing, upgrade, wide
 from tests.benchmarks.chart import chart
 from tests.benchmarks.processes import environment
 from tests.benchmarks.report import conditions, describe, report
@@ -103,6 +103,9 @@ def parse_arguments():
     add("--fraction", **fraction)
     add("--profile", **profile)
     add = command("cores", run_cores, "CPU-bound activities in processes, and the cost of a call")
+    add("-r", "--rounds", **rounds)
+    add = command("sealing", run_sealing, "the cost of encryption, and a large payload's memory")
+    add("--parts", choices=sealing.PARTS, **several, help="default: all of %(choices)s")
     add("-r", "--rounds", **rounds)
     add = command("chart", draw_chart, "draw a saved run")
     add("results", type=Path, help="written by --save")
@@ -230,6 +233,15 @@ def run_upgrade(arguments):
 def run_cores(arguments):
     with own_server() as server:
         cores.cores(server, arguments.rounds)
+
+
+def run_sealing(arguments):
+    with own_server() as server:
+        parts = arguments.parts or sealing.PARTS
+        if "encryption" in parts:
+            sealing.encryption(server, measure, arguments.rounds, arguments.size)
+        if "memory" in parts:
+            sealing.memory(server)
 
 
 def draw_chart(arguments):

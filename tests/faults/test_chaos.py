@@ -55,9 +55,13 @@ def forgeries(runs, expected):
 
 
 @pytest.mark.timeout(400)
-def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(tmp_path, bin_dir):
+@pytest.mark.parametrize("is_sealed", [True, False] if os.environ.get("CI") else [True])
+def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(
+    tmp_path, bin_dir, is_sealed
+):
     def examine(db, report):
         assert report.problems == []
+        assert bool(report.expected.documents) == is_sealed
         consumed = next(run for run in ledger.read(tmp_path) if run.name == "consume")
         for elsewhere in ({"site": "other"}, {"pid": 0}):
             details = consumed.details | {"place": consumed.details["place"] | elsewhere}
@@ -69,7 +73,15 @@ def test_every_promise_is_kept_under_random_faults_and_each_loss_would_be_found(
                     assert losses.losses(db, report.expected, runs).keys() == {loss}
 
     seconds = 60 if os.environ.get("CI") else 10
-    run(tmp_path, seed=1, seconds=seconds, faults=6, bin_dir=bin_dir, examine=examine)
+    run(
+        tmp_path,
+        seed=1,
+        seconds=seconds,
+        faults=6,
+        bin_dir=bin_dir,
+        is_sealed=is_sealed,
+        examine=examine,
+    )
 
 
 def take_out_fencing(db):

@@ -89,6 +89,10 @@ def _s3_server(tmp_path_factory):
     finally:
         server.kill()
         server.wait()
+        for name, port in ports.items():  # it also listens on these
+            Path(f"/tmp/seaweedfs-{name.partition('.')[0]}-grpc-{port}.sock").unlink(
+                missing_ok=True
+            )
 
 
 @pytest.fixture

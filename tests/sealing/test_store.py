@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import signal
+import tempfile
 import threading
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,9 +13,10 @@ import psycopg
 import pytest
 
 import dtpg
-from dtpg.model import limits, spools
+from dtpg.model import limits, payloads, spools
 from dtpg.sealing import buckets
 from dtpg.store.connect import connect
+from tests.faults.chaos.sealing import references_query
 from tests.sealing.support import (
     KEY,
     LARGE,
@@ -30,7 +33,7 @@ from tests.sealing.support import (
     waiting,
 )
 from tests.support.hub import Hub
-from tests.support.postgres import apply_source
+from tests.support.postgres import apply_source, ordinary_role
 from tests.support.programs import eventually
 
 PAST_A_LEASE = timedelta(hours=1, seconds=1)
@@ -71,13 +74,8 @@ def test_every_feature_stores_its_payloads_encrypted_and_keeps_an_exact_count(hu
     text = dump(hub, bin_dir)
     assert len(text) < len(LARGE) * 2
     assert not any(b"Lovelace" in found for found in [text.encode(), *folder.contents()])
-    references = " union all ".join(
-        f"select unnest({hub.value('select dtpg.references_of(%s, %s)', table, 't')}) "
-        f"from dtpg.{table} t"
-        for (table,) in hub.rows("select table_name from dtpg.payload_columns()")
-    )
     [(found, counted)] = hub.rows(
-        f"""select (select count(r) from ({references}) u (r)),
+        f"""select (select count(*) from ({references_query(hub.db)}) r),
                    (select sum(reference_count) from dtpg.stored_payloads)
                    + (select coalesce(sum(change), 0) from dtpg.reference_changes)"""
     )
@@ -173,13 +171,75 @@ def test_a_payload_beyond_the_databases_limit_passes_through_and_replays(hub, ki
 
 @pytest.mark.parametrize("value", ['\\"\n\N{GRINNING FACE}é\0' * 9, {"a": "b"}, ["a"]])
 def test_a_spooled_value_is_the_same_wherever_its_chunks_end(value, monkeypatch):
-    from dtpg.model import payloads
-
     for size in range(13, 30):
         monkeypatch.setattr(spools, "CHUNK_BYTES", size)
         assert payloads.decode(spools.spool(json.dumps(value).encode()), "input") == value
         if isinstance(value, str):
             assert spools.read_string(spools.spool_string(value)) == value
+
+
+def test_a_large_payload_stays_in_memory_where_no_temporary_file_can_be_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    data = os.urandom(3 * spools.CHUNK_BYTES + 1)
+    assert spools.spool(data).read() == data
+
+
+def test_a_transactional_activity_that_cannot_upload_rolls_back_and_spends_no_attempt(hub, folder):
+    def book(ctx, _):
+        ctx.connection.execute("insert into bookings values (%s)", [ctx.attempt])
+        return LARGE
+
+    async def flow(ctx, _):
+        return await ctx.call_activity(book)
+
+    hub.rows("create table bookings (attempt integer)")
+    folder.path.write_text("a file in the folder's way")
+    worker = dtpg.Worker(payload_store=folder.url)
+    worker.add_orchestrator(flow)
+    worker.add_activity(book, transactional=True)
+    hub.host(worker)
+    instance_id = hub.start(flow)
+    assert "is unavailable" in eventually(lambda: hub.state(instance_id).stalled_reason)
+    folder.path.unlink()
+    assert hub.output(instance_id) == LARGE
+    assert hub.rows("select * from bookings") == [(1,)]
+
+
+def test_a_read_follows_an_entity_whose_state_is_replaced_under_it(
+    hub, client, folder, monkeypatch
+):
+    get = buckets._Folder.get
+
+    def late_get(bucket, name, size):
+        monkeypatch.setattr(buckets._Folder, "get", get)
+        client.signal_entity(VAULT, "keep", "small")
+        hub.settle()
+        collect(client)
+        return get(bucket, name, size)
+
+    hub.serve(entities=[vault], payload_store=folder.url)
+    client.signal_entity(VAULT, "keep", LARGE)
+    hub.settle()
+    monkeypatch.setattr(buckets._Folder, "get", late_get)
+    assert client.get_entity(VAULT).get_state(str) == "small"
+
+
+def test_roles_with_only_their_own_access_use_the_store(hub, folder):
+    with ordinary_role(hub.url) as (name, url), ordinary_role(hub.url) as (other, other_url):
+        hub.rows(
+            "select dtpg.grant_access(%s, 'client'), dtpg.grant_access(%s, 'worker')", name, other
+        )
+        with (
+            dtpg.Client(url, payload_store=folder.url) as client,
+            dtpg.Worker(other_url, payload_store=folder.url) as worker,
+        ):
+            instance_id = client.schedule_new_orchestration(relay, input=LARGE)
+            worker.add_orchestrator(relay)
+            worker.add_activity(echo)
+            worker.start()
+            assert client.wait_for_orchestration_completion(instance_id).get_output() == LARGE
+            client.purge_orchestration(instance_id)
+            eventually(lambda: not folder.names())
 
 
 def test_the_limit_is_256_mib_with_a_store_and_16_without(hub, client, monkeypatch):
@@ -384,6 +444,27 @@ def test_two_hubs_share_a_store_and_delete_only_their_own(hub, client, folder):
         other.client.purge_orchestration("a")
     assert len(folder.names()) == 1
     assert client.get_orchestration_state("a").get_input() == LARGE
+
+
+def test_erasing_a_tenant_leaves_none_of_its_objects_and_touches_no_others(hub, folder):
+    async def customer(ctx, value):
+        await ctx.call_activity(echo, input=LARGE)  # the same for every tenant
+        ctx.send_event("nobody", "lost", data=f"lost {value}")
+        await ctx.call_sub_orchestrator(waiting, input=f"child {value}")
+
+    hub.serve(customer, waiting, activities=[echo], payload_store=folder.url)
+    for tenant in ("acme", "other"):
+        hub.start(customer, f"{tenant} {LARGE}", tenant=tenant, instance_id=tenant)
+        given = {"input": f"later {tenant} {LARGE}", "tenant": tenant}
+        hub.client.create_schedule(tenant, waiting, cron="@yearly", **given)
+    eventually(lambda: hub.count("_dead_letters") == 2 and hub.count("_instances") == 4)
+    hub.settle()
+    others = [content for content in folder.contents() if b"acme" not in content]
+    assert (len(others), len(folder.names())) == (5, 9)
+
+    hub.client.erase_tenant("acme")
+    assert folder.contents() == others
+    assert hub.state("other").get_input() == f"other {LARGE}"
 
 
 def test_a_process_with_another_store_forgets_no_object(hub, client, folder, tmp_path):

@@ -114,7 +114,7 @@ def test_turns_are_taken_no_faster_than_they_are_recorded(hub, monkeypatch):
         ahead.append(len(ahead) - hub.count("history"))
         return "x" * 5_000_000
 
-    monkeypatch.setattr(outbox, "_MOST_TURN_BYTES", 1)
+    monkeypatch.setattr(outbox, "MOST_TURN_BYTES", 1)
     # So that bytes alone end a run of turns, however fast or slow the machine is.
     monkeypatch.setattr("dtpg.worker.loop._SLICE_SECONDS", 60)
     monkeypatch.setattr("dtpg.worker.orchestrations.turns._TAKEOVER_SECONDS", 60)

@@ -73,6 +73,8 @@ class Instance(Generic[P]):
     """The payloads of its history that wait in files, which last as long as it does."""
     spooled_size = 0
     """Their part of `size`. It counts against the worker's budget, but not the history's limit."""
+    envelopes: dict[str | None, str | None] | None = None
+    """Those in which its mail came, by their payloads. Its turn stores them again as they are."""
 
     def __init__(self, execution: P, claim: ClaimedTurn) -> None:
         self.execution, self.claim, self.state = execution, claim, State.BEHIND

@@ -45,6 +45,7 @@ class LocalTurns:
     def __init__(self, post: Post, warn_after: float, at_rest: AtRest) -> None:
         self._post, self.unloader = post, Unloader(warn_after)
         self._has_store = at_rest.store is not None
+        self._is_sealed = bool(at_rest.keys) or self._has_store or at_rest.codec is not None
         self._watchdog = Watchdog(
             'The orchestrator "%s" of %r has run for %.1f s without awaiting. '
             "Move slow work into an activity.",
@@ -52,7 +53,10 @@ class LocalTurns:
         )
 
     def load(self, hosted: Hosted, identity: Identity, claim: ClaimedTurn) -> Execution:
-        return Execution(hosted.orchestrate, identity, claim.payload, self._has_store)
+        execution = Execution(hosted.orchestrate, identity, claim.payload, self._has_store)
+        if self._is_sealed:
+            execution.is_sealed = True
+        return execution
 
     def unload(self, execution: Execution) -> None:
         self.unloader.unload(execution)

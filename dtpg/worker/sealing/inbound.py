@@ -11,7 +11,7 @@ from typing import Any
 
 from dtpg.model.envelopes import LABEL, SEALED, TRACE, reference_in
 from dtpg.model.errors import DtpgError
-from dtpg.model.exchange import Report, unread_for
+from dtpg.model.exchange import Invocation, Report, unread_for
 from dtpg.model.payload_fields import converted_turn
 from dtpg.model.spools import Spooled
 from dtpg.sealing.sealer import UnmetNeedError
@@ -32,16 +32,16 @@ logger = logging.getLogger("dtpg.payloads")
 class _Envelopes:
     """The sealed parts of one item. Nothing else touches them until they have been opened."""
 
-    __slots__ = ("fields", "growth", "spooled", "turns")
+    __slots__ = ("downloaded", "fields", "growth", "turns")
 
-    def __init__(self, fields: list[tuple[Any, str]], turns: list[str] | None = None) -> None:
-        self.fields = [
-            (holder, name, text)
-            for holder, name in fields
-            if (text := getattr(holder, name)) and text.startswith(SEALED)
-        ]
-        self.turns = turns or []
-        self.spooled: list[Spooled] = []
+    def __init__(self, fields: list[tuple[Any, str]], turns: list[str]) -> None:
+        self.fields: list[tuple[Any, str, str]] = []
+        for holder, name in fields:
+            if (text := getattr(holder, name)) and text.startswith(SEALED):
+                self.fields.append((holder, name, text))
+        self.turns = turns
+        self.downloaded: dict[str, str | None] = {}
+        """By the object's name, so that a payload which was passed along comes once."""
         self.growth = 0
         """By how many characters opening has lengthened the turns."""
 
@@ -70,10 +70,13 @@ class Opener:
         self._log_limit = LogLimit()
 
     def start_activities(self, attempts: list[Attempt]) -> None:
-        ready = []
+        ready, may_block = [], self._sealer.may_ever_block
         for attempt in attempts:
             invocation = attempt.invocation
-            parts = _Envelopes([(invocation, "input"), (invocation, "last_heartbeat")])
+            if not may_block and invocation.last_heartbeat is None and self._open_input(invocation):
+                ready.append(attempt)
+                continue
+            parts = _Envelopes([(invocation, "input"), (invocation, "last_heartbeat")], [])
             if self._blocks(parts):
                 if size := parts.stored_bytes():
                     self._ledger.activities.hold(attempt, size)
@@ -85,6 +88,15 @@ class Opener:
         if ready:
             self._activities.start(ready)
 
+    def _open_input(self, invocation: Invocation) -> bool:
+        """The usual case, at half the cost. The general one explains a failure."""
+        try:
+            if (text := invocation.input) and text.startswith(SEALED):
+                invocation.input = self._sealer.open(text)
+        except DtpgError:
+            return False
+        return True
+
     def _start_activity(self, attempt: Attempt, error: Exception | None) -> None:
         if error is None:
             self._activities.start([attempt])
@@ -94,7 +106,7 @@ class Opener:
 
     def start_entities(self, works: list[EntityWork]) -> None:
         for work in works:
-            parts = _Envelopes([(holder, "payload") for holder in (work.claim, *work.mail)])
+            parts = _Envelopes([(holder, "payload") for holder in (work.claim, *work.mail)], [])
             if self._blocks(parts):
                 if size := parts.stored_bytes():
                     self._ledger.entities.hold((work.claim.key, work.token), size)
@@ -118,7 +130,29 @@ class Opener:
                 instances.sealed.remove(key)
             elif instance.state is State.RUNNABLE:
                 instances.sealed.remove(key)
-                self._open_instance(instance)
+                is_usual = not (self._sealer.may_ever_block or instance.unreplayed)
+                if not (is_usual and self._open_mail(instance)):
+                    self._open_instance(instance)
+
+    def _open_mail(self, instance: Instance[Any]) -> bool:
+        """The usual case, in which the turn need not encrypt again what it has been sent."""
+        sealer, execution = self._sealer, instance.execution
+        envelopes = instance.envelopes = {}
+        try:
+            if (text := execution.input) and text.startswith(SEALED):
+                execution.input = plain = sealer.open(text)
+                instance.size += len(plain or "") - len(text)
+                if text.startswith(sealer.head):
+                    envelopes[plain] = text
+            for message in instance.mail:
+                if (text := message.payload) and text.startswith(SEALED):
+                    message.payload = sealer.open(text)
+                    # A failure may come with more than its payload: see `dtpg.failure_with_reason`.
+                    if text.startswith(sealer.head) and message.type == "completed":
+                        envelopes[message.payload] = text
+        except DtpgError:
+            return False
+        return True
 
     def _open_instance(self, instance: Instance[Any]) -> None:
         fields = [(instance.execution, "input"), *[(one, "payload") for one in instance.mail]]
@@ -143,7 +177,9 @@ class Opener:
             return
         if not isinstance(given := instance.execution.input, Spooled):
             instance.size += len(given or "") - input_size
-        instance.keep_spooled(parts.spooled)
+        instance.keep_spooled(
+            [one for one in parts.downloaded.values() if isinstance(one, Spooled)]
+        )
         instance.size += parts.growth
         instance.mail_size = sum(len(message.payload or "") for message in instance.mail)
         self._instances.opened(instance)
@@ -165,29 +201,26 @@ class Opener:
         self._threads.submit([lambda: self._post(Answered(then, self._open(parts, spools_large)))])
 
     def _open(self, parts: _Envelopes, spools_large: bool) -> Exception | None:
-        opened: dict[object, str | None] = {}
-
-        def open_one(text: str | None, _name: str) -> str | None:
-            if text is None or not text.startswith(SEALED):
-                return text
-            # A payload that was passed along is downloaded once.
-            known_as = found.name if (found := reference_in(text)) else text
-            if known_as not in opened:
-                plain = opened[known_as] = self._sealer.open(text, spools_large=spools_large)
-                if type(plain) is Spooled:
-                    parts.spooled.append(plain)
-            return opened[known_as]
-
+        open_one: Callable[[str], str | None] = self._sealer.open
+        if self._sealer.store is not None:
+            open_one = partial(self._open_or_download, parts, spools_large)
         try:
             for holder, name, text in parts.fields:
-                setattr(holder, name, open_one(text, name))
+                setattr(holder, name, open_one(text))
             for place, text in enumerate(parts.turns):
                 if TRACE in text:
-                    parts.turns[place] = converted_turn(text, open_one)
+                    parts.turns[place] = converted_turn(text, partial(_if_sealed, open_one))
                     parts.growth += len(parts.turns[place]) - len(text)
         except Exception as error:
             return error
         return None
+
+    def _open_or_download(self, parts: _Envelopes, spools_large: bool, text: str) -> str | None:
+        if (found := reference_in(text)) is None:
+            return self._sealer.open(text)
+        if found.name not in parts.downloaded:
+            parts.downloaded[found.name] = self._sealer.open(text, spools_large=spools_large)
+        return parts.downloaded[found.name]
 
     def _explain(self, subject: str, error: Exception) -> str:
         if isinstance(error, UnmetNeedError):
@@ -206,3 +239,7 @@ class Opener:
                 "%s It is tried again.", reason, exc_info=error.__cause__ if is_own else error
             )
         return unread_for(reason)
+
+
+def _if_sealed(open_one: Callable[[str], str | None], text: str, _field: str) -> str | None:
+    return open_one(text) if text.startswith(SEALED) else text

@@ -7,14 +7,15 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from dtpg.model.envelopes import TRACE, Convert, reference_in
+from dtpg.model.envelopes import TRACE, reference_in
 from dtpg.model.errors import DatabaseUnavailableError, DtpgError
 from dtpg.model.exchange import Batch, Refusal, Reply, Report
 from dtpg.model.limits import storable_text
-from dtpg.model.payload_fields import converted
+from dtpg.model.payload_fields import converted, converted_live_turn
 from dtpg.worker.activities.attempts import Attempt
 from dtpg.worker.log_limit import LogLimit
 from dtpg.worker.messages import Answered, Post
+from dtpg.worker.orchestrations.instances import InstanceTurn
 from dtpg.worker.pools import Threads
 from dtpg.worker.scheduler.connection import SchedulerConnection
 from dtpg.worker.scheduler.outbox import (
@@ -56,6 +57,9 @@ class SealingOutbox(Outbox):
         return bool(self._sealing) or super().__bool__()
 
     def add(self, entry: Entry) -> None:
+        if not self._sealer.may_ever_block:
+            Outbox.add(self, entry)
+            return
         if self._last_heartbeats and (older := self._last_heartbeats.pop(entry.subject(), None)):
             self._sealing.discard(older)  # it could otherwise overtake this one
         if not self._may_block(entry):
@@ -123,8 +127,10 @@ class SealingOutbox(Outbox):
         for entry in entries:
             if entry.sealed is not None:
                 ready.setdefault(entry.subject(), {}).update(entry.sealed)
-        seal = self._seal_at_once if ready else self._sealer.seal
-        return _sealed_copy(batch, seal, lambda subject: ready.get(subject) or {})
+            elif type(entry) is InstanceTurn and (instance := entry.instance).envelopes:
+                ready[entry.turn.key, 0], instance.envelopes = instance.envelopes, None
+        may_block = self._sealer.may_ever_block
+        return _sealed_copy(batch, self._seal_at_once if may_block else self._sealer.seal, ready)
 
     def _seal_at_once(self, text: str | None) -> str | None:
         if self._sealer.blocks_to_seal(text):
@@ -142,7 +148,7 @@ class SealingOutbox(Outbox):
         pause = 0.0
         while entry in self._sealing:
             try:
-                _sealed_copy(part, self._sealer.seal, lambda _: sealed)
+                _sealed_copy(part, self._sealer.seal, {entry.subject(): sealed})
             except Exception as error:  # an entry that never came back would keep its claim
                 if self._log_limit.allows():
                     is_own = isinstance(error, DtpgError)
@@ -178,29 +184,28 @@ class SealingOutbox(Outbox):
 
 
 def _sealed_copy(
-    batch: Batch,
-    seal: Callable[[str | None], str | None],
-    sealed_for: Callable[[Subject], Sealed],
+    batch: Batch, seal: Callable[[str | None], str | None], ready: dict[Subject, Sealed]
 ) -> Batch:
-    """Equal payloads share an envelope only within one report, or a reader could compare them."""
+    """Equal payloads share an envelope only within a turn, or anyone could compare them."""
+    sealed: Sealed
 
-    def convert_for(subject: Subject) -> Convert:
-        sealed = sealed_for(subject)
+    def convert(text: str | None, name: str) -> str | None:
+        if text == "null" and name == "custom_status":  # the scheduler clears the status
+            return text
+        if (stored := sealed.get(text)) is None:
+            stored = sealed[text] = seal(text)
+        return stored
 
-        def convert(text: str | None, name: str) -> str | None:
-            if text == "null" and name == "custom_status":  # the scheduler clears the status
-                return text
-            if text not in sealed:
-                sealed[text] = seal(text)
-            return sealed[text]
-
-        return convert
-
-    copy = replace(batch, turns=[converted(one, convert_for((one.key, 0))) for one in batch.turns])
+    copy = replace(batch, turns=[], results=[], failures=[], heartbeats=[], stalls=[])
+    for turn in batch.turns:
+        sealed = ready.get((turn.key, 0), {})
+        convert_turn = converted if turn.recorded is None else converted_live_turn
+        copy.turns.append(convert_turn(turn, convert))
     for section in ("results", "failures", "heartbeats", "stalls"):
-        if reports := getattr(batch, section):
-            parts = [converted(one, convert_for((one.key, one.task))) for one in reports]
-            setattr(copy, section, parts)
+        for report in getattr(batch, section):
+            sealed = ready.get((report.key, report.task), {})
+            payload = report.payload and convert(report.payload, "payload")
+            getattr(copy, section).append(replace(report, payload=payload))
     return copy
 
 

@@ -17,6 +17,9 @@ parser.add_argument("--workflows", type=int, default=0, help="and at least this 
 parser.add_argument("--faults", type=int, default=0, help="and at least this many faults")
 parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
 parser.add_argument("--bin-dir", help="the bin folder of a PostgreSQL")
+parser.add_argument(
+    "--plain", dest="is_sealed", action="store_false", help="with no encryption and no store"
+)
 options = parser.parse_args()
 
 folder = Path(tempfile.mkdtemp(prefix="dtpg-chaos-"))

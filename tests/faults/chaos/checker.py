@@ -154,6 +154,17 @@ def _check_instances(db, load, ledger, problems):
 def _check_bookings(db, load, problems):
     """Purged instances included. Ticks are checked in SQL."""
     counts = dict(db.execute("select instance_id, count(*) from bookings group by 1").fetchall())
+    written = db.execute(
+        """select instance_id, output, nonces from dtpg.instances
+           left join (select instance_id, array_agg(nonce) as nonces from bookings group by 1) b
+               using (instance_id)
+           where name in ('pay', 'tick')"""
+    )
+    problems["a transactional write that is not the recorded one"] += [
+        instance_id
+        for instance_id, output, nonces in written
+        if nonces != [(output or {}).get("booking")]
+    ]
     problems["a transactional write lost or repeated"] += [
         (instance_id, counts.get(instance_id))
         for instance_id, name in load.started.items()

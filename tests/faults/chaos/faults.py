@@ -15,6 +15,7 @@ import psycopg
 import dtpg
 from dtpg.store.connect import connect
 from dtpg.store.sandbox import changed_url
+from tests.faults.chaos import sealing
 from tests.faults.chaos.workflows import BUSY, HOSTED
 from tests.processes.support import child_pids, has_ended
 from tests.support import wire
@@ -35,6 +36,9 @@ class Faults:
         self.veterans = {role: self._spawn(role, proxy.url, "old") for role in roles}
         self._recruits = {role: self._spawn(role, proxy.url) for role in roles}
         self._busy = self._spawn(BUSY, changed_url(server.url, application_name=BUSY))
+        if sealing.is_on():
+            keyless = {sealing.KEYS: ""}
+            self.veterans["keyless"] = self._spawn("orchestrator", proxy.url, "old", keyless)
         self.struck = Counter()
         self.exited = []
         """Workers that ended by themselves."""
@@ -50,6 +54,7 @@ class Faults:
             self.end_a_backend: 2,
             self.lose_replies: 4,
             self.swallow: 1,
+            self.interrupt_store: 2 * sealing.is_on(),
         }
         [fault] = (
             [getattr(self, only)]
@@ -129,6 +134,9 @@ class Faults:
         time.sleep(self._random.uniform(0, 1))
         self._proxy.recover()
 
+    def interrupt_store(self):
+        sealing.interrupt_store(self._folder, self._random.uniform(0.2, 1.5))
+
     def outlast_the_busy_lease(self):
         """Bring the busy worker's lease near its end, and wait until it is renewed or reaped."""
         age = "update dtpg._workers set seen_at = now() - interval '45 s' where name = %s"
@@ -177,11 +185,12 @@ class Faults:
             old.wait()
         eventually(lambda: all(map(has_ended, children)))
 
-    def _spawn(self, role, url, site="new"):
+    def _spawn(self, role, url, site="new", variables=None):
         with (self._folder / f"{role}.log").open("a") as log:
             return subprocess.Popen(
                 [sys.executable, _PROGRAM, role],
                 env=os.environ
+                | (sealing.rotated() if site == "new" else variables or {})
                 | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": "", "DTPG_LABELS": f"site={site}"},
                 cwd=self._folder,
                 stdout=log,

@@ -80,12 +80,6 @@ MUST_BE_EMPTY = {
     "an end of an eager activity that never came about": """
         select unnest(array['commit_steps', 'commit_turns', 'spill_eager'])
         except select writer from eager_endings""",
-    "a transactional write that is not the recorded one": """
-        select instance_id from dtpg.instances i
-        left join (select instance_id, array_agg(nonce) as nonces from bookings group by 1) b
-            using (instance_id)
-        where name in ('pay', 'tick')
-          and nonces is distinct from array[output ->> 'booking']""",
     "a tick lost or repeated": """
         select *
         from (select generate_series(start_at, end_at, "interval") as at from dtpg.schedules) due

@@ -1,16 +1,18 @@
 """One chaos run, on a server of its own. The seed fixes the load and the order of the faults."""
 
+import os
 import random
 import threading
 import time
 import traceback
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from unittest import mock
 
 import dtpg
 from dtpg.local import LocalServer
 from dtpg.store.connect import connect
-from tests.faults.chaos import checker, ledger, policies, tenants
+from tests.faults.chaos import checker, ledger, policies, sealing, tenants
 from tests.faults.chaos.faults import Faults
 from tests.faults.chaos.load import Load
 from tests.faults.chaos.scenarios import Expected, Scenarios
@@ -40,15 +42,19 @@ def run(
     only=None,
     patience=90,
     has_scenarios=True,
+    is_sealed=False,
     examine=lambda db, report: None,
 ):
     """Go on until that long, that many workflows and that many faults have all been reached.
 
-    `examine` is called after the checker, while the server is still there.
+    `examine` is called after the checker, while the server is still there. With `is_sealed`,
+    payloads are encrypted and large ones are stored.
     """
     (folder / ledger.FILE).write_text("")
     report, is_over = Report(), threading.Event()
     with ExitStack() as cleanup:
+        if is_sealed:
+            cleanup.enter_context(mock.patch.dict(os.environ, sealing.settings(folder)))
         # A crash here kills the server and not the machine, so it loses the same without fsync.
         server = cleanup.enter_context(LocalServer(bin_dir=bin_dir, settings=SERVER_SETTINGS))
         apply_source(server.url)
@@ -107,6 +113,9 @@ def run(
         server_log = (server.folder / "server.log").read_text()
         (folder / "server.log").write_text(server_log)
         report.expected = scenarios.expected
+        if is_sealed:
+            cleanup.enter_context(sealing.open_payloads(db, server.url))
+            report.problems += sealing.broken_promises(db, client, folder)
         report.problems += scenarios.problems + checker.broken_promises(
             db, client, load, report.expected, ledger.read(folder), server_log
         )

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import dtpg
-from tests.faults.chaos import bursts, demanding, ledger
+from tests.faults.chaos import bursts, demanding, ledger, sealing
 from tests.processes.support import pids_in
 from tests.support.programs import eventually
 
@@ -31,6 +31,8 @@ class Expected:
     """The id and the number of each accepted event."""
     debounces: dict = field(default_factory=dict)
     """For each id that a debounce returned, the input of the last call that did."""
+    documents: set = field(default_factory=set)
+    """Ids whose payloads went through the store."""
     receipts: dict = field(default_factory=dict)
     """By id, how many of its runs' unawaited activities must run."""
     terminated_parents: set = field(default_factory=set)
@@ -61,6 +63,7 @@ class Scenarios:
             self.drain: 2,
             self.send_webhooks: 1,
             self.debounce: 1,
+            self.archive: 2 * sealing.is_on(),
             self.leave_receipts: 1,
             self.leave_children: 2,
             self.lose_a_start: 2,
@@ -104,6 +107,16 @@ class Scenarios:
                 self._start("compute", instance_id)
             self._fleet.outlast_the_busy_lease()
         self._await_completion(instance_id)
+
+    def archive(self, instance_id, choices):
+        """Few documents, so that an object is often wanted again just as it is collected."""
+        document = f"{choices.randrange(3)} {sealing.PAGE}"
+        self._run("archive", instance_id, input=document)
+        if self._client.get_orchestration_state(instance_id).get_output() != f"{document}, signed":
+            self.problems.append(f"{sealing.WRONG_DOCUMENT}: {instance_id}")
+        self.expected.documents.add(instance_id)
+        if not instance_id.endswith("-0"):
+            self._client.purge_orchestration(instance_id)
 
     def fork(self, instance_id, choices):
         self.expected.forks.add(instance_id)

@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import dtpg
-from tests.faults.chaos import bursts, demanding, ledger, placement
+from tests.faults.chaos import bursts, demanding, ledger, placement, sealing
 
 ACCOUNTS = 12
 BUSY = "cruncher"
@@ -261,7 +261,7 @@ OF_THE_LOAD = (
     placement.pinned,
 )
 OUTSIDE_THE_LOAD = (survive, tick, call, compute, drain, mail, family, approval)
-OUTSIDE_THE_LOAD += (bursts.webhooks, bursts.debounced)
+OUTSIDE_THE_LOAD += (sealing.archive, bursts.webhooks, bursts.debounced)
 
 
 def worker_for(role):
@@ -278,6 +278,8 @@ def worker_for(role):
         worker.add_orchestrator(chain)
     if role == "bank":
         worker.add_entity(Account)
+        worker.add_entity(sealing.shelf)
+        worker.add_activity(sealing.sign)
         add_scarce_activities(worker, role)
         worker.add_activity(book, transactional=True)
         worker.add_activity(book_async, transactional=True)
