@@ -36,7 +36,7 @@ def test_every_field_arrives_under_its_name(hub):
     bulk = arrived(hub, Batch(turns=[turn], results=[result]))
 
     sent = msgspec.to_builtins(turn)
-    assert set(Turn.__struct_fields__) - set(sent) == {"looked"}
+    assert set(Turn.__struct_fields__) - set(sent) == {"looked", "recorded"}
     assert bulk["folded"] == [sent.pop("folded")[0] | {"payload": None}]
     assert bulk["turns"] == [sent]
     assert bulk["results"] == [msgspec.to_builtins(result)]
