@@ -204,15 +204,19 @@ def started(ctx, _):
     return at
 
 
-def measure_newcomer(client, n):
-    """From a new tenant's submit until its activity begins, while another's N fill the slots."""
-    hub = client.hub
+def queue_flood(hub, n):
     hub.set_limit("activity", "started", concurrency=0)
     floods = hub.schedule_many(
         "flood", [min(n - at, FLOOD) for at in range(0, n, FLOOD)], tenant="big"
     )
     for instance_id in floods:
         hub.wait_for_orchestration_start(instance_id, timeout=TIMEOUT)
+
+
+def measure_newcomer(client, n):
+    """From a new tenant's submit until its activity begins, while another's N fill the slots."""
+    hub = client.hub
+    queue_flood(hub, n)
     hub.remove_limit("activity", "started")
     samples = []
     for _ in range(min(n, URGENT_CALLS)):

@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 import dtpg
+from tests.sealing.support import Folder
 from tests.support import unavailable
 from tests.support.programs import eventually
 
@@ -143,6 +144,17 @@ def test_under_load_it_stops_a_tenant_that_keeps_growing_and_loses_no_other_work
     assert [s.get_output() for s in hub.client.wait_for_many(kept, timeout=20)] == [*range(200)]
     assert hub.count("_instances") == 200
     assert hub.is_empty("work_items", "inbox", "sends", "_dead_letters")
+
+
+def test_its_stored_payloads_go_and_one_that_another_tenant_has_too_stays(hub, tmp_path):
+    folder, own, shared = Folder(tmp_path / "store"), "o" * 300_000, "s" * 300_000
+    with dtpg.Client(hub.url, payload_store=folder.url) as client:
+        client.schedule_many("Unhosted", [own, shared], tenant="gone")
+        client.create_schedule("daily", "Unhosted", interval=DAY, input=own + "!", tenant="gone")
+        kept = client.schedule_new_orchestration("Unhosted", input=shared, tenant="kept")
+        client.erase_tenant("gone")
+        assert [content[1:2] for content in folder.contents()] == [b"s"]
+        assert client.get_orchestration_state(kept).get_input() == shared
 
 
 @pytest.mark.parametrize("tenant", [None, ""])
