@@ -111,12 +111,9 @@ create function dtpg.debounce(
     tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
-    perform dtpg.check_tags(tags);
     return dtpg.request_debounce(jsonb_build_object(
         'in_transaction', true, 'key', key, 'wait', extract(epoch from wait), 'max_wait', extract(epoch from max_wait),
         'input', dtpg.checked_payload('input', input),
-        'options', jsonb_build_object(
-            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
-            'tenant', tenant)));
+        'options', dtpg.start_options(name, version, tags, priority, require, tenant)));
 end $$;
 comment on function dtpg.debounce is 'Starts an orchestration once, when the calls with this key have paused.';

@@ -183,13 +183,10 @@ create function dtpg.raise_or_start(
     priority integer default 0, require jsonb default null, tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
-    perform dtpg.check_tags(tags);
     perform dtpg.request_raise_or_start(jsonb_build_object(
         'in_transaction', true, 'instance_id', instance_id, 'name', event_name, 'idempotency_key', idempotency_key,
         'payload', dtpg.checked_payload('event data', data), 'input', dtpg.checked_payload('input', input),
-        'options', jsonb_build_object(
-            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
-            'tenant', tenant)));
+        'options', dtpg.start_options(name, version, tags, priority, require, tenant)));
     return instance_id;
 end $$;
 comment on function dtpg.raise_or_start is 'Raises an event to a live orchestration, or starts one that gets it.';

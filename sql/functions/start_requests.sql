@@ -5,6 +5,16 @@
 -- commits. No lock is waited for long, so nothing can deadlock. What could not be locked is left for
 -- the next call with that target, or for maintenance.
 
+-- A SQL caller's options, as a request keeps them.
+create function dtpg.start_options(
+    p_name text, p_version text, p_tags jsonb, p_priority integer, p_require jsonb, p_tenant text
+) returns jsonb language plpgsql as $$
+begin
+    perform dtpg.check_tags(p_tags);
+    return jsonb_build_object('name', p_name, 'version', p_version, 'tags', p_tags, 'priority', p_priority,
+                              'require', p_require, 'tenant', p_tenant);
+end $$;
+
 -- Everything is checked at the call, since an error at the commit would roll the caller's work back.
 create function dtpg.check_start_options(p_options jsonb) returns void language plpgsql as $$
 begin
@@ -51,6 +61,7 @@ end $$;
 create function dtpg.finish_start_request(p_target_id text) returns text
 language sql as $$ select dtpg.try_start_requests(p_target_id, '500ms') $$;
 
+-- Carries out a request as its transaction commits, or leaves it to maintenance.
 create function dtpg.start_at_commit() returns trigger language plpgsql security definer as $$
 declare
     v_was_put_off boolean;
