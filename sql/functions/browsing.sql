@@ -61,7 +61,7 @@ begin
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
-            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id, 2 * dtpg.held_band())) w
+            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id, dtpg.lowest_position())) w
              where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
             (select key from dtpg.claimed_items where name = p_filter ->> 'activity')

@@ -1,5 +1,6 @@
 -- Erasing a tenant goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
 -- A step waits for instances once, in key order. Each stage returns the key to go on after, or null at its end.
+-- One that needs no key returns 0 while it has more.
 
 -- p_after is [stage, key], or 0 at first. Returns [instances deleted, the next p_after or null].
 create function dtpg.erase_step(p_tenant text, p_after jsonb) returns json language plpgsql as $$
@@ -25,14 +26,14 @@ begin
     end case;
     if v_key is null then
         v_stage := v_stages[array_position(v_stages, v_stage) + 1];
-        if v_stage is null and dtpg.has_remains(p_tenant) then  -- made since their stage
+        if v_stage is null and dtpg.tenant_has_data(p_tenant) then  -- made since their stage
             v_stage := v_stages[1];
         end if;
     end if;
     return json_build_array(v_deleted, case when v_stage is not null then json_build_array(v_stage, coalesce(v_key, 0)) end);
 end $$;
 
-create function dtpg.has_remains(p_tenant text) returns boolean language plpgsql stable as $$
+create function dtpg.tenant_has_data(p_tenant text) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._instances where tenant = p_tenant)
         or exists (select from dtpg.start_requests where options ->> 'tenant' = p_tenant)
@@ -93,6 +94,7 @@ begin
     return v_keys[cardinality(v_keys)];
 end $$;
 
+-- The tenant's activities, claimed or not.
 create function dtpg.calls_for(p_tenant text) returns table (key bigint, execution integer, task integer)
 language sql stable as $$
     select key, execution, task from (select * from dtpg.work_items where worker_id is not null offset 0) w
@@ -153,6 +155,7 @@ begin
     return v_last;
 end $$;
 
+-- Deletes the tenant's next instances, with the mail and the receipts that name them.
 create function dtpg.erase_instances(p_tenant text, p_after bigint, out last_key bigint, out deleted integer)
 language plpgsql as $$
 declare
@@ -212,7 +215,7 @@ begin
     delete from dtpg.admitted where ctid = any (array(
         select ctid from dtpg.admitted where tenant = p_tenant and not dtpg.is_unfinished(key) for update skip locked));
     -- Work that has been started for it since then may need its promotion.
-    if not dtpg.has_remains(p_tenant) then
+    if not dtpg.tenant_has_data(p_tenant) then
         delete from dtpg.promotions where ctid = any (array(
             select ctid from dtpg.promotions where tenant = p_tenant for update skip locked));
     end if;

@@ -1,7 +1,8 @@
--- Tenants take turns. That is decided when an item is queued, so a claim still reads one range of one index.
+-- Tenants are served round-robin. The order is decided when an item is queued, so a claim still reads one
+-- range of one index.
 --
--- A position is a round and a seat in it. Each tenant has its seat, from a hash, and each of its items
--- takes that seat in the first round that is past both the queue's last claim and the tenant's own last
+-- A position is a round and an offset in it, the seat. Each tenant has its seat, from a hash, and each of its
+-- items takes that seat in the first round that is past both the queue's last claim and the tenant's own last
 -- item. A queue that has never had a tenant skips all this: each item takes seat 0 of a new round.
 
 create function dtpg.round_length() returns bigint language sql immutable as 'select 65536::bigint';
@@ -71,6 +72,7 @@ begin
                 else dtpg.round_after(p_queue_id, v_last) + dtpg.seat_of(p_tenant) end;
 end $$;
 
+-- Records how far a queue has been served, with what dtpg.next_position would otherwise look up for each item.
 create function dtpg.add_round(p_queue_id integer, p_served_to bigint, p_furthest bigint, out added dtpg.rounds)
 language plpgsql as $$
 begin
@@ -96,7 +98,8 @@ begin
     return dtpg.add_round(p_queue_id, p_latest.served_to, p_latest.furthest);
 end $$;
 
--- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
+-- Notes that a queue has tenants. It waits for nobody: if another transaction is doing so and rolls back, the
+-- queue's next item does it.
 create function dtpg.mark_queue(p_queue_id integer) returns void language plpgsql as $$
 begin
     update dtpg.queues
@@ -122,8 +125,8 @@ begin
     position := case when tenant is null then nextval('dtpg.positions') else dtpg.next_position(p_queue_id, tenant) end;
 end $$;
 
--- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
--- it goes on from the furthest, past the dead rows.
+-- Moves the queue's round to the claim's last item. That may be backwards, if the item committed late. Once the
+-- queue is empty, the round moves to the furthest position ever served, so new items come after the dead rows.
 create function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
 declare
     v_furthest bigint := greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id)));
@@ -167,7 +170,7 @@ begin
     return (select tenant from dtpg._instances where key = p_key);
 end $$;
 
--- Whether a queue of instances that has tenants has work for this worker, which should then keep none for long.
+-- Whether tenants' instances are waiting for this worker. If it is full, it then ends its sticky claims.
 create function dtpg.do_tenants_wait_for(p_worker dtpg._workers) returns boolean language plpgsql stable as $$
 begin
     return exists (

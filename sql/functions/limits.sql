@@ -125,6 +125,7 @@ begin
     end if;
 end $$;
 
+-- Null unless the name has limits for tenants, so that no other name's rows enter that index.
 create function dtpg.admitted_tenant(p_name text, p_key bigint) returns text language sql stable as $$
     select case when dtpg.has_tenant_limits('orchestration', p_name) then coalesce(dtpg.tenant_of(p_key), '') end
 $$;
@@ -159,13 +160,16 @@ begin
             from dtpg.recent_claims(p_limit) having sum(count) >= p_limit.rate);
 end $$;
 
+-- When a claim counts against a rate. The statement's time may be long past, after a wait for a lock.
+create function dtpg.time_of_claim() returns timestamptz
+language sql as 'select dtpg.now() + (clock_timestamp() - statement_timestamp())';
+
 -- Charges these claims to the limit. Returns dtpg.rate_wait.
 create function dtpg.charge_limit(p_kind dtpg.kind, p_name text, p_keys bigint[]) returns float8
 language plpgsql as $$
 declare
     v_limit dtpg._limits;
-    -- The statement's time may be long past, after a wait for a lock.
-    v_now float8 := date_part('epoch', dtpg.now() + (clock_timestamp() - statement_timestamp()));
+    v_now float8 := date_part('epoch', dtpg.time_of_claim());
     v_per float8;
 begin
     select * into v_limit from dtpg._limits where kind = p_kind and name = p_name;

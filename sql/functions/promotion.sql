@@ -4,12 +4,15 @@
 -- None is forgotten: whoever holds an item or frees a slot either has the name's lock and promotes, or leaves
 -- a row in dtpg.promotions for whoever has it next. Heartbeats also go through all tenants, slowly.
 
--- What a claim has turned away stands below this, ahead of what was held when it was queued.
+-- An item that is held as it is queued counts its position from here.
 create function dtpg.held_band() returns bigint language sql immutable as 'select -(1::bigint << 62)';
+
+-- One that a claim has turned away counts from here, so it is promoted before those.
+create function dtpg.lowest_position() returns bigint language sql immutable as 'select 2 * dtpg.held_band()';
 
 create function dtpg.held_items(p_queue_id integer, p_tenant text) returns table (item tid, "position" bigint)
 language sql stable as $$
-    select item, position from dtpg.items_of_tenant(p_queue_id, p_tenant, 2 * dtpg.held_band(), -1)
+    select item, position from dtpg.items_of_tenant(p_queue_id, p_tenant, dtpg.lowest_position(), -1)
 $$;
 
 create function dtpg.all_held_items(p_queue_id integer) returns setof dtpg.work_items language sql stable as $$
@@ -25,7 +28,7 @@ end $$;
 
 create function dtpg.hold_items(p_items tid[]) returns void language plpgsql as $$
 begin
-    update dtpg.work_items set position = 2 * dtpg.held_band() + position, tenant = coalesce(tenant, '')
+    update dtpg.work_items set position = dtpg.lowest_position() + position, tenant = coalesce(tenant, '')
     where ctid = any (p_items);
 end $$;
 
@@ -43,6 +46,7 @@ begin
     return dtpg.held_band() + nextval('dtpg.positions');
 end $$;
 
+-- Wakes a worker for it, unless `dtpg.will_promote` says that this transaction is one that promotes.
 create function dtpg.ask_for_promotion(p_whose dtpg.tenant_of_name[]) returns void language plpgsql as $$
 begin
     insert into dtpg.promotions as p (kind, name, tenant, due_at)
@@ -162,10 +166,11 @@ end $$;
 create function dtpg.promote_tenants(p_kind dtpg.kind, p_name text, p_tenants text[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
-    v_budget integer := 2000;
+    v_no_limit constant integer := 2e9;
+    v_budget integer := 2000;  -- how many more items this call may promote
     v_queues integer[];
     v_room jsonb;
-    v_line record;
+    v_share record;
     v_most integer;
     v_moved record;
     v_ready dtpg.queue_cursor[];
@@ -174,7 +179,7 @@ begin
         select p.ctid from unnest(p_tenants) t (tenant), lateral (
             select ctid from dtpg.promotions where tenant = t.tenant and name = p_name and kind = p_kind
             for update skip locked) p));
-    if p_kind = 'orchestration' then
+    if p_kind = 'orchestration' then  -- so that the count below does not read the instances that have ended
         delete from dtpg.admitted where ctid = any (array(
             select a.ctid from unnest(p_tenants) t (tenant), lateral (
                 select ctid from dtpg.admitted where name = p_name and tenant = t.tenant
@@ -189,29 +194,30 @@ begin
     end if;
 
     v_room := dtpg.room_by_tenant(p_kind, p_name, p_tenants);
-    for v_line in
+    for v_share in  -- what a tenant already has ready uses up its room
         select q.id, t.tenant, r.room - (
                    select count(*) from (
                        select from dtpg.items_of_tenant(q.id, t.tenant, coalesce(dtpg.front_of(q.id, null), 0))
                        limit least(r.room, 10000)) w) as room
-        from unnest(v_queues) q (id), unnest(p_tenants) t (tenant), coalesce((v_room -> t.tenant)::integer, 2e9) r (room)
+        from unnest(v_queues) q (id), unnest(p_tenants) t (tenant),
+        coalesce((v_room -> t.tenant)::integer, v_no_limit) r (room)
         where r.room > 0
     loop
-        v_most := least(v_line.room, v_budget);
-        continue when v_line.room <= 0;
+        continue when v_share.room <= 0;
+        v_most := least(v_share.room, v_budget);
         with promoted as (
-            update dtpg.work_items w set position = dtpg.next_position(v_line.id, v_line.tenant, p_may_hold => false)
+            update dtpg.work_items w set position = dtpg.next_position(v_share.id, v_share.tenant, p_may_hold => false)
             from unnest(array(select ctid from dtpg.work_items
-                              where queue_id = v_line.id and tenant = v_line.tenant and worker_id is null and position < 0
+                              where queue_id = v_share.id and tenant = v_share.tenant and worker_id is null and position < 0
                               order by position limit v_most for update skip locked)) h (item)
             where w.ctid = h.item
             returning position)
         select count(*), min(position) into v_moved from promoted;
         if v_moved.count > 0 then
-            v_ready := v_ready || (v_line.id, v_moved.min)::dtpg.queue_cursor;
+            v_ready := v_ready || (v_share.id, v_moved.min)::dtpg.queue_cursor;
         end if;
         if v_moved.count = v_budget then
-            perform dtpg.ask_for_promotion(array[(p_kind, p_name, v_line.tenant)::dtpg.tenant_of_name]);
+            perform dtpg.ask_for_promotion(array[(p_kind, p_name, v_share.tenant)::dtpg.tenant_of_name]);
         end if;
         v_budget := v_budget - v_moved.count;
     end loop;
@@ -225,9 +231,10 @@ begin
     return (select greatest(0, date_part('epoch', due_at - dtpg.now())) from dtpg.promotions order by due_at limit 1);
 end $$;
 
--- A heartbeat's share: it forgets old claims, and promotes for the next hundred tenants of one queue.
+-- A heartbeat's share: it forgets old claims, and promotes for the next few tenants of one queue.
 create function dtpg.tend_tenant_limits() returns void language plpgsql as $$
 declare
+    v_most constant integer := 100;
     v_scan dtpg.promotion_scan;
     v_queue dtpg.queues;
     v_tenants text[];
@@ -247,9 +254,9 @@ begin
         return;
     end if;
     v_tenants := array(select tenant from dtpg.tenants_in(
-        v_queue.id, case when v_queue.id = v_scan.queue_id then nullif(v_scan.tenant, '') end) limit 100);
-    insert into dtpg.promotion_scan
-    values (v_queue.id + (cardinality(v_tenants) < 100)::integer, coalesce(v_tenants[100], ''));
+        v_queue.id, case when v_queue.id = v_scan.queue_id then nullif(v_scan.tenant, '') end) limit v_most);
+    insert into dtpg.promotion_scan  -- after a queue's last tenant, it goes on with the next queue
+    values (v_queue.id + (cardinality(v_tenants) < v_most)::integer, coalesce(v_tenants[v_most], ''));
     perform dtpg.announce(dtpg.promote(array(
         select (v_queue.kind, v_queue.name, tenant)::dtpg.tenant_of_name from unnest(v_tenants) tenant)));
 end $$;

@@ -52,6 +52,7 @@ begin
     end loop;
     if v_table = 'work_items' then
         create or replace trigger full_size before insert or update of bytes on dtpg.work_items
+        -- An instance's item has no payload of its own, only a size. This is the range of a reference's.
         for each row when (new.task = 0 and new.bytes between 50 and 200
                            or coalesce(dtpg.if_reference(new.input), dtpg.if_reference(new.heartbeat)) is not null)
         execute function dtpg.count_full_size();
@@ -68,6 +69,7 @@ begin
     return new;
 end $$;
 
+-- Records the references that a changed row has gained and lost.
 create function dtpg.note_references() returns trigger language plpgsql as $$
 declare
     v_old text[];
@@ -169,6 +171,7 @@ begin
     perform dtpg.release_payloads(v_references);
 end $$;
 
+-- Whether something that its count does not show yet may refer to the object.
 create function dtpg.may_be_needed(p_name text) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg.reference_changes where name = p_name)

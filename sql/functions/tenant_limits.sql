@@ -22,7 +22,7 @@ $$;
 create function dtpg.tenant_lock_of(p_kind dtpg.kind, p_name text) returns integer
 language sql stable as $$ select hashtext(p_kind::text || ':' || p_name collate "C") $$;
 
--- Takes a name's tenants for the rest of the transaction, unless another has them.
+-- One lock covers all tenants of a name, for the rest of the transaction. False if another has it.
 create function dtpg.try_to_lock_tenants(p_kind dtpg.kind, p_name text) returns boolean language sql as $$
     select pg_try_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name))
 $$;
@@ -78,10 +78,12 @@ create function dtpg.claim_within_tenant_limits(
     p_slots integer, p_bytes bigint, p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
-    v_most integer := p_slots;
+    v_widest_search constant integer := 1000;
+    v_most integer := p_slots;  -- how many items to look at
     v_items tid[];
     v_tenants text[];
     v_seen_to bigint;
+    v_may_have_more boolean;
     v_room jsonb;
     v_split record;
     v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
@@ -115,14 +117,15 @@ begin
             v_turned_away := v_turned_away || v_split.refused_tenants;
         end if;
 
-        if cardinality(v_split.allowed) < p_slots and cardinality(v_items) = v_most and v_most < 1000 then
+        v_may_have_more := cardinality(v_items) = v_most;
+        if cardinality(v_split.allowed) < p_slots and v_may_have_more and v_most < v_widest_search then
             v_most := v_most * 4;
             continue;
         end if;
         v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, cardinality(v_split.allowed)),
                                    p_bytes, p_largest, p_only => v_split.allowed);
         if cardinality(v_claim.keys) = cardinality(v_split.allowed) then
-            v_claim.resume_at := case when cardinality(v_items) = v_most then v_seen_to end;
+            v_claim.resume_at := case when v_may_have_more then v_seen_to end;
         elsif v_claim.last_position is not null then
             v_claim.resume_at := v_claim.last_position;
         end if;
@@ -138,8 +141,7 @@ end $$;
 create function dtpg.charge_tenants(p_queue dtpg.queues, p_claimed text[], p_turned_away text[]) returns void
 language plpgsql as $$
 declare
-    -- The statement's time may be long past, after a wait for a lock.
-    v_now timestamptz := dtpg.now() + (clock_timestamp() - statement_timestamp());
+    v_now timestamptz := dtpg.time_of_claim();
     v_charged text[];
 begin
     with charged as (
@@ -205,7 +207,7 @@ begin
                   > l.concurrency);
 end $$;
 
--- A default is in use as far as its busiest tenant has it.
+-- For the view `limits`. A default's slots in use are those of the busiest tenant that it applies to.
 create function dtpg.read_tenant_limits() returns table (
     kind text, name text, concurrency integer, rate integer, per interval, in_use bigint, tenant text
 ) language sql stable security definer as $$

@@ -71,9 +71,9 @@ create index work_items_by_tenant on dtpg.work_items (queue_id, tenant, position
 create table dtpg.rounds (
     queue_id integer,
     id bigint generated always as identity,
-    served_to bigint not null,
-    furthest bigint not null,
-    -- The rest spares each new item a look.
+    served_to bigint not null,             -- the position after which new items go
+    furthest bigint not null,              -- the highest that was ever claimed
+    -- These could be looked up, but each new item needs them.
     next_round bigint not null,
     tenants_since bigint,
     has_limits boolean not null,
