@@ -1,13 +1,12 @@
 """Starts for calls that come in bursts, such as webhooks."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 
-from dtpg.client.starting import checked_key
+from dtpg.client.starting import checked_key, start_options
 from dtpg.client.steps import Plan, request
-from dtpg.model import limits, payloads, tracing
-from dtpg.model.labels import Require, checked_requirement
+from dtpg.model import limits, payloads
+from dtpg.model.labels import Require
 from dtpg.model.names import input_annotation, target_of
 
 
@@ -34,9 +33,8 @@ def raise_or_start(
     Repeating an `idempotency_key` does nothing. With `connection`, it takes effect at the commit.
     """
     instance_id = limits.checked_instance_id(instance_id)
-    with _start_options(
-        orchestrator, instance_id, tags, version, priority, require, tenant
-    ) as options:
+    target = target_of("orchestration", orchestrator)
+    with start_options(target, instance_id, tags, version, priority, require, tenant) as options:
         yield from request(
             "raise_or_start",
             connection,
@@ -70,7 +68,8 @@ def debounce(
     From then on, the next call makes a new instance. With `connection`, it counts at the commit.
     """
     key = limits.checked_name("debounce key", key)
-    with _start_options(orchestrator, key, tags, version, priority, require, tenant) as options:
+    target = target_of("orchestration", orchestrator)
+    with start_options(target, key, tags, version, priority, require, tenant) as options:
         instance_id: str = yield from request(
             "debounce",
             connection,
@@ -81,33 +80,3 @@ def debounce(
             options=options,
         )
     return instance_id
-
-
-@contextmanager
-def _start_options(
-    orchestrator: str | Callable[..., object],
-    subject: str,
-    tags: Mapping[str, str] | None,
-    version: str | None,
-    priority: int | None,
-    require: Require | None,
-    tenant: str | None,
-) -> Iterator[dict[str, object]]:
-    """Give the options of the start that a call may cause, inside that start's span."""
-    name, registered = target_of("orchestration", orchestrator)
-    version = limits.checked_version(registered if version is None else version)
-    span = None
-    if tracer := tracing.tracer():
-        span = tracing.begin(
-            tracer, tracing.Subject("create_orchestration", name, version, subject)
-        )
-    with span or nullcontext():
-        yield {
-            "name": name,
-            "version": version,
-            "priority": limits.checked_priority(priority),
-            "require": checked_requirement(require),
-            "tenant": limits.checked_tenant(tenant),
-            "tags": limits.checked_tags(tags),
-            "trace": span and tracing.traceparent(span),
-        }

@@ -2,8 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from typing import Any, Literal, get_args
 
@@ -13,6 +13,7 @@ from dtpg.model.entities import EntityInstanceId, entity_id_text
 from dtpg.model.errors import InvalidArgumentError
 from dtpg.model.labels import Require, checked_requirement
 from dtpg.model.names import input_annotation, target_of
+from dtpg.model.registrations import Target
 
 ReuseIdPolicy = Literal["error", "use_existing", "if_finished", "terminate"]
 
@@ -79,7 +80,7 @@ def schedule_many(
 
     `tenants` gives each its own, in place of one `tenant` for all.
     """
-    name, registered = target_of("orchestration", orchestrator)
+    target = target_of("orchestration", orchestrator)
     if reuse_id_policy is not None and reuse_id_policy not in get_args(ReuseIdPolicy):
         raise InvalidArgumentError(
             f"The reuse_id_policy is {reuse_id_policy!r}, and must be one of "
@@ -92,28 +93,47 @@ def schedule_many(
     own_tenants = None if tenants is None else _checked_tenants(tenants, tenant, len(encoded))
     if not encoded:
         return ids
-    version = limits.checked_version(registered if version is None else version)
-    span = None
-    if tracer := tracing.tracer():
-        span = tracing.begin(tracer, tracing.Subject("create_orchestration", name, version, ids[0]))
-    with span or nullcontext():
+    with start_options(target, ids[0], tags, version, priority, require, tenant) as options:
         yield from request(
             "start",
             connection,
-            name=name,
-            version=version,
-            priority=limits.checked_priority(priority),
-            require=checked_requirement(require),
-            tenant=limits.checked_tenant(tenant),
+            **options,
             tenants=own_tenants,
-            tags=limits.checked_tags(tags),
             start_at=limits.optional_time("start_at", start_at),
             reuse_id_policy=reuse_id_policy,
             notify_first=instance_ids is None,  # nobody else can yet know of these ids
-            trace=span and tracing.traceparent(span),
             instances=list(zip(ids, encoded, strict=True)),
         )
     return ids
+
+
+@contextmanager
+def start_options(
+    target: Target,
+    subject: str,
+    tags: Mapping[str, str] | None,
+    version: str | None,
+    priority: int | None,
+    require: Require | None,
+    tenant: str | None,
+) -> Iterator[dict[str, object]]:
+    """Give a start's checked options, inside its span."""
+    name, registered = target
+    version = limits.checked_version(registered if version is None else version)
+    span = None
+    if tracer := tracing.tracer():
+        created = tracing.Subject("create_orchestration", name, version, subject)
+        span = tracing.begin(tracer, created)
+    with span or nullcontext():
+        yield {
+            "name": name,
+            "version": version,
+            "priority": limits.checked_priority(priority),
+            "require": checked_requirement(require),
+            "tenant": limits.checked_tenant(tenant),
+            "tags": limits.checked_tags(tags),
+            "trace": span and tracing.traceparent(span),
+        }
 
 
 def listed(what: str, values: Iterable[object]) -> list[object]:
