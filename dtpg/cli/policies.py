@@ -101,10 +101,10 @@ def _tenant_cell(limit: "Limit") -> str:
 def _subject(kind: Kind, name: str, each_tenant: bool, tenant: str | None) -> str:
     if each_tenant and tenant is not None:
         raise typer.BadParameter("Give --each-tenant or --tenant, not both.")
-    whom = (
-        " for each tenant" if each_tenant else "" if tenant is None else f' for tenant "{tenant}"'
-    )
-    return f'{kind} "{name}"{whom}'
+    subject = f'{kind} "{name}"'
+    if each_tenant:
+        return f"{subject} for each tenant"
+    return subject if tenant is None else f'{subject} for tenant "{tenant}"'
 
 
 @limits.command("set")

@@ -54,7 +54,7 @@ class BaseClient:
         self._is_closed = False
 
     def _keep_payloads(self, settings: Settings) -> None:
-        """For `task_hub`, whose client follows its workers."""
+        """Take these keys, codec and store. `task_hub` gives its client those of its workers."""
         former, self._sealing = self._sealing, ClientSealing(settings)
         former.sealer.close()
 

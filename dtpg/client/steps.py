@@ -42,6 +42,8 @@ class Join(NamedTuple):
 
 
 class Pause(NamedTuple):
+    """Wait before the next step."""
+
     seconds: float
 
 

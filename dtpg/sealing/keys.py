@@ -6,13 +6,9 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from dtpg.model.errors import ConfigurationError, PayloadUnavailableError
 from dtpg.model.spools import Bytes
-
-if TYPE_CHECKING:
-    pass
 
 _KEY = re.compile(r"[A-Za-z0-9+/_-]{43}=?")
 _SALT_BYTES = _NONCE_BYTES = 12

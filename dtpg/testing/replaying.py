@@ -25,6 +25,8 @@ _OUTPUT = 0
 
 
 class Replayer:
+    """Replays a test hub's histories, to find code that is not deterministic."""
+
     def __init__(self, session: Session, client: Client) -> None:
         """The client opens the payloads."""
         self._session, self._client = session, client
@@ -137,10 +139,8 @@ def _replay(hosted: Hosted, stored: StoredExecution) -> dict[int, Change]:
         stored.parent_id,
         stored.tenant,
     )
-    events, is_large = (
-        history.decode_turns(stored.turns),
-        len(stored.output or "") > limits.PAYLOAD_BYTES,
-    )
+    events = history.decode_turns(stored.turns)
+    is_large = len(stored.output or "") > limits.PAYLOAD_BYTES
     ending, changes = replay(hosted, identity, stored.input, events, has_store=is_large)
     if not isinstance(ending, Returned) or ending.output == stored.output:
         return changes

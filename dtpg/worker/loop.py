@@ -234,7 +234,7 @@ class Loop:
         self._ended.clear()
         self._instances.note_listening(beat.is_listening)
         if beat.tenants_wait:
-            self._instances.make_way()
+            self._instances.end_sticky_claims_if_full()
         self._instances.cache.expire(time.monotonic())
         for report in filter(None, map(Attempt.unsaved_progress, self.running_attempts())):
             self._outbox.add(Notice("heartbeats", report))

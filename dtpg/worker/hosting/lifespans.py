@@ -38,14 +38,14 @@ def enter_each(
     lifespans: list[object], schema: str, at_rest: AtRest, event_loop: EventLoop, cleanup: ExitStack
 ) -> dict[int, object]:
     resources: dict[int, object] = {}
-    token, other_token = workers_schema.set(schema), of_worker.set(at_rest)
+    schema_token, at_rest_token = workers_schema.set(schema), of_worker.set(at_rest)
     try:
         for lifespan in lifespans:
             if lifespan is not None and id(lifespan) not in resources:
                 resources[id(lifespan)] = _enter(lifespan, event_loop, cleanup)
     finally:
-        workers_schema.reset(token)
-        of_worker.reset(other_token)
+        workers_schema.reset(schema_token)
+        of_worker.reset(at_rest_token)
     return resources
 
 

@@ -266,8 +266,8 @@ class Instances(Generic[P]):
     def note_listening(self, is_listening: bool) -> None:
         self._hears_of_mail = is_listening
 
-    def make_way(self) -> None:
-        """If every slot is taken, let each instance go after its next turn, and queue anew."""
+    def end_sticky_claims_if_full(self) -> None:
+        """If every slot is taken, let each instance go after its next turn, so that others run."""
         if self.held and self._ledger.free(0, [], (), now=0).orchestrations <= 0:
             self._sticky_after = max(instance.token for instance in self.held.values())
 

@@ -100,7 +100,7 @@ def _has_items(claims: Claims) -> bool:
 
 
 def _served_last(claims: list[Claims]) -> list[Claims]:
-    """Where a name has tenants, its queues take turns in the order in which they are asked for."""
+    """Where a name has tenants, its queues are served in the order in which they are asked for."""
     return claims if len(claims) < 2 else sorted(claims, key=_has_items)
 
 

@@ -200,6 +200,7 @@ class Outbox:
         self._connection.send(self._as_stored(entries, batch))
 
     def _as_stored(self, entries: list[Entry], batch: Batch) -> Batch:
+        """Return the batch of these entries with its payloads as the database keeps them."""
         return batch
 
     def close(self) -> None:
