@@ -1108,7 +1108,7 @@ begin
                         order by name limit p_most);
     elsif p_filter ? 'activity' then
         v_keys := array(
-            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id, 2 * dtpg.held_band())) w
+            (select w.key from dtpg.queues q, lateral (select key from dtpg.ready_items(q.id, dtpg.lowest_position())) w
              where q.name = p_filter ->> 'activity' and q.kind = 'activity' limit p_most)
             union all
             (select key from dtpg.claimed_items where name = p_filter ->> 'activity')
@@ -1793,13 +1793,10 @@ create or replace function dtpg.debounce(
     tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
-    perform dtpg.check_tags(tags);
     return dtpg.request_debounce(jsonb_build_object(
         'in_transaction', true, 'key', key, 'wait', extract(epoch from wait), 'max_wait', extract(epoch from max_wait),
         'input', dtpg.checked_payload('input', input),
-        'options', jsonb_build_object(
-            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
-            'tenant', tenant)));
+        'options', dtpg.start_options(name, version, tags, priority, require, tenant)));
 end $$;
 comment on function dtpg.debounce is 'Starts an orchestration once, when the calls with this key have paused.';
 
@@ -2305,6 +2302,7 @@ end $$;
 
 -- Erasing a tenant goes in bounded steps, each its own transaction, so an interrupted one keeps its progress.
 -- A step waits for instances once, in key order. Each stage returns the key to go on after, or null at its end.
+-- One that needs no key returns 0 while it has more.
 
 -- p_after is [stage, key], or 0 at first. Returns [instances deleted, the next p_after or null].
 create or replace function dtpg.erase_step(p_tenant text, p_after jsonb) returns json language plpgsql as $$
@@ -2330,14 +2328,14 @@ begin
     end case;
     if v_key is null then
         v_stage := v_stages[array_position(v_stages, v_stage) + 1];
-        if v_stage is null and dtpg.has_remains(p_tenant) then  -- made since their stage
+        if v_stage is null and dtpg.tenant_has_data(p_tenant) then  -- made since their stage
             v_stage := v_stages[1];
         end if;
     end if;
     return json_build_array(v_deleted, case when v_stage is not null then json_build_array(v_stage, coalesce(v_key, 0)) end);
 end $$;
 
-create or replace function dtpg.has_remains(p_tenant text) returns boolean language plpgsql stable as $$
+create or replace function dtpg.tenant_has_data(p_tenant text) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg._instances where tenant = p_tenant)
         or exists (select from dtpg.start_requests where options ->> 'tenant' = p_tenant)
@@ -2398,6 +2396,7 @@ begin
     return v_keys[cardinality(v_keys)];
 end $$;
 
+-- The tenant's activities, claimed or not.
 create or replace function dtpg.calls_for(p_tenant text) returns table (key bigint, execution integer, task integer)
 language sql stable as $$
     select key, execution, task from (select * from dtpg.work_items where worker_id is not null offset 0) w
@@ -2458,6 +2457,7 @@ begin
     return v_last;
 end $$;
 
+-- Deletes the tenant's next instances, with the mail and the receipts that name them.
 create or replace function dtpg.erase_instances(p_tenant text, p_after bigint, out last_key bigint, out deleted integer)
 language plpgsql as $$
 declare
@@ -2517,7 +2517,7 @@ begin
     delete from dtpg.admitted where ctid = any (array(
         select ctid from dtpg.admitted where tenant = p_tenant and not dtpg.is_unfinished(key) for update skip locked));
     -- Work that has been started for it since then may need its promotion.
-    if not dtpg.has_remains(p_tenant) then
+    if not dtpg.tenant_has_data(p_tenant) then
         delete from dtpg.promotions where ctid = any (array(
             select ctid from dtpg.promotions where tenant = p_tenant for update skip locked));
     end if;
@@ -3043,10 +3043,11 @@ $$;
 
 -- sql/functions/fairness.sql
 
--- Tenants take turns. That is decided when an item is queued, so a claim still reads one range of one index.
+-- Tenants are served round-robin. The order is decided when an item is queued, so a claim still reads one
+-- range of one index.
 --
--- A position is a round and a seat in it. Each tenant has its seat, from a hash, and each of its items
--- takes that seat in the first round that is past both the queue's last claim and the tenant's own last
+-- A position is a round and an offset in it, the seat. Each tenant has its seat, from a hash, and each of its
+-- items takes that seat in the first round that is past both the queue's last claim and the tenant's own last
 -- item. A queue that has never had a tenant skips all this: each item takes seat 0 of a new round.
 
 create or replace function dtpg.round_length() returns bigint language sql immutable as 'select 65536::bigint';
@@ -3116,6 +3117,7 @@ begin
                 else dtpg.round_after(p_queue_id, v_last) + dtpg.seat_of(p_tenant) end;
 end $$;
 
+-- Records how far a queue has been served, with what dtpg.next_position would otherwise look up for each item.
 create or replace function dtpg.add_round(p_queue_id integer, p_served_to bigint, p_furthest bigint, out added dtpg.rounds)
 language plpgsql as $$
 begin
@@ -3141,7 +3143,8 @@ begin
     return dtpg.add_round(p_queue_id, p_latest.served_to, p_latest.furthest);
 end $$;
 
--- It waits for nobody. If another transaction is marking the queue and rolls back, the next item marks it.
+-- Notes that a queue has tenants. It waits for nobody: if another transaction is doing so and rolls back, the
+-- queue's next item does it.
 create or replace function dtpg.mark_queue(p_queue_id integer) returns void language plpgsql as $$
 begin
     update dtpg.queues
@@ -3167,8 +3170,8 @@ begin
     position := case when tenant is null then nextval('dtpg.positions') else dtpg.next_position(p_queue_id, tenant) end;
 end $$;
 
--- Follows a claim, also back to the items of a transaction that committed late. Once the queue is empty
--- it goes on from the furthest, past the dead rows.
+-- Moves the queue's round to the claim's last item. That may be backwards, if the item committed late. Once the
+-- queue is empty, the round moves to the furthest position ever served, so new items come after the dead rows.
 create or replace function dtpg.note_served(p_queue_id integer, inout claim dtpg.claimed) language plpgsql as $$
 declare
     v_furthest bigint := greatest(claim.last_position, (select furthest from dtpg.latest_round(p_queue_id)));
@@ -3212,7 +3215,7 @@ begin
     return (select tenant from dtpg._instances where key = p_key);
 end $$;
 
--- Whether a queue of instances that has tenants has work for this worker, which should then keep none for long.
+-- Whether tenants' instances are waiting for this worker. If it is full, it then ends its sticky claims.
 create or replace function dtpg.do_tenants_wait_for(p_worker dtpg._workers) returns boolean language plpgsql stable as $$
 begin
     return exists (
@@ -3991,6 +3994,7 @@ begin
     end if;
 end $$;
 
+-- Null unless the name has limits for tenants, so that no other name's rows enter that index.
 create or replace function dtpg.admitted_tenant(p_name text, p_key bigint) returns text language sql stable as $$
     select case when dtpg.has_tenant_limits('orchestration', p_name) then coalesce(dtpg.tenant_of(p_key), '') end
 $$;
@@ -4025,13 +4029,16 @@ begin
             from dtpg.recent_claims(p_limit) having sum(count) >= p_limit.rate);
 end $$;
 
+-- When a claim counts against a rate. The statement's time may be long past, after a wait for a lock.
+create or replace function dtpg.time_of_claim() returns timestamptz
+language sql as 'select dtpg.now() + (clock_timestamp() - statement_timestamp())';
+
 -- Charges these claims to the limit. Returns dtpg.rate_wait.
 create or replace function dtpg.charge_limit(p_kind dtpg.kind, p_name text, p_keys bigint[]) returns float8
 language plpgsql as $$
 declare
     v_limit dtpg._limits;
-    -- The statement's time may be long past, after a wait for a lock.
-    v_now float8 := date_part('epoch', dtpg.now() + (clock_timestamp() - statement_timestamp()));
+    v_now float8 := date_part('epoch', dtpg.time_of_claim());
     v_per float8;
 begin
     select * into v_limit from dtpg._limits where kind = p_kind and name = p_name;
@@ -5062,12 +5069,15 @@ end $$;
 -- None is forgotten: whoever holds an item or frees a slot either has the name's lock and promotes, or leaves
 -- a row in dtpg.promotions for whoever has it next. Heartbeats also go through all tenants, slowly.
 
--- What a claim has turned away stands below this, ahead of what was held when it was queued.
+-- An item that is held as it is queued counts its position from here.
 create or replace function dtpg.held_band() returns bigint language sql immutable as 'select -(1::bigint << 62)';
+
+-- One that a claim has turned away counts from here, so it is promoted before those.
+create or replace function dtpg.lowest_position() returns bigint language sql immutable as 'select 2 * dtpg.held_band()';
 
 create or replace function dtpg.held_items(p_queue_id integer, p_tenant text) returns table (item tid, "position" bigint)
 language sql stable as $$
-    select item, position from dtpg.items_of_tenant(p_queue_id, p_tenant, 2 * dtpg.held_band(), -1)
+    select item, position from dtpg.items_of_tenant(p_queue_id, p_tenant, dtpg.lowest_position(), -1)
 $$;
 
 create or replace function dtpg.all_held_items(p_queue_id integer) returns setof dtpg.work_items language sql stable as $$
@@ -5083,7 +5093,7 @@ end $$;
 
 create or replace function dtpg.hold_items(p_items tid[]) returns void language plpgsql as $$
 begin
-    update dtpg.work_items set position = 2 * dtpg.held_band() + position, tenant = coalesce(tenant, '')
+    update dtpg.work_items set position = dtpg.lowest_position() + position, tenant = coalesce(tenant, '')
     where ctid = any (p_items);
 end $$;
 
@@ -5101,6 +5111,7 @@ begin
     return dtpg.held_band() + nextval('dtpg.positions');
 end $$;
 
+-- Wakes a worker for it, unless `dtpg.will_promote` says that this transaction is one that promotes.
 create or replace function dtpg.ask_for_promotion(p_whose dtpg.tenant_of_name[]) returns void language plpgsql as $$
 begin
     insert into dtpg.promotions as p (kind, name, tenant, due_at)
@@ -5220,10 +5231,11 @@ end $$;
 create or replace function dtpg.promote_tenants(p_kind dtpg.kind, p_name text, p_tenants text[]) returns dtpg.queue_cursor[]
 language plpgsql as $$
 declare
-    v_budget integer := 2000;
+    v_no_limit constant integer := 2e9;
+    v_budget integer := 2000;  -- how many more items this call may promote
     v_queues integer[];
     v_room jsonb;
-    v_line record;
+    v_share record;
     v_most integer;
     v_moved record;
     v_ready dtpg.queue_cursor[];
@@ -5232,7 +5244,7 @@ begin
         select p.ctid from unnest(p_tenants) t (tenant), lateral (
             select ctid from dtpg.promotions where tenant = t.tenant and name = p_name and kind = p_kind
             for update skip locked) p));
-    if p_kind = 'orchestration' then
+    if p_kind = 'orchestration' then  -- so that the count below does not read the instances that have ended
         delete from dtpg.admitted where ctid = any (array(
             select a.ctid from unnest(p_tenants) t (tenant), lateral (
                 select ctid from dtpg.admitted where name = p_name and tenant = t.tenant
@@ -5247,29 +5259,30 @@ begin
     end if;
 
     v_room := dtpg.room_by_tenant(p_kind, p_name, p_tenants);
-    for v_line in
+    for v_share in  -- what a tenant already has ready uses up its room
         select q.id, t.tenant, r.room - (
                    select count(*) from (
                        select from dtpg.items_of_tenant(q.id, t.tenant, coalesce(dtpg.front_of(q.id, null), 0))
                        limit least(r.room, 10000)) w) as room
-        from unnest(v_queues) q (id), unnest(p_tenants) t (tenant), coalesce((v_room -> t.tenant)::integer, 2e9) r (room)
+        from unnest(v_queues) q (id), unnest(p_tenants) t (tenant),
+        coalesce((v_room -> t.tenant)::integer, v_no_limit) r (room)
         where r.room > 0
     loop
-        v_most := least(v_line.room, v_budget);
-        continue when v_line.room <= 0;
+        continue when v_share.room <= 0;
+        v_most := least(v_share.room, v_budget);
         with promoted as (
-            update dtpg.work_items w set position = dtpg.next_position(v_line.id, v_line.tenant, p_may_hold => false)
+            update dtpg.work_items w set position = dtpg.next_position(v_share.id, v_share.tenant, p_may_hold => false)
             from unnest(array(select ctid from dtpg.work_items
-                              where queue_id = v_line.id and tenant = v_line.tenant and worker_id is null and position < 0
+                              where queue_id = v_share.id and tenant = v_share.tenant and worker_id is null and position < 0
                               order by position limit v_most for update skip locked)) h (item)
             where w.ctid = h.item
             returning position)
         select count(*), min(position) into v_moved from promoted;
         if v_moved.count > 0 then
-            v_ready := v_ready || (v_line.id, v_moved.min)::dtpg.queue_cursor;
+            v_ready := v_ready || (v_share.id, v_moved.min)::dtpg.queue_cursor;
         end if;
         if v_moved.count = v_budget then
-            perform dtpg.ask_for_promotion(array[(p_kind, p_name, v_line.tenant)::dtpg.tenant_of_name]);
+            perform dtpg.ask_for_promotion(array[(p_kind, p_name, v_share.tenant)::dtpg.tenant_of_name]);
         end if;
         v_budget := v_budget - v_moved.count;
     end loop;
@@ -5283,9 +5296,10 @@ begin
     return (select greatest(0, date_part('epoch', due_at - dtpg.now())) from dtpg.promotions order by due_at limit 1);
 end $$;
 
--- A heartbeat's share: it forgets old claims, and promotes for the next hundred tenants of one queue.
+-- A heartbeat's share: it forgets old claims, and promotes for the next few tenants of one queue.
 create or replace function dtpg.tend_tenant_limits() returns void language plpgsql as $$
 declare
+    v_most constant integer := 100;
     v_scan dtpg.promotion_scan;
     v_queue dtpg.queues;
     v_tenants text[];
@@ -5305,9 +5319,9 @@ begin
         return;
     end if;
     v_tenants := array(select tenant from dtpg.tenants_in(
-        v_queue.id, case when v_queue.id = v_scan.queue_id then nullif(v_scan.tenant, '') end) limit 100);
-    insert into dtpg.promotion_scan
-    values (v_queue.id + (cardinality(v_tenants) < 100)::integer, coalesce(v_tenants[100], ''));
+        v_queue.id, case when v_queue.id = v_scan.queue_id then nullif(v_scan.tenant, '') end) limit v_most);
+    insert into dtpg.promotion_scan  -- after a queue's last tenant, it goes on with the next queue
+    values (v_queue.id + (cardinality(v_tenants) < v_most)::integer, coalesce(v_tenants[v_most], ''));
     perform dtpg.announce(dtpg.promote(array(
         select (v_queue.kind, v_queue.name, tenant)::dtpg.tenant_of_name from unnest(v_tenants) tenant)));
 end $$;
@@ -5789,13 +5803,10 @@ create or replace function dtpg.raise_or_start(
     priority integer default 0, require jsonb default null, tenant text default null
 ) returns text language plpgsql security definer as $$
 begin
-    perform dtpg.check_tags(tags);
     perform dtpg.request_raise_or_start(jsonb_build_object(
         'in_transaction', true, 'instance_id', instance_id, 'name', event_name, 'idempotency_key', idempotency_key,
         'payload', dtpg.checked_payload('event data', data), 'input', dtpg.checked_payload('input', input),
-        'options', jsonb_build_object(
-            'name', name, 'version', version, 'tags', tags, 'priority', priority, 'require', require,
-            'tenant', tenant)));
+        'options', dtpg.start_options(name, version, tags, priority, require, tenant)));
     return instance_id;
 end $$;
 comment on function dtpg.raise_or_start is 'Raises an event to a live orchestration, or starts one that gets it.';
@@ -7094,6 +7105,16 @@ end $$;
 -- commits. No lock is waited for long, so nothing can deadlock. What could not be locked is left for
 -- the next call with that target, or for maintenance.
 
+-- A SQL caller's options, as a request keeps them.
+create or replace function dtpg.start_options(
+    p_name text, p_version text, p_tags jsonb, p_priority integer, p_require jsonb, p_tenant text
+) returns jsonb language plpgsql as $$
+begin
+    perform dtpg.check_tags(p_tags);
+    return jsonb_build_object('name', p_name, 'version', p_version, 'tags', p_tags, 'priority', p_priority,
+                              'require', p_require, 'tenant', p_tenant);
+end $$;
+
 -- Everything is checked at the call, since an error at the commit would roll the caller's work back.
 create or replace function dtpg.check_start_options(p_options jsonb) returns void language plpgsql as $$
 begin
@@ -7140,6 +7161,7 @@ end $$;
 create or replace function dtpg.finish_start_request(p_target_id text) returns text
 language sql as $$ select dtpg.try_start_requests(p_target_id, '500ms') $$;
 
+-- Carries out a request as its transaction commits, or leaves it to maintenance.
 create or replace function dtpg.start_at_commit() returns trigger language plpgsql security definer as $$
 declare
     v_was_put_off boolean;
@@ -7389,6 +7411,7 @@ begin
     end loop;
     if v_table = 'work_items' then
         create or replace trigger full_size before insert or update of bytes on dtpg.work_items
+        -- An instance's item has no payload of its own, only a size. This is the range of a reference's.
         for each row when (new.task = 0 and new.bytes between 50 and 200
                            or coalesce(dtpg.if_reference(new.input), dtpg.if_reference(new.heartbeat)) is not null)
         execute function dtpg.count_full_size();
@@ -7405,6 +7428,7 @@ begin
     return new;
 end $$;
 
+-- Records the references that a changed row has gained and lost.
 create or replace function dtpg.note_references() returns trigger language plpgsql as $$
 declare
     v_old text[];
@@ -7506,6 +7530,7 @@ begin
     perform dtpg.release_payloads(v_references);
 end $$;
 
+-- Whether something that its count does not show yet may refer to the object.
 create or replace function dtpg.may_be_needed(p_name text) returns boolean language plpgsql stable as $$
 begin
     return exists (select from dtpg.reference_changes where name = p_name)
@@ -7711,7 +7736,7 @@ $$;
 create or replace function dtpg.tenant_lock_of(p_kind dtpg.kind, p_name text) returns integer
 language sql stable as $$ select hashtext(p_kind::text || ':' || p_name collate "C") $$;
 
--- Takes a name's tenants for the rest of the transaction, unless another has them.
+-- One lock covers all tenants of a name, for the rest of the transaction. False if another has it.
 create or replace function dtpg.try_to_lock_tenants(p_kind dtpg.kind, p_name text) returns boolean language sql as $$
     select pg_try_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name))
 $$;
@@ -7767,10 +7792,12 @@ create or replace function dtpg.claim_within_tenant_limits(
     p_slots integer, p_bytes bigint, p_largest integer
 ) returns dtpg.claimed language plpgsql as $$
 declare
-    v_most integer := p_slots;
+    v_widest_search constant integer := 1000;
+    v_most integer := p_slots;  -- how many items to look at
     v_items tid[];
     v_tenants text[];
     v_seen_to bigint;
+    v_may_have_more boolean;
     v_room jsonb;
     v_split record;
     v_claim dtpg.claimed := dtpg.nothing_claimed(p_cursor.position);
@@ -7804,14 +7831,15 @@ begin
             v_turned_away := v_turned_away || v_split.refused_tenants;
         end if;
 
-        if cardinality(v_split.allowed) < p_slots and cardinality(v_items) = v_most and v_most < 1000 then
+        v_may_have_more := cardinality(v_items) = v_most;
+        if cardinality(v_split.allowed) < p_slots and v_may_have_more and v_most < v_widest_search then
             v_most := v_most * 4;
             continue;
         end if;
         v_claim := dtpg.claim_from(p_worker_id, p_token, p_cursor, least(p_slots, cardinality(v_split.allowed)),
                                    p_bytes, p_largest, p_only => v_split.allowed);
         if cardinality(v_claim.keys) = cardinality(v_split.allowed) then
-            v_claim.resume_at := case when cardinality(v_items) = v_most then v_seen_to end;
+            v_claim.resume_at := case when v_may_have_more then v_seen_to end;
         elsif v_claim.last_position is not null then
             v_claim.resume_at := v_claim.last_position;
         end if;
@@ -7827,8 +7855,7 @@ end $$;
 create or replace function dtpg.charge_tenants(p_queue dtpg.queues, p_claimed text[], p_turned_away text[]) returns void
 language plpgsql as $$
 declare
-    -- The statement's time may be long past, after a wait for a lock.
-    v_now timestamptz := dtpg.now() + (clock_timestamp() - statement_timestamp());
+    v_now timestamptz := dtpg.time_of_claim();
     v_charged text[];
 begin
     with charged as (
@@ -7894,7 +7921,7 @@ begin
                   > l.concurrency);
 end $$;
 
--- A default is in use as far as its busiest tenant has it.
+-- For the view `limits`. A default's slots in use are those of the busiest tenant that it applies to.
 create or replace function dtpg.read_tenant_limits() returns table (
     kind text, name text, concurrency integer, rate integer, per interval, in_use bigint, tenant text
 ) language sql stable security definer as $$
