@@ -33,7 +33,9 @@ begin
     if p_cap < 0 then
         raise exception 'The cap is %, and must be 0 or more.', p_cap using errcode = 'DT400';
     end if;
-    if dtpg.has_tenant_limits(p_kind, p_name) then
+    -- What a limit held back stays held after its removal, until a worker promotes it.
+    if dtpg.has_tenant_limits(p_kind, p_name)
+       or exists (select from dtpg.promotions where due_at <= dtpg.now() and name = p_name and kind = p_kind) then
         v_allowed := dtpg.count_within_tenant_limits(
             p_kind, p_name, p_versions, case when p_cap < 10000 then 10000 else p_cap end, p_label_sets);
     elsif v_room is null then

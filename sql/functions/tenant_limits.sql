@@ -27,6 +27,13 @@ create function dtpg.try_to_lock_tenants(p_kind dtpg.kind, p_name text) returns 
     select pg_try_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name))
 $$;
 
+-- For a change of a limit. It waits for a claim under way, since the change must see what that one holds back.
+create function dtpg.lock_tenant_limits(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform pg_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name));
+end $$;
+
 -- {tenant: slots in use} for at least these tenants, or for all if that is null.
 create function dtpg.slots_by_tenant(p_kind dtpg.kind, p_name text, p_tenants text[]) returns jsonb
 language plpgsql stable as $$
@@ -166,7 +173,7 @@ end $$;
 -- A null p_limit.tenant sets the default.
 create function dtpg.set_tenant_limit(p_limit dtpg._tenant_limits) returns void language plpgsql as $$
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform dtpg.lock_tenant_limits(p_limit.kind, p_limit.name);
     if not dtpg.has_tenant_limits(p_limit.kind, p_limit.name) then  -- only the first holds up the workers
         perform dtpg.begin_counting(p_limit.kind, p_limit.name);
         update dtpg.admitted set tenant = coalesce(dtpg.tenant_of(key), '')
@@ -185,7 +192,7 @@ end $$;
 create function dtpg.remove_tenant_limit(p_kind dtpg.kind, p_name text, p_tenant text) returns void
 language plpgsql as $$
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform dtpg.lock_tenant_limits(p_kind, p_name);
     delete from dtpg._tenant_limits
     where name = p_name and kind = p_kind and is_default = (p_tenant is null) and tenant = coalesce(p_tenant, '');
     perform dtpg.stop_counting(p_kind, p_name);

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -189,6 +190,37 @@ def test_a_paused_tenant_is_reported_and_goes_on_when_its_limit_is_lifted(direct
     cli(*finding.fix.split("`")[1].split()[1:])
     assert taken(hub, worker) == {"a": 3}
     assert hub.is_empty("_tenant_limits", "promotions")
+
+
+@pytest.mark.parametrize("tenant", [None, "a"])
+def test_work_is_demand_once_its_limit_is_removed_with_no_worker_alive(direct, hub, worker, tenant):
+    hub.client.set_tenant_limit("activity", "Ship", tenant=tenant, concurrency=0)
+    call_for(direct, "a", 3)
+    assert take(worker) == []
+    hub.client.remove_tenant_limit("activity", "Ship", tenant=tenant)
+    assert hub.value("select dtpg.demand('activity', 'Ship')") == 3
+
+
+@pytest.mark.parametrize("change", ["remove_tenant_limit", "set_tenant_limit"])
+def test_a_claim_that_holds_work_back_as_its_limit_changes_strands_none(
+    direct, hub, worker, change
+):
+    call_for(direct, "a", 3)
+    hub.client.set_tenant_limit("activity", "Ship", concurrency=0)
+    options = {"concurrency": 3} if change == "set_tenant_limit" else {}
+    claim = (
+        "select dtpg.claim_within_tenant_limits(%s, 1, q, (q.id, 0), 9, 9999, null) "
+        "from dtpg.queues q where name = 'Ship'"
+    )
+    with ThreadPoolExecutor() as threads, connect(hub.url) as db, db.transaction():
+        db.execute(claim, [worker.lease.worker_id])
+        changed = threads.submit(getattr(hub.client, change), "activity", "Ship", **options)
+        waits = "select count(*) from pg_locks where %s = any (pg_blocking_pids(pid))"
+        [pid] = db.execute("select pg_backend_pid()").fetchone()
+        eventually(lambda: changed.done() or hub.value(waits, pid))
+    changed.result()
+    assert hub.value("select dtpg.demand('activity', 'Ship')") == 3
+    assert taken(hub, worker) == {"a": 3}
 
 
 def test_held_work_times_out_like_any_that_waits(direct, hub, worker):
