@@ -85,6 +85,9 @@ begin
     if p_instance.status <> 'failed' then
         raise exception 'The orchestration "%" is %. Only a failed one can be rewound.',
             p_instance.instance_id, p_instance.status using errcode = 'DT412';
+    elsif exists (select from dtpg.start_requests where target_id = p_instance.instance_id and is_passed_on) then
+        raise exception 'The orchestration "%" cannot be rewound: a new instance is about to get its unread events.',
+            p_instance.instance_id using errcode = 'DT412';
     elsif v_obstacle <> 'work' then
         raise exception 'The orchestration "%" cannot be rewound: %. Restart it instead.',
             p_instance.instance_id,

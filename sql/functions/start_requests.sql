@@ -64,17 +64,20 @@ language sql as $$ select dtpg.try_start_requests(p_target_id, '500ms') $$;
 -- Carries out a request as its transaction commits, or leaves it to maintenance.
 create function dtpg.start_at_commit() returns trigger language plpgsql security definer as $$
 declare
-    v_was_put_off boolean;
+    v_was_put_off boolean := true;
 begin
-    select due_at <> new.due_at into v_was_put_off from dtpg.start_requests
-    where target_id = new.target_id and id = new.id;
-    if not found then  -- it was carried out with an earlier one
-        return null;
+    -- An older snapshot could miss what the lock's last holder wrote. At SERIALIZABLE, even reading the
+    -- request could make another caller's transaction fail.
+    if current_setting('transaction_isolation') = 'read committed' then
+        select due_at <> new.due_at into v_was_put_off from dtpg.start_requests
+        where target_id = new.target_id and id = new.id;
+        if not found then  -- it was carried out with an earlier one
+            return null;
+        end if;
     end if;
     -- It is too late to collect notifications for after the commit.
     perform set_config('dtpg.notifications', '', true);
-    -- An older snapshot could miss what the lock's last holder wrote.
-    if v_was_put_off or current_setting('transaction_isolation') <> 'read committed' then
+    if v_was_put_off then
         perform dtpg.announce_maintenance();
     elsif dtpg.try_start_requests(new.target_id, '20ms') is null then
         perform dtpg.announce_maintenance();

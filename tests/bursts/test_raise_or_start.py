@@ -126,6 +126,31 @@ def test_events_that_could_not_be_passed_on_at_once_stay_ahead_of_later_ones(hub
     assert mail(hub) == ("pending", "for 2", [2, 3])
 
 
+def test_a_rewind_does_not_get_events_that_are_being_passed_on(hub, worker, caller):
+    send(hub, 1)
+    turn, read_to = claim(worker), last_mail(hub)
+    send(hub, 2)
+    blocker = caller()
+    blocker.execute("select from dtpg._instances for key share")
+    assert not worker.turn(turn, read_to=read_to, status="failed").rejected
+    blocker.execute("rollback")
+    with pytest.raises(dtpg.OrchestrationStateError, match="unread events"):
+        hub.client.rewind_orchestration("a")
+    send(hub, 3)
+    assert mail(hub) == ("pending", "for 2", [2, 3])
+
+
+def test_it_adds_no_conflict_between_serializable_transactions(hub, caller):
+    hub.rows("create table stock as select 1 as count")
+    writer, reader = caller("serializable"), caller("serializable")
+    reader.execute("select from stock")
+    writer.execute("update stock set count = 0")
+    for transaction in (writer, reader):
+        send(hub, 1, connection=transaction)
+        transaction.execute("commit")
+    assert hub.count("start_requests") == 2
+
+
 def test_an_instance_that_reads_none_of_what_it_was_started_for_is_not_started_again(hub, worker):
     send(hub, 1)
     send(hub, 2)
