@@ -167,6 +167,8 @@ class Events:
 
     def __init__(self) -> None:
         self._buffered: dict[str, deque[Received]] = {}
+        self._counts: dict[str, int] = {}
+        """Of the buffered, by name as it was spelled, since SQL cannot casefold."""
         self._armed: dict[str, deque[_Armed]] = {}
         self.ahead: Ahead | None = None
         self.names: dict[str, None] = {}
@@ -217,6 +219,7 @@ class Events:
             bisect.insort(buffered, raised, key=Received.order)
         else:
             buffered.append(raised)
+        self._counts[raised.event.name] = self._counts.get(raised.event.name, 0) + 1
         return key
 
     def look_ahead(self, key: str, during: int) -> None:
@@ -248,7 +251,10 @@ class Events:
             self.looked_before, self.polled = {}, {}
 
     def remove(self, key: str) -> None:
-        self._buffered[key].popleft()
+        name = self._buffered[key].popleft().event.name
+        self._counts[name] -= 1
+        if not self._counts[name]:
+            del self._counts[name]
         if not self._buffered[key]:
             del self._buffered[key]
 
@@ -257,10 +263,7 @@ class Events:
         return [raised.event for raised in sorted(found, key=Received.order)]
 
     def unread_counts(self, most_names: int | None) -> dict[str, int] | None:
-        if not self._buffered:
-            return None
-        buffered = islice(self._buffered.values(), most_names)
-        return {found[0].event.name: len(found) for found in buffered}
+        return dict(islice(self._counts.items(), most_names)) if self._counts else None
 
     def end_turn(self) -> dict[str, datetime] | None:
         """Return the first hundred names that are still awaited, and since when."""

@@ -1837,7 +1837,9 @@ begin
     if p_cap < 0 then
         raise exception 'The cap is %, and must be 0 or more.', p_cap using errcode = 'DT400';
     end if;
-    if dtpg.has_tenant_limits(p_kind, p_name) then
+    -- What a limit held back stays held after its removal, until a worker promotes it.
+    if dtpg.has_tenant_limits(p_kind, p_name)
+       or exists (select from dtpg.promotions where due_at <= dtpg.now() and name = p_name and kind = p_kind) then
         v_allowed := dtpg.count_within_tenant_limits(
             p_kind, p_name, p_versions, case when p_cap < 10000 then 10000 else p_cap end, p_label_sets);
     elsif v_room is null then
@@ -4479,6 +4481,9 @@ begin
     if p_instance.status <> 'failed' then
         raise exception 'The orchestration "%" is %. Only a failed one can be rewound.',
             p_instance.instance_id, p_instance.status using errcode = 'DT412';
+    elsif exists (select from dtpg.start_requests where target_id = p_instance.instance_id and is_passed_on) then
+        raise exception 'The orchestration "%" cannot be rewound: a new instance is about to get its unread events.',
+            p_instance.instance_id using errcode = 'DT412';
     elsif v_obstacle <> 'work' then
         raise exception 'The orchestration "%" cannot be rewound: %. Restart it instead.',
             p_instance.instance_id,
@@ -7164,17 +7169,20 @@ language sql as $$ select dtpg.try_start_requests(p_target_id, '500ms') $$;
 -- Carries out a request as its transaction commits, or leaves it to maintenance.
 create or replace function dtpg.start_at_commit() returns trigger language plpgsql security definer as $$
 declare
-    v_was_put_off boolean;
+    v_was_put_off boolean := true;
 begin
-    select due_at <> new.due_at into v_was_put_off from dtpg.start_requests
-    where target_id = new.target_id and id = new.id;
-    if not found then  -- it was carried out with an earlier one
-        return null;
+    -- An older snapshot could miss what the lock's last holder wrote. At SERIALIZABLE, even reading the
+    -- request could make another caller's transaction fail.
+    if current_setting('transaction_isolation') = 'read committed' then
+        select due_at <> new.due_at into v_was_put_off from dtpg.start_requests
+        where target_id = new.target_id and id = new.id;
+        if not found then  -- it was carried out with an earlier one
+            return null;
+        end if;
     end if;
     -- It is too late to collect notifications for after the commit.
     perform set_config('dtpg.notifications', '', true);
-    -- An older snapshot could miss what the lock's last holder wrote.
-    if v_was_put_off or current_setting('transaction_isolation') <> 'read committed' then
+    if v_was_put_off then
         perform dtpg.announce_maintenance();
     elsif dtpg.try_start_requests(new.target_id, '20ms') is null then
         perform dtpg.announce_maintenance();
@@ -7741,6 +7749,13 @@ create or replace function dtpg.try_to_lock_tenants(p_kind dtpg.kind, p_name tex
     select pg_try_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name))
 $$;
 
+-- For a change of a limit. It waits for a claim under way, since the change must see what that one holds back.
+create or replace function dtpg.lock_tenant_limits(p_kind dtpg.kind, p_name text) returns void language plpgsql as $$
+begin
+    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform pg_advisory_xact_lock(hashtext('dtpg tenants'), dtpg.tenant_lock_of(p_kind, p_name));
+end $$;
+
 -- {tenant: slots in use} for at least these tenants, or for all if that is null.
 create or replace function dtpg.slots_by_tenant(p_kind dtpg.kind, p_name text, p_tenants text[]) returns jsonb
 language plpgsql stable as $$
@@ -7880,7 +7895,7 @@ end $$;
 -- A null p_limit.tenant sets the default.
 create or replace function dtpg.set_tenant_limit(p_limit dtpg._tenant_limits) returns void language plpgsql as $$
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform dtpg.lock_tenant_limits(p_limit.kind, p_limit.name);
     if not dtpg.has_tenant_limits(p_limit.kind, p_limit.name) then  -- only the first holds up the workers
         perform dtpg.begin_counting(p_limit.kind, p_limit.name);
         update dtpg.admitted set tenant = coalesce(dtpg.tenant_of(key), '')
@@ -7899,7 +7914,7 @@ end $$;
 create or replace function dtpg.remove_tenant_limit(p_kind dtpg.kind, p_name text, p_tenant text) returns void
 language plpgsql as $$
 begin
-    perform pg_advisory_xact_lock(hashtext('dtpg limits'), 0);
+    perform dtpg.lock_tenant_limits(p_kind, p_name);
     delete from dtpg._tenant_limits
     where name = p_name and kind = p_kind and is_default = (p_tenant is null) and tenant = coalesce(p_tenant, '');
     perform dtpg.stop_counting(p_kind, p_name);

@@ -120,6 +120,20 @@ def test_an_instance_whose_history_is_full_passes_on_what_it_had_buffered(hub, m
     assert hub.output("a") == "kept"
 
 
+def test_buffered_events_are_passed_on_however_their_name_is_spelled(hub):
+    async def gate(ctx, is_first):
+        if is_first:
+            return await ctx.wait_for_external_event("open")
+        return [await ctx.wait_for_external_event("änderung") for _ in range(2)]
+
+    hub.start(gate, True, instance_id="a")
+    for name in ("Änderung", "änderung"):
+        hub.client.raise_or_start(gate, "a", name, data=name, input=False)
+    hub.client.raise_orchestration_event("a", "open")
+    hub.serve(gate)
+    assert hub.output("a") == ["Änderung", "änderung"]
+
+
 def test_a_child_keeps_the_event_for_its_retry_and_then_passes_it_on(hub):
     async def child(ctx, is_child):
         if not is_child:
