@@ -7,12 +7,16 @@ from dtpg.store.pools import Pool
 from dtpg.store.scheduler import as_json
 from dtpg.store.session import Row
 
+_FIRST_SHARE = 10
+"""A first try gets a tenth of the time, so that a half-open connection delays work only briefly."""
+
 
 class Catalog:
     """The hub's record of its objects in the payload store. It connects on first use."""
 
     def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
         self._pool, self._timeout = Pool(conninfo, schema), timeout
+        self._seconds_for_a_try = timeout / _FIRST_SHARE
         self._is_counting = False
 
     def close(self) -> None:
@@ -48,4 +52,8 @@ class Catalog:
         self._rows("select dtpg.forget_payloads($1, $2)", as_json(deleted), as_json(elsewhere))
 
     def _rows(self, query: str, *parameters: object) -> list[Row]:
-        return self._pool.rows(query, parameters, False, self._timeout)
+        seconds = self._seconds_for_a_try
+        self._seconds_for_a_try = min(2 * seconds, self._timeout)  # unless this try succeeds
+        rows = self._pool.rows(query, parameters, False, max(seconds, 0.5))
+        self._seconds_for_a_try = self._timeout / _FIRST_SHARE
+        return rows

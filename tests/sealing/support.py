@@ -52,13 +52,18 @@ class Reversing:
     decode = encode
 
 
-def dump(hub, bin_dir):
+def dump(direct_url, bin_dir):
+    """Not through a pooler, whose connection would keep the settings of pg_dump."""
     program = Path(bin_dir, "pg_dump") if bin_dir else shutil.which("pg_dump")
     if program is None or not Path(program).exists():
         unavailable("pg_dump is not installed")
-    done = run(program, "--data-only", hub.url)
+    done = run(program, "--data-only", direct_url)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def unreadable(hub):
+    return [found for found in hub.client.diagnose() if found.code == "unreadable_payloads"]
 
 
 def echo(ctx, value):

@@ -25,6 +25,7 @@ from tests.sealing.support import (
     failing,
     relay,
     twice,
+    unreadable,
     use_every_feature,
     vault,
 )
@@ -54,10 +55,10 @@ def output(client, instance_id):
     return client.wait_for_orchestration_completion(instance_id, timeout=20).get_output()
 
 
-def test_a_dump_holds_no_payload_whatever_features_were_used(hub, bin_dir):
+def test_a_dump_holds_no_payload_whatever_features_were_used(hub, direct_url, bin_dir):
     use_every_feature(hub, SECRET, encryption_keys=[KEY])
 
-    text = dump(hub, bin_dir)
+    text = dump(direct_url, bin_dir)
     assert "everything" in text
     assert "Lovelace" not in text
     assert KEY not in text
@@ -122,9 +123,8 @@ def test_a_worker_without_the_key_leaves_each_kind_of_work_for_one_that_has_it(
     ids = [keyed.schedule_new_orchestration(code) for code in (no_inputs, relay)]
     keyed.signal_entity(VAULT, "keep", SECRET)
 
-    eventually(lambda: len(hub.client.diagnose()) == 3)
-    for finding in hub.client.diagnose():
-        assert finding.code == "unreadable_payloads"
+    eventually(lambda: len(unreadable(hub)) == 3)
+    for finding in unreadable(hub):
         assert f"encrypted with the key {KEY_ID}" in finding.message
     assert f"It is encrypted with the key {KEY_ID}. This process lacks that key" in caplog.text
     assert hub.value("select dtpg.demand('activity', 'tell', labels => '{}')") == 1
@@ -310,7 +310,7 @@ def test_the_dashboard_decrypts_with_the_key_and_otherwise_says_so(hub, keys, sh
 
 
 def test_the_gateway_seals_for_the_sdks_and_without_the_key_refuses_payloads(
-    hub, tmp_path, bin_dir
+    hub, tmp_path, direct_url, bin_dir
 ):
     def greet(ctx, name):
         return f"Hello, {name}"
@@ -324,7 +324,7 @@ def test_the_gateway_seals_for_the_sdks_and_without_the_key_refuses_payloads(
         instance_id = gateway.start(flow, SECRET)
         gateway.client.raise_orchestration_event(instance_id, "go", data=SECRET)
         assert gateway.output(instance_id) == [f"Hello, {SECRET}", SECRET]
-    assert "Lovelace" not in dump(hub, bin_dir)
+    assert "Lovelace" not in dump(direct_url, bin_dir)
 
     with Gateway(hub.url, tmp_path) as gateway:
         code, message = refusal(gateway.state, instance_id)

@@ -28,6 +28,7 @@ from tests.sealing.support import (
     in_process,
     relay,
     twice,
+    unreadable,
     use_every_feature,
     vault,
     waiting,
@@ -67,11 +68,13 @@ def test_every_column_that_can_hold_a_payload_is_counted(hub):
     assert set(columns) <= set(counted)
 
 
-def test_every_feature_stores_its_payloads_encrypted_and_keeps_an_exact_count(hub, folder, bin_dir):
+def test_every_feature_stores_its_payloads_encrypted_and_keeps_an_exact_count(
+    hub, folder, direct_url, bin_dir
+):
     use_every_feature(hub, LARGE, encryption_keys=[KEY], payload_store=folder.url)
     hub.settle()
 
-    text = dump(hub, bin_dir)
+    text = dump(direct_url, bin_dir)
     assert len(text) < len(LARGE) * 2
     assert not any(b"Lovelace" in found for found in [text.encode(), *folder.contents()])
     [(found, counted)] = hub.rows(
@@ -224,8 +227,8 @@ def test_a_read_follows_an_entity_whose_state_is_replaced_under_it(
     assert client.get_entity(VAULT).get_state(str) == "small"
 
 
-def test_roles_with_only_their_own_access_use_the_store(hub, folder):
-    with ordinary_role(hub.url) as (name, url), ordinary_role(hub.url) as (other, other_url):
+def test_roles_with_only_their_own_access_use_the_store(hub, folder, direct_url):
+    with ordinary_role(direct_url) as (name, url), ordinary_role(direct_url) as (other, other_url):
         hub.rows(
             "select dtpg.grant_access(%s, 'client'), dtpg.grant_access(%s, 'worker')", name, other
         )
@@ -394,6 +397,16 @@ def test_a_hanging_s3_server_holds_up_neither_a_worker_nor_an_event_loop(hub, bu
     assert hub.output(held) == [LARGE, None]
 
 
+def test_an_upload_outlives_a_half_open_connection_within_the_calls_time(
+    hub, folder, proxy, monkeypatch
+):
+    monkeypatch.setenv("DTPG_CALL_TIMEOUT", "6")
+    with dtpg.Client(proxy.url, payload_store=folder.url) as client:
+        proxy.swallow_from("reserve_payload")
+        instance_id = client.schedule_new_orchestration("flow", input=LARGE)
+        assert client.get_orchestration_state(instance_id).get_input() == LARGE
+
+
 def test_a_client_gives_up_on_an_absent_store_with_nothing_started(hub, closed_port, monkeypatch):
     monkeypatch.setenv("DTPG_CALL_TIMEOUT", "0.3")
     options = f"endpoint=http://127.0.0.1:{closed_port}&access_key_id=a&secret_access_key=hunter2"
@@ -428,7 +441,7 @@ def test_a_damaged_object_is_never_taken_for_the_payload(hub, folder, damage):
 def test_a_worker_without_the_store_leaves_the_work_for_one_that_has_it(hub, client, folder):
     instance_id = client.schedule_new_orchestration(relay, input=LARGE)
     hub.serve(relay, activities=[echo])
-    [finding] = eventually(hub.client.diagnose)
+    [finding] = eventually(lambda: unreadable(hub))
     assert "DTPG_PAYLOAD_STORE" in finding.fix
     hub.serve(relay, activities=[echo], payload_store=folder.url)
     assert hub.output(instance_id) == LARGE

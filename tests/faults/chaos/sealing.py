@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import closing
+from functools import partial
 
 from psycopg.types.json import set_json_loads
 
@@ -75,13 +76,13 @@ def references_query(db):
 def open_payloads(db, url):
     """Have the checker's connection give the views' payloads as plain values."""
     sealer = Sealer(load_settings(url))
-
-    def loads(data):
-        text = bytes(data).decode()
-        return json.loads((sealer.open(text) or "null") if text.startswith(SEALED) else text)
-
-    set_json_loads(loads, db)
+    set_json_loads(partial(_opened, sealer), db)
     return closing(sealer)
+
+
+def _opened(sealer, data):
+    text = bytes(data).decode()
+    return json.loads((sealer.open(text) or "null") if text.startswith(SEALED) else text)
 
 
 def broken_promises(db, client, folder):
