@@ -119,7 +119,9 @@ def _start(asked: pb.StartNewOrchestrationAction) -> Start:
 def _fail(claim: ClaimedTurn, message: Message, failure: str, actions: Actions) -> None:
     if message.task is None:
         logger.error('Signal "%s" to %s failed: %.500s', message.name, claim.instance_id, failure)
-        signal = FailedSignal(message.name or "", failure, message.payload, message.sender_key)
+        signal = FailedSignal(
+            message.name or "", failure, message.payload, message.sender_key, message.tenant
+        )
         actions.failed_signals.append(signal)
     else:
         actions.sends.append(answer := _answer(message, failure))

@@ -176,6 +176,7 @@ class FailedSignal(_Sent):
     failure: str
     payload: str | None = None
     sender_key: int | None = None
+    tenant: str | None = None
     awaits_operation: bool = False
 
 
@@ -380,6 +381,8 @@ class Message(_Received):
     worker: str | None
     attempt: int | None = None
     started_at: datetime | None = None
+    tenant: str | None = None
+    """Of an operation's sender."""
 
 
 class Invocation(_Received):

@@ -56,6 +56,7 @@ def run_operations(
                         answer.payload,
                         message.payload,
                         message.sender_key,
+                        message.tenant,
                         is_unknown,
                     )
                 )

@@ -501,6 +501,8 @@ create index reference_changes_by_name on dtpg.reference_changes (name);
 -- migrations/changes/0002/9_tenants.sql
 
 alter type dtpg.start add attribute tenant text;
+alter type dtpg.message add attribute tenant text;
+alter table dtpg.inbox add column tenant text collate "C";
 alter table dtpg._instances add column tenant text collate "C";
 alter table dtpg._schedules add column tenant text collate "C";
 alter table dtpg._dead_letters add column tenant text collate "C";
@@ -1577,9 +1579,9 @@ begin
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
     insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation, tenant)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
-           s.awaits_operation is true, dtpg.tenant_of(s.sender_key)
+           s.awaits_operation is true, s.tenant
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
-        name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
+        name text, sender_key bigint, payload text, failure text, awaits_operation boolean, tenant text);
 end $$;
 
 -- The signals to this entity that wait for one of these operations, oldest first. A locked entity
@@ -2283,7 +2285,7 @@ begin
         select i.ctid from dtpg.inbox i
         where i.key = p_key and dtpg.is_admitted(i.sender_key, v_entity.locked_by)
         order by i.id limit 1)
-    returning sender_key, execution, task, name, payload into v_operation;
+    returning sender_key, execution, task, name, payload, tenant into v_operation;
     if not found then
         return;
     end if;
@@ -2292,7 +2294,7 @@ begin
     if v_operation.task is null then
         insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, tenant)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
-                v_operation.payload, p_failure, dtpg.tenant_of(v_operation.sender_key));
+                v_operation.payload, p_failure, v_operation.tenant);
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure
@@ -2309,7 +2311,7 @@ end $$;
 -- p_after is [stage, key], or 0 at first. Returns [instances deleted, the next p_after or null].
 create or replace function dtpg.erase_step(p_tenant text, p_after jsonb) returns json language plpgsql as $$
 declare
-    -- What makes work goes first. The instances go late, since only they tell whose the mail is.
+    -- What makes work goes first.
     v_stages constant text[] := '{schedules, starts, running, calls, sends, mail, instances, letters, limits, claims}';
     v_stage text := coalesce(p_after #>> '{0}', v_stages[1]);
     v_key bigint := coalesce((p_after -> 1)::bigint, 0);
@@ -2436,7 +2438,8 @@ create or replace function dtpg.erase_sends(p_tenant text) returns bigint langua
 begin
     delete from dtpg.sends where ctid = any (array(
         select ctid from dtpg.sends where tenant = p_tenant limit 1000 for update skip locked));
-    return case when found then 0 end;
+    -- One that is being relayed must have reached its inbox before the next stage looks there.
+    return case when exists (select from dtpg.sends where tenant = p_tenant) then 0 end;
 end $$;
 
 -- Withdraws the operations that the tenant's instances have sent, and that no entity has run yet.
@@ -2448,10 +2451,10 @@ declare
     v_keys bigint[];
 begin
     select array_agg(ctid), array_agg(distinct key) into v_mail, v_keys from dtpg.inbox
-    where key > p_after and key <= v_last and type = 'operation' and dtpg.tenant_of(sender_key) = p_tenant;
+    where key > p_after and key <= v_last and tenant = p_tenant;
     if v_keys is not null then
         v_keys := array(select key from dtpg._instances where key = any (v_keys) order by key for no key update);
-        delete from dtpg.inbox where ctid = any (v_mail) and dtpg.tenant_of(sender_key) = p_tenant;
+        delete from dtpg.inbox where ctid = any (v_mail) and tenant = p_tenant;
         -- A turn that is under way may have been given them, and must not count.
         perform dtpg.drop_own_item(key) from unnest(v_keys) key;
         perform dtpg.announce(dtpg.wake_entities(v_keys));
@@ -4179,7 +4182,7 @@ create or replace function dtpg.as_mail(p_message dtpg.inbox) returns json langu
     select json_build_array(
         (p_message).key, (p_message).id, (p_message).type, (p_message).execution, (p_message).task,
         (p_message).name, (p_message).payload, (p_message).sender_key, (p_message).worker_id,
-        (p_message).worker, (p_message).attempt, (p_message).started_at)
+        (p_message).worker, (p_message).attempt, (p_message).started_at, (p_message).tenant)
 $$;
 
 -- The unread messages of instances whose turn the worker holds: p_keys, and those of p_asked that it
@@ -4250,9 +4253,9 @@ begin
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
-        -- The first ten fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
-        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
-        from (select k.key, s.id, s.name, s.payload,
+        -- The fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
+        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null, null, null, tenant)
+        from (select k.key, s.id, s.name, s.payload, s.tenant,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
               lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,
@@ -4542,9 +4545,10 @@ create or replace function dtpg.new_message(
     key bigint, type dtpg.message_type, execution integer default null, task integer default null,
     name text default null, payload text default null, sender_key bigint default null,
     worker_id integer default null, worker text default null, attempt integer default null,
-    started_at timestamptz default null
+    started_at timestamptz default null, tenant text default null
 ) returns dtpg.message language sql immutable as $$
-    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)::dtpg.message
+    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at,
+            tenant)::dtpg.message
 $$;
 
 -- Puts messages in the inboxes of locked instances, in order, and wakes those.
@@ -4565,8 +4569,8 @@ begin
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
         insert into dtpg.inbox
-            (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
-        select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
+            (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at, tenant)
+        select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at, tenant
         from accepted where not is_retired)
     select array_agg(distinct key) filter (where kind = 'orchestration' and not is_retired),
            array_agg(distinct key) filter (where kind = 'entity'),
@@ -4641,7 +4645,8 @@ begin
                   coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
                   dtpg.new_message(d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
-                                   s.worker_id, s.worker, s.attempt, s.started_at) as message)
+                                   s.worker_id, s.worker, s.attempt, s.started_at,
+                                   case when s.type = 'operation' then s.tenant end) as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),

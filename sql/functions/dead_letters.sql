@@ -13,9 +13,9 @@ begin
         select s.id::bigint from unnest(p_turns) t, jsonb_array_elements(t.actions -> 'resumed_signals') s (id)));
     insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, awaits_operation, tenant)
     select 'signal', t.instance_id, s.name, dtpg.id_of(s.sender_key), s.payload, s.failure,
-           s.awaits_operation is true, dtpg.tenant_of(s.sender_key)
+           s.awaits_operation is true, s.tenant
     from unnest(p_turns) t, jsonb_to_recordset(t.actions -> 'failed_signals') s (
-        name text, sender_key bigint, payload text, failure text, awaits_operation boolean);
+        name text, sender_key bigint, payload text, failure text, awaits_operation boolean, tenant text);
 end $$;
 
 -- The signals to this entity that wait for one of these operations, oldest first. A locked entity

@@ -157,7 +157,7 @@ begin
         select i.ctid from dtpg.inbox i
         where i.key = p_key and dtpg.is_admitted(i.sender_key, v_entity.locked_by)
         order by i.id limit 1)
-    returning sender_key, execution, task, name, payload into v_operation;
+    returning sender_key, execution, task, name, payload, tenant into v_operation;
     if not found then
         return;
     end if;
@@ -166,7 +166,7 @@ begin
     if v_operation.task is null then
         insert into dtpg._dead_letters (type, target_id, name, sender_id, payload, failure, tenant)
         values ('signal', v_entity.instance_id, v_operation.name, dtpg.id_of(v_operation.sender_key),
-                v_operation.payload, p_failure, dtpg.tenant_of(v_operation.sender_key));
+                v_operation.payload, p_failure, v_operation.tenant);
     else
         insert into dtpg.sends (target_id, target_key, type, execution, task, payload)
         select instance_id, key, 'failed', v_operation.execution, v_operation.task, p_failure

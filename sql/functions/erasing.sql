@@ -5,7 +5,7 @@
 -- p_after is [stage, key], or 0 at first. Returns [instances deleted, the next p_after or null].
 create function dtpg.erase_step(p_tenant text, p_after jsonb) returns json language plpgsql as $$
 declare
-    -- What makes work goes first. The instances go late, since only they tell whose the mail is.
+    -- What makes work goes first.
     v_stages constant text[] := '{schedules, starts, running, calls, sends, mail, instances, letters, limits, claims}';
     v_stage text := coalesce(p_after #>> '{0}', v_stages[1]);
     v_key bigint := coalesce((p_after -> 1)::bigint, 0);
@@ -132,7 +132,8 @@ create function dtpg.erase_sends(p_tenant text) returns bigint language plpgsql 
 begin
     delete from dtpg.sends where ctid = any (array(
         select ctid from dtpg.sends where tenant = p_tenant limit 1000 for update skip locked));
-    return case when found then 0 end;
+    -- One that is being relayed must have reached its inbox before the next stage looks there.
+    return case when exists (select from dtpg.sends where tenant = p_tenant) then 0 end;
 end $$;
 
 -- Withdraws the operations that the tenant's instances have sent, and that no entity has run yet.
@@ -144,10 +145,10 @@ declare
     v_keys bigint[];
 begin
     select array_agg(ctid), array_agg(distinct key) into v_mail, v_keys from dtpg.inbox
-    where key > p_after and key <= v_last and type = 'operation' and dtpg.tenant_of(sender_key) = p_tenant;
+    where key > p_after and key <= v_last and tenant = p_tenant;
     if v_keys is not null then
         v_keys := array(select key from dtpg._instances where key = any (v_keys) order by key for no key update);
-        delete from dtpg.inbox where ctid = any (v_mail) and dtpg.tenant_of(sender_key) = p_tenant;
+        delete from dtpg.inbox where ctid = any (v_mail) and tenant = p_tenant;
         -- A turn that is under way may have been given them, and must not count.
         perform dtpg.drop_own_item(key) from unnest(v_keys) key;
         perform dtpg.announce(dtpg.wake_entities(v_keys));

@@ -4,7 +4,7 @@ create function dtpg.as_mail(p_message dtpg.inbox) returns json language sql sta
     select json_build_array(
         (p_message).key, (p_message).id, (p_message).type, (p_message).execution, (p_message).task,
         (p_message).name, (p_message).payload, (p_message).sender_key, (p_message).worker_id,
-        (p_message).worker, (p_message).attempt, (p_message).started_at)
+        (p_message).worker, (p_message).attempt, (p_message).started_at, (p_message).tenant)
 $$;
 
 -- The unread messages of instances whose turn the worker holds: p_keys, and those of p_asked that it
@@ -75,9 +75,9 @@ begin
         lateral (select i as message from dtpg.inbox i
                  where key = k.key and id > o.read_to and id <= o.all_at_once_to order by id) i
     ) || array(
-        -- The first ten fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
-        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null)
-        from (select k.key, s.id, s.name, s.payload,
+        -- The fields of dtpg.as_mail. A waiting signal is a dead letter, and is in no inbox.
+        select json_build_array(key, id, 'waiting_signal', null, null, name, payload, null, null, null, null, null, tenant)
+        from (select k.key, s.id, s.name, s.payload, s.tenant,
                      sum(dtpg.size(s.payload)) over (rows unbounded preceding) - dtpg.size(s.payload) as before
               from unnest(p_keys) k (key),
               lateral (select instance_id, locked_by from dtpg._instances where key = k.key offset 0) o,

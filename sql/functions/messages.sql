@@ -2,9 +2,10 @@ create function dtpg.new_message(
     key bigint, type dtpg.message_type, execution integer default null, task integer default null,
     name text default null, payload text default null, sender_key bigint default null,
     worker_id integer default null, worker text default null, attempt integer default null,
-    started_at timestamptz default null
+    started_at timestamptz default null, tenant text default null
 ) returns dtpg.message language sql immutable as $$
-    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)::dtpg.message
+    select (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at,
+            tenant)::dtpg.message
 $$;
 
 -- Puts messages in the inboxes of locked instances, in order, and wakes those.
@@ -25,8 +26,8 @@ begin
            or o.status not in ('completed', 'terminated') and coalesce(m.execution = o.execution, true)),
     stored as (
         insert into dtpg.inbox
-            (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at)
-        select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at
+            (key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at, tenant)
+        select key, type, execution, task, name, payload, sender_key, worker_id, worker, attempt, started_at, tenant
         from accepted where not is_retired)
     select array_agg(distinct key) filter (where kind = 'orchestration' and not is_retired),
            array_agg(distinct key) filter (where kind = 'entity'),
@@ -101,7 +102,8 @@ begin
                   coalesce(s.target_key = d.key, true) and not (s.type = 'event' and d.has_ended) as is_meant,
                   s.type in ('cancel', 'terminate', 'rewind') as is_command,
                   dtpg.new_message(d.key, s.type, s.execution, s.task, s.name, s.payload, s.sender_key,
-                                   s.worker_id, s.worker, s.attempt, s.started_at) as message)
+                                   s.worker_id, s.worker, s.attempt, s.started_at,
+                                   case when s.type = 'operation' then s.tenant end) as message)
     select count(*),
            array_agg(message order by due_at, id) filter (where is_meant and not is_command),
            array_agg(created_at order by due_at, id) filter (where is_meant and not is_command),

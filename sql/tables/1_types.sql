@@ -14,7 +14,7 @@ create type dtpg.message_type as enum (
 -- in a message to an entity, the sender's task that waits for the answer.
 create type dtpg.message as (
     key bigint, type dtpg.message_type, execution integer, task integer, name text, payload text,
-    sender_key bigint, worker_id integer, worker text, attempt integer, started_at timestamptz
+    sender_key bigint, worker_id integer, worker text, attempt integer, started_at timestamptz, tenant text
 );
 
 -- Where ready work begins in one queue.

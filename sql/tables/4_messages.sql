@@ -13,6 +13,7 @@ create table dtpg.inbox (
     name text,
     payload text,
     worker text,
+    tenant text collate "C",               -- of an operation's sender, which may be purged before it runs
     primary key (key, id)
 ) with (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 10000);
 

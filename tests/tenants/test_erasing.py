@@ -98,6 +98,37 @@ def test_a_dump_has_nothing_of_an_erased_tenant_and_all_of_another(hub, bin_dir,
     assert client.erase_tenant("marker-gone") == dtpg.PurgeInstancesResult(0, True)
 
 
+@pytest.mark.parametrize("fate", ["waits", "fails", "fails once its operation is deployed"])
+def test_a_signal_is_erased_also_if_its_sender_was_purged(hub, fate):
+    class Old(dtpg.DurableEntity):
+        def other(self):
+            pass
+
+    async def sender(ctx, secret):
+        ctx.signal_entity(dtpg.EntityInstanceId("broken", "1"), "add", secret)
+
+    class New(dtpg.DurableEntity):
+        def add(self, value):
+            raise RuntimeError(value)
+
+    Old.__name__ = New.__name__ = "broken"
+    hub.serve(sender)
+    for tenant in ("gone", "kept"):
+        hub.wait(hub.start(sender, tenant, tenant=tenant))
+    eventually(lambda: hub.count("inbox") == 2)
+    assert hub.client.purge_orchestrations_by().deleted_instance_count == 2
+    if fate == "fails once its operation is deployed":
+        old = hub.serve(entities=[Old])
+        eventually(lambda: hub.count("_dead_letters where awaits_operation") == 2)
+        old.stop()
+    if fate != "waits":
+        hub.serve(entities=[New])
+        eventually(lambda: hub.count("_dead_letters where not awaits_operation") == 2)
+    hub.client.erase_tenant("gone")
+    left = "select payload from dtpg.inbox union all select payload from dtpg._dead_letters"
+    assert hub.rows(left) == [('"kept"',)]
+
+
 def test_anothers_calls_for_it_fail_and_its_child_of_another_tenant_goes_on(hub):
     async def caller(ctx, _):
         tasks = [

@@ -1,4 +1,6 @@
 alter type dtpg.start add attribute tenant text;
+alter type dtpg.message add attribute tenant text;
+alter table dtpg.inbox add column tenant text collate "C";
 alter table dtpg._instances add column tenant text collate "C";
 alter table dtpg._schedules add column tenant text collate "C";
 alter table dtpg._dead_letters add column tenant text collate "C";
