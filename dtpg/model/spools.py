@@ -82,6 +82,11 @@ def find(text: str) -> Spooled:
     return text if isinstance(text, Spooled) else _by_text[text]
 
 
+def restored(payload: str | None) -> str | None:
+    """Return a payload of a history as it was before, so that its length is right again."""
+    return find(payload) if payload and payload.startswith(SPOOLED) else payload
+
+
 def limit() -> int:
     """The most bytes that a payload of the current code may have."""
     return limits.STORED_BYTES if are_allowed.get() else limits.PAYLOAD_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dtpg.model import history, limits
+from dtpg.model import history, limits, spools
 from dtpg.model.exchange import (
     Actions,
     Call,
@@ -252,7 +252,11 @@ def _end(
             # Those that release 0.1 recorded have no id to be saved under, and are the oldest.
             oldest = [event for event in left if not event.sequence]
             unread = Unread(
-                [UnreadEvent(e.sequence, e.name, e.input) for e in left if e.sequence],
+                [
+                    UnreadEvent(e.sequence, e.name, spools.restored(e.input))
+                    for e in left
+                    if e.sequence
+                ],
                 sorted(ahead.taken) if ahead else [],
                 list(execution.events.names),
                 is_dropped=not keeps_events,

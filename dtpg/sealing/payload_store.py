@@ -49,18 +49,32 @@ class PayloadStore:
     def put(self, digest: str, size: int, content: Callable[[str], Iterable[Bytes]]) -> Reference:
         """Upload what `content` gives for the object's name, unless the store has that digest."""
         with self._uploads:
+            lost = None
             while True:
-                name, lease = self._reserve(digest)
+                name, lease = self._reserve(digest, lost)
                 if lease is None:
                     lease = self._upload(digest, name, content(name), size)
+                elif not self._still_has(Reference(name, lease, size)):
+                    lost, lease = name, None
                 if lease is not None:
                     return Reference(name, lease, size)
 
-    def _reserve(self, digest: str) -> tuple[str, int | None]:
+    def _still_has(self, leased: Reference) -> bool:
+        """A catalog that was restored from a backup lists objects which have since been deleted."""
+        is_there = False
+        try:
+            with translated_errors(self.location):
+                is_there = self._bucket.has(leased.name)
+        finally:
+            if not is_there:
+                self.settle([leased])
+        return is_there
+
+    def _reserve(self, digest: str, lost: str | None) -> tuple[str, int | None]:
         if (name := self._unfinished.pop(digest, None)) is not None:
             return name, None
         try:
-            return self._catalog.reserve(digest, self.location)
+            return self._catalog.reserve(digest, self.location, lost)
         except DatabaseError as error:
             if not is_contention(error):
                 raise

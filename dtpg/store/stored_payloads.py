@@ -17,20 +17,28 @@ class Catalog:
     def __init__(self, conninfo: str, schema: str, timeout: float) -> None:
         self._pool, self._timeout = Pool(conninfo, schema), timeout
         self._seconds_for_a_try = timeout / _FIRST_SHARE
-        self._is_counting = False
 
     def close(self) -> None:
         self._pool.close()
 
     def start_counting(self) -> None:
-        """Have the hub count references from now on. An open transaction may make this fail."""
-        while not self._is_counting:
-            [(self._is_counting,)] = self._rows("select dtpg.count_references()")
+        """Have the hub count references from now on. An open transaction may make this fail.
 
-    def reserve(self, digest: str, location: str) -> tuple[str, int | None]:
-        """Return an object's name, and a lease on it unless it is yet to be uploaded."""
+        The answer is not kept, since the hub may be restored or replaced while this process lives.
+        """
+        is_counting = False
+        while not is_counting:
+            [(is_counting,)] = self._rows("select dtpg.count_references()")
+
+    def reserve(self, digest: str, location: str, lost: str | None) -> tuple[str, int | None]:
+        """Return an object's name, and a lease on it unless it is yet to be uploaded.
+
+        `lost` is an earlier answer that the store turned out not to have.
+        """
         self.start_counting()
-        [(name, lease)] = self._rows("select * from dtpg.reserve_payload($1, $2)", digest, location)
+        [(name, lease)] = self._rows(
+            "select * from dtpg.reserve_payload($1, $2, $3)", digest, location, lost
+        )
         return name, lease
 
     def confirm(self, name: str) -> int | None:

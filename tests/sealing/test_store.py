@@ -512,3 +512,39 @@ def test_a_workers_budget_counts_stored_payloads_at_their_full_size(hub, folder,
     assert hub.route("activity", "hold").running == 1
     may_end.set()
     assert hub.output(instance_id) == [True] * 3
+
+
+def test_an_unread_event_beyond_the_databases_limit_is_saved_after_a_replay(hub, folder):
+    async def flow(ctx, has_continued):
+        if has_continued:
+            return len(await ctx.wait_for_external_event("large"))
+        await ctx.wait_for_external_event("first")
+        await ctx.wait_for_external_event("second")
+        return ctx.continue_as_new(True, save_events=True)
+
+    with hub.serve(flow, payload_store=folder.url):
+        instance_id = hub.start(flow)
+        hub.client.raise_orchestration_event(instance_id, "large", data="x" * limits.PAYLOAD_BYTES)
+        hub.client.raise_orchestration_event(instance_id, "first")
+        hub.waiting_for(instance_id, "event", "second")
+    hub.client.raise_orchestration_event(instance_id, "second")
+    hub.serve(flow, payload_store=folder.url)
+    assert hub.output(instance_id) == limits.PAYLOAD_BYTES
+
+
+def test_a_hub_that_is_replaced_under_a_live_client_keeps_its_objects(hub, client):
+    client.schedule_new_orchestration("flow", input=LARGE)
+    hub.rows("drop schema dtpg cascade")  # as a restore from before the store's first use does
+    apply_source(hub.url)
+    instance_id = client.schedule_new_orchestration("flow", input=LARGE)
+    collect(client)
+    assert client.get_orchestration_state(instance_id).get_input() == LARGE
+
+
+def test_new_work_never_shares_an_object_that_the_store_has_lost(client, folder):
+    client.schedule_new_orchestration("flow", input=LARGE)
+    folder.files()[0].unlink()  # as a restored catalog finds it
+    for _ in range(2):
+        instance_id = client.schedule_new_orchestration("flow", input=LARGE)
+        assert client.get_orchestration_state(instance_id).get_input() == LARGE
+    assert len(folder.names()) == 1
