@@ -74,8 +74,6 @@ class Settings(BaseSettings):
     """How often to look for what a notification did not announce."""
     dashboard_token: SecretStr | None = None
     """What a visitor must show. Without one, the dashboard answers only this machine."""
-    encryption_keys: SecretStr | None = None
-    """With commas between them. The first encrypts, and all decrypt."""
     payload_store: SecretStr | None = None
     """The URL of the bucket or folder for large payloads."""
     codec: str | None = None
@@ -84,7 +82,7 @@ class Settings(BaseSettings):
 
     @property
     def at_rest(self) -> AtRest:
-        """The last three, or what the constructor's arguments have put in their place."""
+        """The keys and the last two, unless the constructor's arguments have replaced them."""
         return self._at_rest
 
     @property
@@ -99,11 +97,20 @@ class Settings(BaseSettings):
 
 
 class _Schema(BaseSettings):
-    """Reads DTPG_SCHEMA, the one variable that must not count as unset when it is empty."""
+    """Reads DTPG_SCHEMA, which must not count as unset when it is empty."""
 
     model_config = variables_config("DTPG_") | SettingsConfigDict(env_ignore_empty=False)
 
     name: str | None = Field(default=None, validation_alias="DTPG_SCHEMA")
+
+
+class _Keys(BaseSettings):
+    """Reads DTPG_ENCRYPTION_KEYS. A secret that came out empty must not turn encryption off."""
+
+    model_config = variables_config("DTPG_") | SettingsConfigDict(env_ignore_empty=False)
+
+    encryption_keys: SecretStr | None = None
+    """With commas between them. The first encrypts, and all decrypt."""
 
 
 def load_schema(schema: str | None = None) -> str:
@@ -168,7 +175,7 @@ def load_settings(
 
 
 def _completed(chosen: AtRest, configured: Settings) -> AtRest:
-    keys, store, codec = configured.encryption_keys, configured.payload_store, None
+    keys, store, codec = _read(_Keys).encryption_keys, configured.payload_store, None
     if chosen.codec is None and configured.codec is not None:
         try:
             found = pkgutil.resolve_name(configured.codec)
@@ -178,7 +185,7 @@ def _completed(chosen: AtRest, configured: Settings) -> AtRest:
                 f"DTPG_CODEC cannot be loaded: {error}. Write it as module:name, with that module "
                 "installed or on PYTHONPATH."
             ) from None
-    keys_text, url = (secret.get_secret_value() if secret else None for secret in (keys, store))
+    keys_text, url = (None if one is None else one.get_secret_value() for one in (keys, store))
     return chosen.over(AtRest.of(keys_text, url, codec))
 
 

@@ -7492,9 +7492,11 @@ create or replace function dtpg.lease_payload(p_name text) returns bigint langua
 $$;
 
 -- Returns the object that has this digest, with a lease. If there is none, returns the name to upload to.
-create or replace function dtpg.reserve_payload(p_digest text, p_location text, out name text, out lease bigint)
+-- The store lacks the object p_lost, which is therefore offered to no other writer.
+create or replace function dtpg.reserve_payload(p_digest text, p_location text, p_lost text, out name text, out lease bigint)
 language plpgsql security definer as $$
 begin
+    update dtpg.stored_payloads s set digest = '' where s.name = p_lost;
     select s.name into name from dtpg.stored_payloads s
     where digest = p_digest and delete_at is null and is_uploaded and location = p_location
     limit 1 for key share skip locked;

@@ -1,6 +1,7 @@
 """Payloads are encrypted at rest, and a missing key loses nothing."""
 
 import asyncio
+import itertools
 import json
 import threading
 from typing import get_args
@@ -331,3 +332,62 @@ def test_the_gateway_seals_for_the_sdks_and_without_the_key_refuses_payloads(
         assert (code.name, KEY_ID in message) == ("FAILED_PRECONDITION", True)
         state = gateway.client.get_orchestration_state(instance_id, fetch_payloads=False)
         assert state.runtime_status.name == "COMPLETED"
+
+
+@pytest.mark.parametrize("text", ["", " ", '""'])
+def test_an_empty_variable_does_not_turn_encryption_off(text, monkeypatch):
+    monkeypatch.setenv("DTPG_ENCRYPTION_KEYS", text)
+    with pytest.raises(dtpg.ConfigurationError, match="dtpg keygen"):
+        dtpg.Client("dbname=unused")
+    dtpg.Client("dbname=unused", encryption_keys=[KEY]).close()
+
+
+def test_a_heartbeat_is_stored_although_newer_ones_come_while_it_is_sealed(hub):
+    may_end, numbers = threading.Event(), itertools.count()
+    beats = "select max(seen_at) from dtpg._workers"
+
+    class SlowerThanBeats:
+        def encode(self, data):
+            for _ in range(2 * (b"step" in data)):
+                seen = hub.value(beats)
+                eventually(lambda: may_end.is_set() or hub.value(beats) != seen)  # noqa: B023
+            return data
+
+        decode = bytes
+
+    def report(ctx, _):
+        while not may_end.wait(0.01):
+            ctx.heartbeat({"step": next(numbers)})
+
+    async def flow(ctx, _):
+        await ctx.call_activity(report)
+
+    hub.serve(flow, activities=[report], codec=SlowerThanBeats())
+    hub.start(flow)
+    try:
+        eventually(lambda: hub.value("select count(heartbeat) from dtpg.work_items"))
+    finally:
+        may_end.set()
+
+
+def test_a_heartbeat_after_the_activitys_end_does_not_hold_up_its_failure(hub):
+    contexts, numbers = [], itertools.count()
+
+    class Interrupted:
+        def encode(self, data):
+            for ctx in contexts:
+                ctx.heartbeat(next(numbers))  # as a thread that the activity left behind would
+            return data
+
+        decode = bytes
+
+    def leave_a_thread(ctx, _):
+        ctx.heartbeat("first")
+        contexts.append(ctx)
+        raise ValueError(SECRET)
+
+    async def flow(ctx, _):
+        await ctx.call_activity(leave_a_thread)
+
+    hub.serve(flow, activities=[leave_a_thread], codec=Interrupted())
+    assert SECRET in hub.wait(hub.start(flow)).failure_details.message

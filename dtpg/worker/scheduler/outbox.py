@@ -49,7 +49,9 @@ class OutcomeEntry(Entry):
     """It is the failure that says why the first outcome could not be stored."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self.size = len(attempt.outcome.payload or "") + len(attempt.control.progress or "")
+        # Read once, since a thread that the activity left behind may go on changing it.
+        self.progress = attempt.control.progress
+        self.size = len(attempt.outcome.payload or "") + len(self.progress or "")
         self.attempt, self.finished = attempt, (attempt,)
 
     def subject(self) -> Subject:
@@ -74,8 +76,8 @@ class OutcomeEntry(Entry):
                 batch.failures.append(report)
             case _:
                 assert_never(outcome.ending)
-        if attempt.control.progress is not None:
-            batch.heartbeats.append(attempt.report(attempt.control.progress))
+        if self.progress is not None:
+            batch.heartbeats.append(attempt.report(self.progress))
 
 
 class TurnEntry(Entry):

@@ -159,7 +159,7 @@ class Recovery:
         if is_bad_data(error) and not entry.is_replaced:
             failure = DatabaseError(explain_refusal("record it", error), error.sqlstate)
             attempt.outcome = Outcome(Ending.FAILED_FOR_GOOD, encode_failure(failure))
-            attempt.control.progress, entry.is_replaced = None, True
+            entry.progress, entry.is_replaced = None, True
             self._outbox.put_off(entry)
         else:
             # The work is done and the cause may pass, so the outcome is kept.

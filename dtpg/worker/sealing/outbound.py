@@ -51,6 +51,9 @@ class SealingOutbox(Outbox):
         self._sealing: set[Entry] = set()
         """Those in threads. A thread gives up on one that has left."""
         self._last_heartbeats: dict[Subject, Entry] = {}
+        """Those in threads, at most one for each activity."""
+        self._next_heartbeats: dict[Subject, Entry] = {}
+        """The newest that waits for each of them."""
         self._log_limit = LogLimit()
 
     def __bool__(self) -> bool:
@@ -60,13 +63,19 @@ class SealingOutbox(Outbox):
         if not self._sealer.may_ever_block:
             Outbox.add(self, entry)
             return
-        if self._last_heartbeats and (older := self._last_heartbeats.pop(entry.subject(), None)):
-            self._sealing.discard(older)  # it could otherwise overtake this one
-        if not self._may_block(entry):
+        subject, may_block = entry.subject(), self._may_block(entry)
+        is_heartbeat = isinstance(entry, Notice) and entry.section == "heartbeats"
+        if subject in self._last_heartbeats:
+            if is_heartbeat and may_block:  # if it replaced the older, none might ever be stored
+                self._next_heartbeats[subject] = entry
+                return
+            self._sealing.discard(self._last_heartbeats.pop(subject))  # or it could overtake this
+            self._next_heartbeats.pop(subject, None)
+        if not may_block:
             Outbox.add(self, entry)
             return
-        if isinstance(entry, Notice) and entry.section == "heartbeats":
-            self._last_heartbeats[entry.subject()] = entry
+        if is_heartbeat:
+            self._last_heartbeats[subject] = entry
         self._seal_apart(entry, super().add)
 
     def put_off(self, entry: Entry, rest: float = 0.0) -> None:
@@ -100,6 +109,7 @@ class SealingOutbox(Outbox):
         dropped = [entry for entry in self._sealing if type(entry) is not OutcomeEntry]
         self._sealing.difference_update(dropped)
         self._last_heartbeats.clear()
+        self._next_heartbeats.clear()
         self.untried.append(dropped)
         entries = super().keep_only_outcomes()
         for entry in entries:
@@ -134,7 +144,7 @@ class SealingOutbox(Outbox):
 
     def _seal_at_once(self, text: str | None) -> str | None:
         if self._sealer.blocks_to_seal(text):
-            # An activity's stray thread has changed its heartbeat. Rejoining seals all anew.
+            # The loop must never wait for a codec or the store. Rejoining seals all anew.
             raise DatabaseUnavailableError("A report changed while it was sealed.")
         return self._sealer.seal(text)
 
@@ -174,13 +184,15 @@ class SealingOutbox(Outbox):
 
     def _take_back(self, entry: Entry, then: Callable[[Entry], object], sealed: Sealed) -> None:
         entry.sealed = sealed
-        if self._last_heartbeats.get(entry.subject()) is entry:
-            del self._last_heartbeats[entry.subject()]
-        if entry in self._sealing:
-            self._sealing.remove(entry)
-            then(entry)
-        else:
+        if entry not in self._sealing:
             self._settle(entry)
+            return
+        self._sealing.remove(entry)
+        then(entry)
+        if self._last_heartbeats.get(subject := entry.subject()) is entry:
+            del self._last_heartbeats[subject]
+            if (newer := self._next_heartbeats.pop(subject, None)) is not None:
+                self.add(newer)
 
 
 def _sealed_copy(
