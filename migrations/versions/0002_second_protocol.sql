@@ -7901,10 +7901,16 @@ end $$;
 
 -- A null p_limit.tenant sets the default.
 create or replace function dtpg.set_tenant_limit(p_limit dtpg._tenant_limits) returns void language plpgsql as $$
+declare
+    v_is_first boolean := not dtpg.has_tenant_limits(p_limit.kind, p_limit.name);
 begin
-    perform dtpg.lock_tenant_limits(p_limit.kind, p_limit.name);
-    if not dtpg.has_tenant_limits(p_limit.kind, p_limit.name) then  -- only the first holds up the workers
+    -- Only the first holds up the workers. That may take several tries, so it comes before the lock.
+    if v_is_first then
         perform dtpg.begin_counting(p_limit.kind, p_limit.name);
+    end if;
+    perform dtpg.lock_tenant_limits(p_limit.kind, p_limit.name);
+    if not dtpg.has_tenant_limits(p_limit.kind, p_limit.name) then
+        perform dtpg.begin_counting(p_limit.kind, p_limit.name) where not v_is_first;  -- the last has just gone
         update dtpg.admitted set tenant = coalesce(dtpg.tenant_of(key), '')
         where p_limit.kind = 'orchestration' and name = p_limit.name;
     end if;

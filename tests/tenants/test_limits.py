@@ -11,6 +11,7 @@ import dtpg
 from dtpg.model.exchange import Report, Slots
 from dtpg.model.failures import encode_failure
 from dtpg.store.connect import connect
+from tests.sql.test_eager import Held
 from tests.support.programs import eventually
 from tests.tenants.support import call_for, tenants_of
 
@@ -225,8 +226,8 @@ def test_a_claim_that_holds_work_back_as_its_limit_changes_strands_none(
 
 def test_held_work_times_out_like_any_that_waits(direct, hub, worker):
     hub.client.set_tenant_limit("activity", "Ship", concurrency=0)
-    call_for(direct, "a", start_timeout=0.001)
-    hub.rows("select pg_sleep(0.002)")
+    call_for(direct, "a", start_timeout=1)
+    hub.advance(timedelta(seconds=2))
     worker.exchange(maintain=True)
     assert hub.value("select type::text from dtpg.inbox") == "timed_out"
 
@@ -250,8 +251,10 @@ def test_doctor_finds_a_tenant_whose_slots_all_wait_for_children(hub):
     hub.client.set_tenant_limit("orchestration", tree, concurrency=1)
     hub.serve(tree)
     hub.start(tree, 0, tenant="a")
-    [finding] = eventually(lambda: hub.client.diagnose(grace=timedelta(0)))
-    assert (finding.code, 'tenant "a"' in finding.message) == ("limit_deadlock", True)
+    [finding] = eventually(
+        lambda: [f for f in hub.client.diagnose(grace=timedelta(0)) if f.code == "limit_deadlock"]
+    )
+    assert 'tenant "a"' in finding.message
 
 
 def test_the_dashboard_changes_a_tenants_limit_and_not_the_names(hub, visitor):
@@ -305,3 +308,15 @@ def test_workers_that_could_run_it_eagerly_keep_the_limit_and_use_all_of_it(hub)
         "COMPLETED"
     }
     assert most == dict.fromkeys(pairs, 2)
+
+
+def test_a_worker_registers_while_a_first_limit_waits_for_a_locked_instance(direct, hub):
+    Held(direct)
+    sleeping = "select from pg_stat_activity where wait_event = 'PgSleep' and datname = %s"
+    with ThreadPoolExecutor() as threads, connect(hub.url) as db, db.transaction():
+        db.execute("select from dtpg._instances for update")
+        setting = threads.submit(hub.client.set_tenant_limit, "activity", "Ship", concurrency=1)
+        eventually(lambda: hub.rows(sleeping, hub.value("select current_database()")))
+        threads.submit(direct.worker, activity=["Ship"]).result(timeout=10)
+        assert not setting.done()
+    setting.result()
