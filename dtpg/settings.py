@@ -111,6 +111,8 @@ class _Keys(BaseSettings):
 
     encryption_keys: SecretStr | None = None
     """With commas between them. The first encrypts, and all decrypt."""
+    encryption_key: SecretStr | None = None
+    """Read only to be refused: ignoring this slip would leave payloads unencrypted."""
 
 
 def load_schema(schema: str | None = None) -> str:
@@ -175,7 +177,13 @@ def load_settings(
 
 
 def _completed(chosen: AtRest, configured: Settings) -> AtRest:
-    keys, store, codec = _read(_Keys).encryption_keys, configured.payload_store, None
+    variables = _read(_Keys)
+    keys, store, codec = variables.encryption_keys, configured.payload_store, None
+    if variables.encryption_key and keys is None and chosen.keys is None:
+        raise ConfigurationError(
+            "DTPG_ENCRYPTION_KEY is not a setting, so nothing would be encrypted. Name it "
+            "DTPG_ENCRYPTION_KEYS."
+        )
     if chosen.codec is None and configured.codec is not None:
         try:
             found = pkgutil.resolve_name(configured.codec)

@@ -12,11 +12,18 @@ from dtpg.cli.options import (
     Required,
     Tags,
     Tenant,
-    connected,
     duration,
     tags_from,
 )
-from dtpg.cli.sending import File, Input, Key, Priority, Version, warn_if_unhosted
+from dtpg.cli.sending import (
+    File,
+    Input,
+    Key,
+    Priority,
+    Version,
+    connected_to_send,
+    warn_if_unhosted,
+)
 from dtpg.model.labels import parse_requirement
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The orchestration's name.")]
@@ -43,7 +50,7 @@ def raise_or_start(
     from dtpg.cli import inputs, output
 
     event_data, start_input = inputs.one_payload(data, file), inputs.one_payload(input, None)
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         client.raise_or_start(
             name,
             instance_id,
@@ -86,7 +93,7 @@ def debounce(
     from dtpg.cli import inputs, output
 
     start_input = inputs.one_payload(input, file)
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         instance_id = client.debounce(
             name,
             key,

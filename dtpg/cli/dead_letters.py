@@ -49,7 +49,7 @@ def list_dead_letters(
                 output.routed(letter.name, letter.version),
                 letter.target_id,
                 output.age(letter.created_at),
-                output.shortened(letter.serialized_payload, 40),
+                output.shortened(output.readable(letter.serialized_payload), 40),
                 output.shortened(letter.failure_details.message, 120),
             )
             for letter in letters

@@ -54,6 +54,7 @@ def summary_of(state: OrchestrationState) -> Text:
 
 def _facts(state: OrchestrationState, everything: bool) -> Iterator[tuple[str, object]]:
     def payload(text: str | None) -> str | None:
+        text = output.readable(text)
         return text if everything else output.shortened(text, 400)
 
     yield "instance", output.cell(state.instance_id, "bold")
@@ -111,7 +112,7 @@ def _step_rows(
         status, ended = output.status(word), step.ended_at or last
         mark = "━" if step.ended_at else "┄"
         bar = " " * column(step.began_at) + mark * (column(ended) - column(step.began_at) + 1)
-        detail = _in_one(step.failure) if step.failure else step.detail
+        detail = _in_one(step.failure) if step.failure else output.readable(step.detail)
         yield (
             _label(step),
             status,

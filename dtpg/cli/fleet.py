@@ -185,7 +185,7 @@ def entities(
         rows = [
             (
                 entity.entity_id,
-                output.shortened(entity.state.text if entity.state else None, 60),
+                output.shortened(output.readable(entity.state.text) if entity.state else None, 60),
                 output.when(entity.updated_at),
                 entity.backlog,
                 entity.locked_by,

@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dtpg.client.findings import Finding, in_words
+from dtpg.model.envelopes import why_unavailable
 
 # Control characters, and those that break a line or turn its direction.
 _INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,6 +66,12 @@ def stamp(then: datetime) -> str:
 
 def shortened(text: str | None, length: int) -> str | None:
     return text if text is None or len(text) <= length else f"{text[: length - 1]}…"
+
+
+def readable(payload: str | None) -> str | None:
+    """Return a payload's JSON, or the reason why this process cannot read it."""
+    reason = why_unavailable(payload)
+    return payload if reason is None else f"({reason})"
 
 
 def routed(name: str | None, version: str | None) -> str:

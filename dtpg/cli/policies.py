@@ -22,7 +22,7 @@ from dtpg.cli.options import (
     moment,
     tags_from,
 )
-from dtpg.cli.sending import File, Input, Priority, Version
+from dtpg.cli.sending import File, Input, Priority, Version, connected_to_send
 from dtpg.model.errors import InvalidArgumentError, ScheduleNotFoundError
 from dtpg.model.filters import Kind
 from dtpg.model.hubs import name_hub
@@ -233,7 +233,7 @@ def create_schedule(
     if (cron is None) == (interval is None):
         raise typer.BadParameter("Give either --cron or --interval.")
     payload = inputs.one_payload(input, file)
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         client.create_schedule(
             schedule_id,
             name,

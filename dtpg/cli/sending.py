@@ -1,6 +1,8 @@
 """`start`, `raise` and `signal`."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -25,6 +27,7 @@ from dtpg.model.labels import Requirement, parse_requirement
 
 if TYPE_CHECKING:
     from dtpg import Client, OrchestrationState
+    from dtpg.client.admin import AdminClient
 
 Input = Annotated[
     str | None, typer.Option("--input", "--data", "-i", metavar="JSON", help="The payload.")
@@ -89,7 +92,7 @@ def start(
         ids = [inputs.id_in(payload, id_field, place) for place, payload in given.items()]
     requirement = parse_requirement(require or ()) or {}
 
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         with output.progress("Starting", has_total=False) as bar:
             bar.add_task("", total=None, completed=len(given))
             started = client.schedule_many(
@@ -129,7 +132,7 @@ def raise_event(
     from dtpg.cli import inputs, output
 
     data = inputs.one_payload(input, file)
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         client.raise_orchestration_event(
             instance_id, event, data=data, idempotency_key=idempotency_key
         )
@@ -150,10 +153,27 @@ def signal(
     from dtpg.cli import inputs, output
 
     entity_id, data = EntityInstanceId.parse(entity), inputs.one_payload(input, file)
-    with connected(database_url) as client:
+    with connected_to_send(database_url) as client:
         client.signal_entity(entity_id, operation, data, at, idempotency_key=idempotency_key)
         output.say(f'Sent "{operation}" to {entity_id}.')
         warn_if_unhosted(client, "entity", entity_id.entity, {})
+
+
+@contextmanager
+def connected_to_send(database_url: str | None) -> Iterator["AdminClient"]:
+    """Give a client, and warn if it would store in the clear what the workers encrypt."""
+    from dtpg.cli import output
+    from dtpg.model.envelopes import CODEC, KEY, LABEL
+
+    with connected(database_url) as client:
+        workers = [] if client.encrypts else client.workers()
+        labels = (label for worker in workers if worker.live for label in worker.labels)
+        if any(label.startswith((LABEL + KEY, LABEL + CODEC)) for label in labels):
+            output.note(
+                "Warning: This hub's workers encrypt payloads, but what this command sends is "
+                "stored unencrypted. Give it their DTPG_ENCRYPTION_KEYS or DTPG_CODEC."
+            )
+        yield client
 
 
 def warn_if_unhosted(client: "Client", kind: str, name: str, require: Requirement) -> None:

@@ -68,3 +68,5 @@ def erase(
         output.print_json({"deleted": deleted})
     else:
         output.say(f'Erased tenant "{tenant}", with {deleted:,} instance{"s" * (deleted != 1)}.')
+    if not deleted:
+        output.note(f'Warning: No instance had the tenant "{tenant}". Check its spelling.')

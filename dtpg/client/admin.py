@@ -12,6 +12,11 @@ T = TypeVar("T")
 class AdminClient(Client):
     """The command line's client."""
 
+    @property
+    def encrypts(self) -> bool:
+        at_rest = self._settings.at_rest
+        return bool(at_rest.keys) or at_rest.codec is not None
+
     def run(self, operation: Plan[T]) -> T:
         return self._run(operation)
 

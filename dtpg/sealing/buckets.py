@@ -102,7 +102,10 @@ class _Folder:
 
     def _existing(self, name: str) -> Path:
         if not self._path.is_dir():
-            raise OSError(f"There is no folder {self._path}.")
+            raise OSError(
+                f"There is no folder {self._path}. Check that it is mounted, and that "
+                "DTPG_PAYLOAD_STORE is the same everywhere."
+            )
         self._was_made = True
         return self._path / name
 

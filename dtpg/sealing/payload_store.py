@@ -4,6 +4,7 @@ An object is in the catalog before it is uploaded, and until after it is deleted
 point leaves nothing that a later collection does not find.
 """
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +24,8 @@ from dtpg.settings import Settings
 from dtpg.store import forks
 from dtpg.store.errors import is_contention
 from dtpg.store.stored_payloads import Catalog
+
+logger = logging.getLogger("dtpg.payloads")
 
 _MOST_TRANSFERS = 8
 """In each direction. It bounds the memory that their buffers take."""
@@ -137,6 +140,13 @@ class PayloadStore:
                     self._delete(name)
                 (deleted if is_here else elsewhere).append(name)
             self._catalog.forget(deleted, elsewhere)
+            if elsewhere:
+                logger.warning(
+                    "Stored payloads were not deleted, since they are in %s and this process has "
+                    "the store %s. A worker that has their store deletes them after an hour.",
+                    ", ".join(sorted({place for name, place in unwanted if name in elsewhere})),
+                    self.location,
+                )
 
     def _delete(self, name: str) -> None:
         with translated_errors(self.location), suppress(FileNotFoundError):

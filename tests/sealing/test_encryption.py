@@ -203,6 +203,13 @@ def test_a_malformed_key_is_refused_without_being_shown(keys):
         assert "hunter2" not in str(caught.value)
 
 
+def test_a_key_in_the_misnamed_variable_is_not_ignored(monkeypatch):
+    monkeypatch.setenv("DTPG_ENCRYPTION_KEY", KEY)
+    with pytest.raises(dtpg.ConfigurationError, match="Name it DTPG_ENCRYPTION_KEYS"):
+        dtpg.Client("dbname=unused")
+    dtpg.Client("dbname=unused", encryption_keys=[KEY]).close()
+
+
 def test_no_repr_shows_a_key(monkeypatch):
     monkeypatch.setenv("DTPG_ENCRYPTION_KEYS", KEY)
     client, worker = dtpg.Client("dbname=unused"), dtpg.Worker(encryption_keys=[KEY])
@@ -291,6 +298,24 @@ def test_the_command_line_decrypts_with_the_key_and_otherwise_says_so(hub, cli, 
     for command in commands:
         assert "encrypted" in (shown := cli(*command).stdout)
         assert SECRET not in shown
+        assert "--json" in command or "$sealed" not in shown
+
+
+def test_a_command_without_the_workers_key_warns_that_it_sends_in_the_clear(hub, cli, monkeypatch):
+    commands = (
+        ["start", "relay"],
+        ["raise-or-start", "other", "a", "changed"],
+        ["raise", "a", "changed"],
+        ["debounce", "relay", "key", "--wait", "1h"],
+        ["signal", "@vault@a", "keep"],
+        ["schedules", "create", "nightly", "relay", "--cron", "0 3 * * *"],
+    )
+    assert "unencrypted" not in cli(*commands[0]).stderr
+    serve(hub, relay, activities=[echo], keys=[KEY])
+    for command in commands:
+        assert "stored unencrypted" in cli(*command).stderr
+    monkeypatch.setenv("DTPG_ENCRYPTION_KEYS", KEY)
+    assert "unencrypted" not in cli(*commands[0]).stderr
 
 
 @pytest.mark.parametrize(("keys", "shown"), [([KEY], SECRET), ([], "It is encrypted")])

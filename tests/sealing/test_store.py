@@ -480,10 +480,11 @@ def test_erasing_a_tenant_leaves_none_of_its_objects_and_touches_no_others(hub, 
     assert hub.state("other").get_input() == f"other {LARGE}"
 
 
-def test_a_process_with_another_store_forgets_no_object(hub, client, folder, tmp_path):
+def test_a_process_with_another_store_forgets_no_object(hub, client, folder, tmp_path, caplog):
     client.terminate_orchestration(client.schedule_new_orchestration("flow", input=LARGE))
     with dtpg.Client(hub.url, payload_store=tmp_path) as wrong:
         wrong.purge_orchestrations_by()
+    assert f"not deleted, since they are in {folder.url} " in caplog.text
     hub._clock.advance(PAST_A_LEASE)
     collect(client)
     assert folder.names() == []

@@ -96,6 +96,7 @@ def test_a_dump_has_nothing_of_an_erased_tenant_and_all_of_another(hub, bin_dir,
     assert lines(after, "marker-kept") == lines(before, "marker-kept")
     assert hub.count("timers") == 1
     assert client.erase_tenant("marker-gone") == dtpg.PurgeInstancesResult(0, True)
+    assert "Check its spelling" in cli("tenants", "erase", "marker-knept", "--yes").stderr
 
 
 @pytest.mark.parametrize("fate", ["waits", "fails", "fails once its operation is deployed"])
