@@ -227,7 +227,7 @@ def test_a_claim_that_holds_work_back_as_its_limit_changes_strands_none(
 def test_held_work_times_out_like_any_that_waits(direct, hub, worker):
     hub.client.set_tenant_limit("activity", "Ship", concurrency=0)
     call_for(direct, "a", start_timeout=1)
-    hub.advance(timedelta(seconds=2))
+    hub.rows("update dtpg.work_items set due_at = dtpg.now() where due_at is not null")
     worker.exchange(maintain=True)
     assert hub.value("select type::text from dtpg.inbox") == "timed_out"
 
