@@ -1,7 +1,7 @@
 """Where stored payloads are kept: a bucket of a cloud's object store, or a folder."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -44,7 +44,7 @@ def location_of(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def open_bucket(url: str, schema: str, timeout: float) -> Bucket:
+def open_bucket(url: str, schema: str, timeout: float, is_in_use: Callable[[], bool]) -> Bucket:
     """Each hub has a folder or a prefix of its own. Nothing is connected to yet."""
     try:
         parts = urlsplit(url)
@@ -53,7 +53,7 @@ def open_bucket(url: str, schema: str, timeout: float) -> Bucket:
     if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path[:1] == "/":
         from urllib.request import url2pathname  # which is slow to import
 
-        return _Folder(Path(url2pathname(parts.path)) / schema)
+        return _Folder(Path(url2pathname(parts.path)) / schema, is_in_use)
     if parts.scheme in ("s3", "gs", "az") and parts.netloc and "@" not in parts.netloc:
         return _Cloud(parts, schema, timeout)
     raise ConfigurationError(
@@ -75,15 +75,17 @@ def translated_errors(location: str) -> Iterator[None]:
 class _Folder:
     """obstore can also write to a folder, but does not flush what it writes to the disk."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._was_made = path, False
+    def __init__(self, path: Path, is_in_use: Callable[[], bool]) -> None:
+        """`is_in_use` says whether the hub has objects there."""
+        self._path, self._is_in_use, self._was_made = path, is_in_use, False
 
     def put(self, name: str, chunks: Iterable[Bytes], size: int) -> None:
-        if not self._was_made:  # only once, since a folder that vanishes is a volume that is away
+        # Only once, since a folder that vanishes is a volume that is away.
+        if not self._was_made and (self._path.is_dir() or not self._is_in_use()):
             self._path.mkdir(parents=True, exist_ok=True)
             _flush_folder(self._path.parent)
             self._was_made = True
-        with (self._path / name).open("wb") as file:
+        with self._existing(name).open("wb") as file:
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())

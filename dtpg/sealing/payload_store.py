@@ -35,7 +35,7 @@ class PayloadStore:
     """Uploads, downloads and collects payloads. Its methods block, and any thread may call them."""
 
     def __init__(self, url: str, settings: Settings) -> None:
-        self._bucket = open_bucket(url, settings.hub_schema, settings.call_timeout)
+        self._bucket = open_bucket(url, settings.hub_schema, settings.call_timeout, self._is_in_use)
         self.location = location_of(url)
         self._catalog = Catalog(settings.conninfo, settings.hub_schema, settings.call_timeout)
         self.close = self._catalog.close
@@ -48,6 +48,9 @@ class PayloadStore:
         self._settled: deque[Reference] = deque()
         self._unfinished: dict[str, str] = {}
         """The name of each failed upload by its digest, so that retries pile up no names."""
+
+    def _is_in_use(self) -> bool:
+        return self._catalog.has_objects_in(self.location)
 
     def put(self, digest: str, size: int, content: Callable[[str], Iterable[Bytes]]) -> Reference:
         """Upload what `content` gives for the object's name, unless the store has that digest."""

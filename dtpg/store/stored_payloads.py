@@ -41,6 +41,10 @@ class Catalog:
         )
         return name, lease
 
+    def has_objects_in(self, location: str) -> bool:
+        [(has_any,)] = self._rows("select dtpg.has_payloads_in($1)", location)
+        return bool(has_any)
+
     def confirm(self, name: str) -> int | None:
         """Return a lease on an uploaded object, or None if the upload has been given up on."""
         [(lease,)] = self._rows("select dtpg.confirm_payload($1)", name)

@@ -7509,6 +7509,12 @@ begin
     perform dtpg.lease_payload(name);
 end $$;
 
+-- If so, a missing folder is a volume that is away, and must not be made anew.
+create or replace function dtpg.has_payloads_in(p_location text) returns boolean language plpgsql stable security definer as $$
+begin
+    return exists (select from dtpg.stored_payloads where location = p_location and is_uploaded and delete_at is null);
+end $$;
+
 -- After an upload. Returns the lease for its reference, or null if the upload was given up on.
 create or replace function dtpg.confirm_payload(p_name text) returns bigint language plpgsql security definer as $$
 begin
@@ -8504,7 +8510,7 @@ from (values
     ('{client, monitor}', '{tenant_backlog, read_tenant_backlog, read_tenant_limits}'),
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{worker, client}', '{count_references, reserve_payload, confirm_payload, release_payloads}'),
-    ('{worker, client}', '{unwanted_payloads, forget_payloads}'),
+    ('{worker, client}', '{has_payloads_in, unwanted_payloads, forget_payloads}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client}', '{raise_or_start, debounce}'),

@@ -13,7 +13,7 @@ from (values
     ('{client, monitor}', '{tenant_backlog, read_tenant_backlog, read_tenant_limits}'),
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{worker, client}', '{count_references, reserve_payload, confirm_payload, release_payloads}'),
-    ('{worker, client}', '{unwanted_payloads, forget_payloads}'),
+    ('{worker, client}', '{has_payloads_in, unwanted_payloads, forget_payloads}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client}', '{raise_or_start, debounce}'),

@@ -137,6 +137,12 @@ begin
     perform dtpg.lease_payload(name);
 end $$;
 
+-- If so, a missing folder is a volume that is away, and must not be made anew.
+create function dtpg.has_payloads_in(p_location text) returns boolean language plpgsql stable security definer as $$
+begin
+    return exists (select from dtpg.stored_payloads where location = p_location and is_uploaded and delete_at is null);
+end $$;
+
 -- After an upload. Returns the lease for its reference, or null if the upload was given up on.
 create function dtpg.confirm_payload(p_name text) returns bigint language plpgsql security definer as $$
 begin

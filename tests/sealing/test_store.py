@@ -549,3 +549,18 @@ def test_new_work_never_shares_an_object_that_the_store_has_lost(client, folder)
         instance_id = client.schedule_new_orchestration("flow", input=LARGE)
         assert client.get_orchestration_state(instance_id).get_input() == LARGE
     assert len(folder.names()) == 1
+
+
+def test_a_process_that_starts_while_the_folder_is_away_does_not_make_it_anew(
+    hub, client, folder, monkeypatch
+):
+    client.schedule_new_orchestration("flow", input=LARGE)
+    folder.path.rename(folder.path.with_name("away"))
+    monkeypatch.setenv("DTPG_CALL_TIMEOUT", "0.3")
+    with (
+        dtpg.Client(hub.url, payload_store=folder.url) as late,
+        pytest.raises(dtpg.PayloadUnavailableError, match="There is no folder"),
+    ):
+        late.schedule_new_orchestration("flow", input="other" + LARGE)
+    assert not folder.path.exists()
+    assert hub.count("_instances") == 1
