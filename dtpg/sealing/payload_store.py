@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from weakref import WeakValueDictionary
 
 from dtpg.model.envelopes import Reference
 from dtpg.model.errors import DatabaseError
@@ -45,6 +46,9 @@ class PayloadStore:
     def _reset(self) -> None:
         self._uploads = threading.Semaphore(_MOST_TRANSFERS)
         self._downloads = threading.Semaphore(_MOST_TRANSFERS)
+        self._by_digest: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+        """Of equal payloads, one is uploaded and the others wait for it."""
+        self._choosing = threading.Lock()
         self._settled: deque[Reference] = deque()
         self._unfinished: dict[str, str] = {}
         """The name of each failed upload by its digest, so that retries pile up no names."""
@@ -54,7 +58,9 @@ class PayloadStore:
 
     def put(self, digest: str, size: int, content: Callable[[str], Iterable[Bytes]]) -> Reference:
         """Upload what `content` gives for the object's name, unless the store has that digest."""
-        with self._uploads:
+        with self._choosing:
+            own_digest = self._by_digest.setdefault(digest, threading.Lock())
+        with own_digest, self._uploads:
             lost = None
             while True:
                 name, lease = self._reserve(digest, lost)

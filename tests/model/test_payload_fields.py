@@ -13,7 +13,7 @@ from dtpg.model.payload_fields import estimate_size, payload_fields
 NOT_PAYLOADS = {
     *("name", "version", "worker", "reason", "trace", "trace_state"),
     *("instance_id", "request_id", "parent_id", "target_id"),
-    *("entities", "names", "polled", "transactional", "tags", "require"),
+    *("entities", "names", "polled", "transactional", "tags", "require", "tenant"),
 }
 STRUCTS = [
     found
