@@ -30,6 +30,7 @@ def raise_or_start(
     An ended instance is replaced. `input` and the options count only where this call starts one.
     If the instance completes or fails without reading the event, a new one gets it, unless the
     instance read none of the events that it was started for. Those become dead letters.
+    With a `tenant`, it raises OrchestrationStateError if the live instance is not that tenant's.
     Repeating an `idempotency_key` does nothing. With `connection`, it takes effect at the commit.
     """
     instance_id = limits.checked_instance_id(instance_id)

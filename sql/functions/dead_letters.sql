@@ -90,6 +90,7 @@ begin
             perform dtpg.send_signal(v_target_id, v_letter.name, v_letter.payload, null, null);
         when 'event' then
             perform dtpg.send_event(v_target_id, v_letter.name, v_letter.payload, null);
+            perform dtpg.check_tenant_of(v_target_id, v_letter.options ->> 'tenant');
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,

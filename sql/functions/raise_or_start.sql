@@ -4,22 +4,48 @@
 -- goes back to `start_requests` in that same transaction, as if it had been raised just after the end.
 -- That cannot go on for ever: an instance must read at least one of the events that it was started
 -- for, or they all become dead letters.
+--
+-- An event whose call names a tenant goes only to an instance of that tenant.
 
 -- p_request is {instance_id, name, payload, idempotency_key, options, input}.
 create function dtpg.request_raise_or_start(p_request jsonb) returns void language plpgsql as $$
 declare
     v_id text := p_request ->> 'instance_id';
+    v_tenant text := p_request #>> '{options, tenant}';
+    v_is_repeat boolean := false;
 begin
     perform dtpg.check_instance_id(v_id), dtpg.check_name('event name', p_request ->> 'name'),
             dtpg.check_start_options(p_request -> 'options');
     if p_request ->> 'idempotency_key' is not null then
         perform dtpg.check_name('idempotency key', p_request ->> 'idempotency_key');
+        if v_tenant is not null then
+            v_is_repeat := exists (select from dtpg.receipts where target_id = dtpg.lasting_keys_of(v_tenant) || v_id
+                                   and request = p_request ->> 'idempotency_key');
+        end if;
     end if;
     insert into dtpg.start_requests (target_id, event_name, payload, idempotency_key, options, input)
     values (v_id, p_request ->> 'name', p_request ->> 'payload', p_request ->> 'idempotency_key',
             p_request -> 'options', p_request ->> 'input');
     if not p_request ? 'in_transaction' then
         perform dtpg.finish_start_request(v_id);
+    end if;
+    -- Last, so that a client's own call looks while it holds the instance's lock.
+    if v_tenant is not null and not v_is_repeat then
+        perform dtpg.check_tenant_of(v_id, v_tenant);
+    end if;
+end $$;
+
+-- It does not say whose the instance is, since the message may reach the tenant that was refused.
+create function dtpg.other_tenant_message(p_instance_id text, p_tenant text) returns text language sql stable as $$
+    select format('The live orchestration "%s" does not belong to the tenant "%s", and cannot get its event. '
+                  'All tenants share one set of instance ids, so put the tenant in the id.', p_instance_id, p_tenant)
+$$;
+
+create function dtpg.check_tenant_of(p_instance_id text, p_tenant text) returns void language plpgsql strict as $$
+begin
+    if exists (select from dtpg._instances
+               where instance_id = p_instance_id and not dtpg.has_ended(status) and tenant is distinct from p_tenant) then
+        raise exception '%', dtpg.other_tenant_message(p_instance_id, p_tenant) using errcode = 'DT412';
     end if;
 end $$;
 
@@ -29,7 +55,7 @@ declare
     v_key bigint;
     v_ids bigint[];
     v_first record;
-    v_started_with integer;
+    v_is_new boolean;
 begin
     perform from dtpg._instances where instance_id = p_instance_id for no key update;
     if exists (select from dtpg.sends where target_id = p_instance_id) then  -- they were sent earlier
@@ -44,9 +70,9 @@ begin
 
     select options, input, created_at into v_first from dtpg.start_requests
     where target_id = p_instance_id and id = v_ids[1];
-    if v_key is null then
+    v_is_new := v_key is null;
+    if v_is_new then
         v_key := dtpg.start_requested(p_instance_id, v_first.options, v_first.input);
-        v_started_with := cardinality(v_ids);
     elsif exists (select from dtpg.timers where key = v_key) then
         -- A deadline that passed before the call wins, as it does against any event.
         perform dtpg.announce(dtpg.deliver(array(
@@ -54,7 +80,31 @@ begin
                 array[dtpg.new_message(v_key, 'event')], array[v_first.created_at])) m
             where m.type = 'timer')));
     end if;
-    perform dtpg.deliver_promised(v_key, p_instance_id, v_ids, v_started_with);
+    v_ids := dtpg.refuse_other_tenants(p_instance_id, dtpg.tenant_of(v_key), v_ids);
+    if v_ids <> '{}' then
+        perform dtpg.deliver_promised(v_key, p_instance_id, v_ids, case when v_is_new then cardinality(v_ids) end);
+    end if;
+end $$;
+
+-- Makes a dead letter of each of these requests that names another tenant than the instance's, and
+-- returns the rest in order. The id has changed hands since their calls, which can no longer be refused.
+create function dtpg.refuse_other_tenants(p_instance_id text, p_tenant text, p_ids bigint[]) returns bigint[]
+language plpgsql as $$
+declare
+    v_rest bigint[];
+begin
+    with refused as (
+        delete from dtpg.start_requests
+        where target_id = p_instance_id and id = any (p_ids) and options ->> 'tenant' <> coalesce(p_tenant, '')
+        returning id, event_name, payload, options, options ->> 'tenant' as tenant),
+    kept as (
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, failure)
+        select 'event', p_instance_id, event_name, payload, tenant, options,
+               dtpg.failure('OrchestrationStateError', dtpg.other_tenant_message(p_instance_id, tenant))
+        from refused order by array_position(p_ids, id))
+    select array(select id from unnest(p_ids) with ordinality i (id, place)
+                 where id not in (select id from refused) order by place) into v_rest;
+    return v_rest;
 end $$;
 
 -- Comes before the id in the receipt of an idempotency key. Under the plain id, the key would be
@@ -165,8 +215,8 @@ begin
         lateral (select * from dtpg.promised_events
                  where key = p_key and casefolded_name = dtpg.casefolded(e.name) and id = e.id offset 0) p),
     kept as (
-        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, failure)
-        select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)),
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, failure)
+        select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)), options,
                dtpg.failure('OrchestrationFinishedError', format('The orchestration "%s" %s.', p_instance_id, obstacle))
         from unread where obstacle is not null order by id),
     requested as (

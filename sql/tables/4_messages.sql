@@ -84,7 +84,8 @@ create table dtpg._dead_letters (
     payload text,
     failure text not null,
     require jsonb,                         -- of a start
-    tenant text collate "C"                -- of a start, of the sender, or else of the target
+    tenant text collate "C",               -- of a start, of the sender, or else of the target
+    options jsonb                          -- of the raise_or_start that sent the event
 );
 
 create index _dead_letters_by_tenant on dtpg._dead_letters (tenant) where tenant is not null;

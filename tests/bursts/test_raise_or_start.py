@@ -54,7 +54,7 @@ def test_the_first_call_starts_with_its_options_and_the_next_only_raises(hub, cl
 
 @pytest.mark.parametrize("status", ["completed", "failed"])
 def test_events_that_come_during_the_last_turn_go_to_a_new_instance(hub, worker, status):
-    send(hub, 1)
+    send(hub, 1, tenant="acme")
     turn, read_to = claim(worker), last_mail(hub)
     send(hub, 2, tenant="acme")
     hub.client.raise_orchestration_event("a", "item", data=0)
@@ -246,3 +246,51 @@ def test_the_command_passes_on_every_option(cli, hub):
     assert (state.version, state.priority, state.tags, state.tenant) == ("2", 3, {"a": "b"}, "t")
     with pytest.raises(dtpg.InvalidArgumentError, match="instance id must be a string"):
         hub.client.raise_or_start("cart", None, "item")
+
+
+@pytest.mark.parametrize("owner", ["acme", None])
+def test_an_id_that_is_live_for_another_tenant_is_refused(hub, client, caller, owner):
+    send(hub, 1, tenant=owner)
+    transaction = caller()
+    with pytest.raises(dtpg.OrchestrationStateError, match='not belong to the tenant "b"'):
+        client.raise_or_start("cart", "a", "item", data=2, tenant="b", idempotency_key="key")
+    with pytest.raises(dtpg.OrchestrationStateError, match="put the tenant in the id"):
+        send(hub, 3, tenant="b", connection=transaction)
+    transaction.execute("commit")
+    with pytest.raises(psycopg.Error) as refused:
+        hub.value("select dtpg.raise_or_start('cart', 'a', 'item', '4', tenant => 'b')")
+    assert refused.value.sqlstate == "DT412"
+    send(hub, 5)
+    assert (mail(hub)[2], letters(hub)) == ([1, 5], [])
+
+    hub.client.terminate_orchestration("a")
+    send(hub, 2, tenant="b", idempotency_key="key")
+    assert mail(hub) == ("pending", "for 2", [2])
+    hub.client.terminate_orchestration("a")
+    send(hub, 6, tenant=owner)
+    send(hub, 2, tenant="b", idempotency_key="key")  # a repeat is no error
+    assert mail(hub) == ("pending", "for 6", [6])
+
+
+@pytest.mark.parametrize("isolation", ["read committed", "repeatable read"])
+@pytest.mark.parametrize("rival", ["outside", "in the same transaction"])
+def test_an_event_whose_id_another_tenant_takes_meanwhile_is_a_dead_letter(
+    hub, worker, caller, isolation, rival
+):
+    transaction = caller(isolation)
+    if rival != "outside":
+        send(hub, 1, tenant="acme", connection=transaction)
+    send(hub, 2, tenant="b", connection=transaction)
+    if rival == "outside":
+        send(hub, 1, tenant="acme")
+    transaction.execute("commit")
+    worker.exchange(maintain=True)
+    assert (mail(hub), letters(hub)) == (("pending", "for 1", [1]), ["2"])
+    assert hub.rows("select tenant from dtpg._dead_letters") == [("b",)]
+
+    [letter] = hub.client.dead_letters()
+    with pytest.raises(dtpg.OrchestrationStateError, match='not belong to the tenant "b"'):
+        hub.client.resend_dead_letter(letter.id)
+    hub.start("cart", instance_id="b/a", tenant="b")
+    hub.client.resend_dead_letter(letter.id, to="b/a")
+    assert (mail(hub)[2], mail(hub, "b/a")[2], letters(hub)) == ([1], [2], [])

@@ -70,3 +70,5 @@ create table dtpg.promotion_scan (
 );
 
 create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
+
+alter table dtpg._dead_letters add column options jsonb;
