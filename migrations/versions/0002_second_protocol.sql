@@ -573,6 +573,10 @@ create table dtpg.promotion_scan (
 
 create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
 
+alter table dtpg._dead_letters add column options jsonb, add column input text, add column held_by bigint,
+    add column inbox_id bigint;
+create index _dead_letters_by_holder on dtpg._dead_letters (held_by) where held_by is not null;
+
 -- sql/tables/0_clock.sql
 
 -- The only clock. Tests move it by replacing this function, so reading it costs nothing.
@@ -1642,9 +1646,13 @@ end $$;
 -- stays. Returns false if there is none.
 create or replace function dtpg.resend_dead_letter(p_id bigint, p_target_id text) returns boolean language plpgsql as $$
 declare
-    v_letter dtpg._dead_letters := dtpg.take_dead_letter(p_id);
-    v_target_id text := coalesce(p_target_id, v_letter.target_id);
+    v_letter dtpg._dead_letters;
+    v_target_id text;
 begin
+    -- Before the letter, as a rewind locks them.
+    perform from dtpg._instances where key = (select held_by from dtpg._dead_letters where id = p_id) for no key update;
+    v_letter := dtpg.take_dead_letter(p_id);
+    v_target_id := coalesce(p_target_id, v_letter.target_id);
     if v_letter.id is null then
         return false;
     elsif dtpg.is_entity_id(v_target_id) <> (v_letter.type = 'signal') then
@@ -1656,6 +1664,10 @@ begin
             perform dtpg.send_signal(v_target_id, v_letter.name, v_letter.payload, null, null);
         when 'event' then
             perform dtpg.send_event(v_target_id, v_letter.name, v_letter.payload, null);
+            perform dtpg.check_tenant_of(v_target_id, v_letter.options ->> 'tenant');
+            -- A rewind would apply the event a second time.
+            update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "resent"}'
+            where key = v_letter.held_by and coalesce(rewind ->> 'obstacle', 'work') = 'work';
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,
@@ -3848,6 +3860,7 @@ begin
     set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
         updated_at = dtpg.now()
     where key = p_key;
+    perform dtpg.take_back_dead_letters(p_key);
     perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);
     perform dtpg.announce(dtpg.wake(array[p_key]));
 end $$;
@@ -3866,6 +3879,7 @@ begin
         perform dtpg.rewind_instance(p_key, 'Its parent was rewound.');
     elsif dtpg.has_ended(v_child.status) then
         delete from dtpg.inbox where key = p_key and type = 'cancel';
+        perform dtpg.take_back_dead_letters(p_key);
         perform dtpg.start_over(p_key, v_child.input, null);
     end if;
 end $$;
@@ -4494,6 +4508,7 @@ begin
                             when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
                             when 'pin' then 'the worker that its activity is pinned to is gone'
+                            when 'resent' then 'an event that it would read has been resent as a dead letter'
                             else 'its history is full' end
             using errcode = 'DT412';
     end if;
@@ -5634,22 +5649,48 @@ end $$;
 -- goes back to `start_requests` in that same transaction, as if it had been raised just after the end.
 -- That cannot go on for ever: an instance must read at least one of the events that it was started
 -- for, or they all become dead letters.
+--
+-- An event whose call names a tenant goes only to an instance of that tenant.
 
 -- p_request is {instance_id, name, payload, idempotency_key, options, input}.
 create or replace function dtpg.request_raise_or_start(p_request jsonb) returns void language plpgsql as $$
 declare
     v_id text := p_request ->> 'instance_id';
+    v_tenant text := p_request #>> '{options, tenant}';
+    v_is_repeat boolean := false;
 begin
     perform dtpg.check_instance_id(v_id), dtpg.check_name('event name', p_request ->> 'name'),
             dtpg.check_start_options(p_request -> 'options');
     if p_request ->> 'idempotency_key' is not null then
         perform dtpg.check_name('idempotency key', p_request ->> 'idempotency_key');
+        if v_tenant is not null then
+            v_is_repeat := exists (select from dtpg.receipts where target_id = dtpg.lasting_keys_of(v_tenant) || v_id
+                                   and request = p_request ->> 'idempotency_key');
+        end if;
     end if;
     insert into dtpg.start_requests (target_id, event_name, payload, idempotency_key, options, input)
     values (v_id, p_request ->> 'name', p_request ->> 'payload', p_request ->> 'idempotency_key',
             p_request -> 'options', p_request ->> 'input');
     if not p_request ? 'in_transaction' then
         perform dtpg.finish_start_request(v_id);
+    end if;
+    -- Last, so that a client's own call looks while it holds the instance's lock.
+    if v_tenant is not null and not v_is_repeat then
+        perform dtpg.check_tenant_of(v_id, v_tenant);
+    end if;
+end $$;
+
+-- It does not say whose the instance is, since the message may reach the tenant that was refused.
+create or replace function dtpg.other_tenant_message(p_instance_id text, p_tenant text) returns text language sql stable as $$
+    select format('The live orchestration "%s" does not belong to the tenant "%s", and cannot get its event. '
+                  'All tenants share one set of instance ids, so put the tenant in the id.', p_instance_id, p_tenant)
+$$;
+
+create or replace function dtpg.check_tenant_of(p_instance_id text, p_tenant text) returns void language plpgsql strict as $$
+begin
+    if exists (select from dtpg._instances
+               where instance_id = p_instance_id and not dtpg.has_ended(status) and tenant is distinct from p_tenant) then
+        raise exception '%', dtpg.other_tenant_message(p_instance_id, p_tenant) using errcode = 'DT412';
     end if;
 end $$;
 
@@ -5659,7 +5700,7 @@ declare
     v_key bigint;
     v_ids bigint[];
     v_first record;
-    v_started_with integer;
+    v_is_new boolean;
 begin
     perform from dtpg._instances where instance_id = p_instance_id for no key update;
     if exists (select from dtpg.sends where target_id = p_instance_id) then  -- they were sent earlier
@@ -5674,9 +5715,9 @@ begin
 
     select options, input, created_at into v_first from dtpg.start_requests
     where target_id = p_instance_id and id = v_ids[1];
-    if v_key is null then
+    v_is_new := v_key is null;
+    if v_is_new then
         v_key := dtpg.start_requested(p_instance_id, v_first.options, v_first.input);
-        v_started_with := cardinality(v_ids);
     elsif exists (select from dtpg.timers where key = v_key) then
         -- A deadline that passed before the call wins, as it does against any event.
         perform dtpg.announce(dtpg.deliver(array(
@@ -5684,7 +5725,31 @@ begin
                 array[dtpg.new_message(v_key, 'event')], array[v_first.created_at])) m
             where m.type = 'timer')));
     end if;
-    perform dtpg.deliver_promised(v_key, p_instance_id, v_ids, v_started_with);
+    v_ids := dtpg.refuse_other_tenants(p_instance_id, dtpg.tenant_of(v_key), v_ids);
+    if v_ids <> '{}' then
+        perform dtpg.deliver_promised(v_key, p_instance_id, v_ids, case when v_is_new then cardinality(v_ids) end);
+    end if;
+end $$;
+
+-- Makes a dead letter of each of these requests that names another tenant than the instance's, and
+-- returns the rest in order. The id has changed hands since their calls, which can no longer be refused.
+create or replace function dtpg.refuse_other_tenants(p_instance_id text, p_tenant text, p_ids bigint[]) returns bigint[]
+language plpgsql as $$
+declare
+    v_rest bigint[];
+begin
+    with refused as (
+        delete from dtpg.start_requests
+        where target_id = p_instance_id and id = any (p_ids) and options ->> 'tenant' <> coalesce(p_tenant, '')
+        returning id, event_name, payload, options, options ->> 'tenant' as tenant),
+    kept as (
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, failure)
+        select 'event', p_instance_id, event_name, payload, tenant, options,
+               dtpg.failure('OrchestrationStateError', dtpg.other_tenant_message(p_instance_id, tenant))
+        from refused order by array_position(p_ids, id))
+    select array(select id from unnest(p_ids) with ordinality i (id, place)
+                 where id not in (select id from refused) order by place) into v_rest;
+    return v_rest;
 end $$;
 
 -- Comes before the id in the receipt of an idempotency key. Under the plain id, the key would be
@@ -5781,7 +5846,7 @@ declare
     v_has_requests boolean;
 begin
     with unread as materialized (
-        select e.*, p.options, p.input,
+        select e.*, p.options, p.input, case when o.status = 'failed' then p_key end as held_by,
                case when o.status = 'terminated' or o.cancelled and not p.follows_cancel
                         then 'was terminated or cancelled before it read the event'
                     when p.started_with = count(p.started_with) over ()
@@ -5795,8 +5860,10 @@ begin
         lateral (select * from dtpg.promised_events
                  where key = p_key and casefolded_name = dtpg.casefolded(e.name) and id = e.id offset 0) p),
     kept as (
-        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, failure)
-        select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)),
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, input, held_by, inbox_id,
+                                        failure)
+        select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)), options,
+               input, held_by, id,
                dtpg.failure('OrchestrationFinishedError', format('The orchestration "%s" %s.', p_instance_id, obstacle))
         from unread where obstacle is not null order by id),
     requested as (
@@ -5805,6 +5872,15 @@ begin
     select exists (select from unread where obstacle is null) into v_has_requests;
     delete from dtpg.promised_events where key = p_key;
     return v_has_requests;
+end $$;
+
+-- A failed instance still has the events that became dead letters, and can read them once it runs again.
+-- So the letters turn back into promises, and return if it ends without reading them once more.
+create or replace function dtpg.take_back_dead_letters(p_key bigint) returns void language plpgsql as $$
+begin
+    with taken as (delete from dtpg._dead_letters where held_by = p_key returning inbox_id, name, options, input)
+    insert into dtpg.promised_events (key, id, started_with, follows_cancel, casefolded_name, options, input)
+    select p_key, inbox_id, count(*) over (), false, dtpg.casefolded(name), options, input from taken;
 end $$;
 
 create or replace function dtpg.raise_or_start(
@@ -7384,7 +7460,7 @@ create or replace function dtpg.payload_columns() returns table (table_name text
            ('saved_events', '{payload}'),
            ('start_requests', '{payload, input}'),
            ('promised_events', '{input}'),
-           ('_dead_letters', '{payload, failure}'),
+           ('_dead_letters', '{payload, failure, input}'),
            ('_schedules', '{input}')
 $$;
 

@@ -76,9 +76,13 @@ end $$;
 -- stays. Returns false if there is none.
 create function dtpg.resend_dead_letter(p_id bigint, p_target_id text) returns boolean language plpgsql as $$
 declare
-    v_letter dtpg._dead_letters := dtpg.take_dead_letter(p_id);
-    v_target_id text := coalesce(p_target_id, v_letter.target_id);
+    v_letter dtpg._dead_letters;
+    v_target_id text;
 begin
+    -- Before the letter, as a rewind locks them.
+    perform from dtpg._instances where key = (select held_by from dtpg._dead_letters where id = p_id) for no key update;
+    v_letter := dtpg.take_dead_letter(p_id);
+    v_target_id := coalesce(p_target_id, v_letter.target_id);
     if v_letter.id is null then
         return false;
     elsif dtpg.is_entity_id(v_target_id) <> (v_letter.type = 'signal') then
@@ -91,6 +95,9 @@ begin
         when 'event' then
             perform dtpg.send_event(v_target_id, v_letter.name, v_letter.payload, null);
             perform dtpg.check_tenant_of(v_target_id, v_letter.options ->> 'tenant');
+            -- A rewind would apply the event a second time.
+            update dtpg._instances set rewind = coalesce(rewind, '{}') || '{"obstacle": "resent"}'
+            where key = v_letter.held_by and coalesce(rewind ->> 'obstacle', 'work') = 'work';
         when 'start' then
             perform dtpg.start_many(jsonb_build_object(
                 'request_id', gen_random_uuid(), 'name', v_letter.name, 'version', v_letter.version,

@@ -203,6 +203,7 @@ begin
     set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
         updated_at = dtpg.now()
     where key = p_key;
+    perform dtpg.take_back_dead_letters(p_key);
     perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);
     perform dtpg.announce(dtpg.wake(array[p_key]));
 end $$;
@@ -221,6 +222,7 @@ begin
         perform dtpg.rewind_instance(p_key, 'Its parent was rewound.');
     elsif dtpg.has_ended(v_child.status) then
         delete from dtpg.inbox where key = p_key and type = 'cancel';
+        perform dtpg.take_back_dead_letters(p_key);
         perform dtpg.start_over(p_key, v_child.input, null);
     end if;
 end $$;

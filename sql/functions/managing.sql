@@ -95,6 +95,7 @@ begin
                             when 'terminated' then 'its unfinished activities were terminated'
                             when 'section' then 'it failed in a critical section, whose locks are gone'
                             when 'pin' then 'the worker that its activity is pinned to is gone'
+                            when 'resent' then 'an event that it would read has been resent as a dead letter'
                             else 'its history is full' end
             using errcode = 'DT412';
     end if;

@@ -201,7 +201,7 @@ declare
     v_has_requests boolean;
 begin
     with unread as materialized (
-        select e.*, p.options, p.input,
+        select e.*, p.options, p.input, case when o.status = 'failed' then p_key end as held_by,
                case when o.status = 'terminated' or o.cancelled and not p.follows_cancel
                         then 'was terminated or cancelled before it read the event'
                     when p.started_with = count(p.started_with) over ()
@@ -215,8 +215,10 @@ begin
         lateral (select * from dtpg.promised_events
                  where key = p_key and casefolded_name = dtpg.casefolded(e.name) and id = e.id offset 0) p),
     kept as (
-        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, failure)
+        insert into dtpg._dead_letters (type, target_id, name, payload, tenant, options, input, held_by, inbox_id,
+                                        failure)
         select 'event', p_instance_id, name, payload, coalesce(options ->> 'tenant', dtpg.tenant_of(p_key)), options,
+               input, held_by, id,
                dtpg.failure('OrchestrationFinishedError', format('The orchestration "%s" %s.', p_instance_id, obstacle))
         from unread where obstacle is not null order by id),
     requested as (
@@ -225,6 +227,15 @@ begin
     select exists (select from unread where obstacle is null) into v_has_requests;
     delete from dtpg.promised_events where key = p_key;
     return v_has_requests;
+end $$;
+
+-- A failed instance still has the events that became dead letters, and can read them once it runs again.
+-- So the letters turn back into promises, and return if it ends without reading them once more.
+create function dtpg.take_back_dead_letters(p_key bigint) returns void language plpgsql as $$
+begin
+    with taken as (delete from dtpg._dead_letters where held_by = p_key returning inbox_id, name, options, input)
+    insert into dtpg.promised_events (key, id, started_with, follows_cancel, casefolded_name, options, input)
+    select p_key, inbox_id, count(*) over (), false, dtpg.casefolded(name), options, input from taken;
 end $$;
 
 create function dtpg.raise_or_start(

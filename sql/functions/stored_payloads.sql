@@ -12,7 +12,7 @@ create function dtpg.payload_columns() returns table (table_name text, columns t
            ('saved_events', '{payload}'),
            ('start_requests', '{payload, input}'),
            ('promised_events', '{input}'),
-           ('_dead_letters', '{payload, failure}'),
+           ('_dead_letters', '{payload, failure, input}'),
            ('_schedules', '{input}')
 $$;
 

@@ -85,9 +85,13 @@ create table dtpg._dead_letters (
     failure text not null,
     require jsonb,                         -- of a start
     tenant text collate "C",               -- of a start, of the sender, or else of the target
-    options jsonb                          -- of the raise_or_start that sent the event
+    options jsonb,                         -- of the raise_or_start that sent the event
+    input text,                            -- likewise
+    held_by bigint,                        -- the failed instance that still has the event, for a rewind
+    inbox_id bigint                        -- the event's id there
 );
 
+create index _dead_letters_by_holder on dtpg._dead_letters (held_by) where held_by is not null;
 create index _dead_letters_by_tenant on dtpg._dead_letters (tenant) where tenant is not null;
 create index _dead_letters_waiting_by_target on dtpg._dead_letters (target_id, id) where awaits_operation;
 create index _dead_letters_waiting on dtpg._dead_letters (split_part(target_id, '@', 2), name, target_id)

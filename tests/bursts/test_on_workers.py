@@ -179,3 +179,24 @@ def test_both_commit_or_roll_back_with_the_caller(hub, library):
         ("a", "done"),
         (answers[-1], "done"),
     ]
+
+
+def test_an_event_that_a_failed_instance_had_buffered_applies_once_after_a_rewind(hub):
+    errors = [ValueError("first"), ValueError("second")]
+
+    def prepare(ctx, _):
+        if errors:
+            raise errors.pop()
+
+    async def flow(ctx, _):
+        await ctx.call_activity(prepare)
+        return await ctx.wait_for_external_event("hook")
+
+    hub.serve(flow, activities=[prepare])
+    hub.client.raise_or_start(flow, "a", "hook", data=1)
+    for _ in range(2):
+        assert hub.wait("a").failure_details is not None
+        assert len(hub.client.dead_letters()) == 1
+        hub.client.rewind_orchestration("a")
+    assert hub.output("a") == 1
+    assert hub.is_empty("_dead_letters", "promised_events")

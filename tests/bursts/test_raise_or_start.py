@@ -294,3 +294,24 @@ def test_an_event_whose_id_another_tenant_takes_meanwhile_is_a_dead_letter(
     hub.start("cart", instance_id="b/a", tenant="b")
     hub.client.resend_dead_letter(letter.id, to="b/a")
     assert (mail(hub)[2], mail(hub, "b/a")[2], letters(hub)) == ([1], [2], [])
+
+
+def test_a_rewind_takes_back_the_dead_letter_until_the_event_goes_unread_again(hub, worker):
+    send(hub, 1)
+    for _ in range(2):
+        worker.turn(claim(worker), status="failed")
+        [letter] = hub.client.dead_letters()
+        hub.client.rewind_orchestration("a")
+        assert not hub.client.resend_dead_letter(letter)
+        assert (mail(hub), letters(hub)) == (("running", "for 1", [1]), [])
+    worker.turn(claim(worker), read_to=last_mail(hub), status="completed")
+    assert hub.is_empty("_dead_letters", "promised_events", "start_requests")
+
+
+def test_an_event_that_was_resent_elsewhere_is_not_also_read_by_a_rewind(hub, worker):
+    send(hub, 1)
+    worker.turn(claim(worker), status="failed")
+    hub.start("cart", instance_id="b")
+    assert hub.client.resend_dead_letter(hub.client.dead_letters()[0], to="b")
+    with pytest.raises(dtpg.OrchestrationStateError, match="has been resent"):
+        hub.client.rewind_orchestration("a")

@@ -71,4 +71,6 @@ create table dtpg.promotion_scan (
 
 create index receipts_by_answer on dtpg.receipts using hash (answer) where answer is not null;
 
-alter table dtpg._dead_letters add column options jsonb;
+alter table dtpg._dead_letters add column options jsonb, add column input text, add column held_by bigint,
+    add column inbox_id bigint;
+create index _dead_letters_by_holder on dtpg._dead_letters (held_by) where held_by is not null;
