@@ -80,9 +80,11 @@ class _Folder:
         self._path, self._is_in_use, self._was_made = path, is_in_use, False
 
     def put(self, name: str, chunks: Iterable[Bytes], size: int) -> None:
-        # Only once, since a folder that vanishes is a volume that is away.
+        # A store's missing folder is mistyped or not mounted, and no other process would read one
+        # that was made here. The hub's is made only once, since its volume is away if it vanishes.
+        _require_folder(self._path.parent, "Mount or create it. Check its spelling")
         if not self._was_made and (self._path.is_dir() or not self._is_in_use()):
-            self._path.mkdir(parents=True, exist_ok=True)
+            self._path.mkdir(exist_ok=True)
             _flush_folder(self._path.parent)
             self._was_made = True
         with self._existing(name).open("wb") as file:
@@ -103,13 +105,16 @@ class _Folder:
         self._existing(name).unlink()
 
     def _existing(self, name: str) -> Path:
-        if not self._path.is_dir():
-            raise OSError(
-                f"There is no folder {self._path}. Check that it is mounted, and that "
-                "DTPG_PAYLOAD_STORE is the same everywhere."
-            )
+        _require_folder(self._path, "Check that it is mounted")
         self._was_made = True
         return self._path / name
+
+
+def _require_folder(path: Path, fix: str) -> None:
+    if not path.is_dir():
+        raise OSError(
+            f"There is no folder {path}. {fix}, and that DTPG_PAYLOAD_STORE is the same everywhere."
+        )
 
 
 def _flush_folder(path: Path) -> None:

@@ -22,6 +22,7 @@ LATER = dtpg.RetryPolicy(first_retry_interval=timedelta(days=9), max_number_of_a
 class Folder:
     def __init__(self, path):
         self.path, self.url = path, path.as_uri()
+        path.mkdir()
 
     def files(self):
         return sorted(found for found in self.path.rglob("*") if found.is_file())

@@ -196,14 +196,14 @@ def test_a_transactional_activity_that_cannot_upload_rolls_back_and_spends_no_at
         return await ctx.call_activity(book)
 
     hub.rows("create table bookings (attempt integer)")
-    folder.path.write_text("a file in the folder's way")
+    folder.path.rmdir()
     worker = dtpg.Worker(payload_store=folder.url)
     worker.add_orchestrator(flow)
     worker.add_activity(book, transactional=True)
     hub.host(worker)
     instance_id = hub.start(flow)
     assert "is unavailable" in eventually(lambda: hub.state(instance_id).stalled_reason)
-    folder.path.unlink()
+    folder.path.mkdir()
     assert hub.output(instance_id) == LARGE
     assert hub.rows("select * from bookings") == [(1,)]
 
@@ -556,11 +556,23 @@ def test_a_process_that_starts_while_the_folder_is_away_does_not_make_it_anew(
 ):
     client.schedule_new_orchestration("flow", input=LARGE)
     folder.path.rename(folder.path.with_name("away"))
+    folder.path.mkdir()  # an empty mount point
     monkeypatch.setenv("DTPG_CALL_TIMEOUT", "0.3")
     with (
         dtpg.Client(hub.url, payload_store=folder.url) as late,
         pytest.raises(dtpg.PayloadUnavailableError, match="There is no folder"),
     ):
         late.schedule_new_orchestration("flow", input="other" + LARGE)
-    assert not folder.path.exists()
+    assert list(folder.path.iterdir()) == []
     assert hub.count("_instances") == 1
+
+
+def test_a_mistyped_folder_is_refused_and_not_made(hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("DTPG_CALL_TIMEOUT", "0.3")
+    with (
+        dtpg.Client(hub.url, payload_store=tmp_path / "stroe") as client,
+        pytest.raises(dtpg.PayloadUnavailableError, match=r"stroe\. Mount or create it"),
+    ):
+        client.schedule_new_orchestration("flow", input=LARGE)
+    assert not (tmp_path / "stroe").exists()
+    assert hub.is_empty("_instances")
