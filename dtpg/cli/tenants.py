@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from dtpg.cli.options import AsJson, DatabaseUrl, Tenant, Yes, confirm, connected, is_listing
+from dtpg.cli.options import (
+    AsJson,
+    DatabaseUrl,
+    ExitCode,
+    Tenant,
+    Yes,
+    confirm,
+    connected,
+    is_listing,
+)
 
 app = typer.Typer(invoke_without_command=True)
 
@@ -52,7 +61,10 @@ def erase(
     as_json: AsJson = False,
     database_url: DatabaseUrl = None,
 ) -> None:
-    """Terminate and delete all that a tenant has."""
+    """Terminate and delete all that a tenant has.
+
+    It exits with 1 if objects remain in a payload store that this process does not reach.
+    """
     from dtpg.cli import output
 
     with connected(database_url) as client:
@@ -60,13 +72,22 @@ def erase(
         try:
             with output.progress("Erasing", has_total=False) as bar:
                 bar.add_task("", total=None)
-                deleted = client.erase_tenant(tenant).deleted_instance_count
+                result = client.erase_tenant(tenant)
         except KeyboardInterrupt:
             output.note("What was deleted stays deleted. Run the command again for the rest.")
             raise
+    deleted = result.deleted_instance_count
+    instances = f"{deleted:,} instance{'s' * (deleted != 1)}"
     if as_json:
         output.print_json({"deleted": deleted})
-    else:
-        output.say(f'Erased tenant "{tenant}", with {deleted:,} instance{"s" * (deleted != 1)}.')
+    elif result.is_complete:
+        output.say(f'Erased tenant "{tenant}", with {instances}.')
+    if not result.is_complete:
+        output.note(
+            f'Deleted {instances} of tenant "{tenant}", but objects remain in a payload store that '
+            "this process does not reach. Run the command again with DTPG_PAYLOAD_STORE set to "
+            "that store, or once a worker that has it has deleted them."
+        )
+        raise typer.Exit(ExitCode.PROBLEM)
     if not deleted:
         output.note(f'Warning: No instance had the tenant "{tenant}". Check its spelling.')

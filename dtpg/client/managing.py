@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from dtpg.client.starting import new_ids
 from dtpg.client.states import status_names
-from dtpg.client.steps import Collect, Pause, Plan, request
+from dtpg.client.steps import Collect, Pause, Plan, Query, request
 from dtpg.client.waiting import seconds_in
 from dtpg.model import limits, payloads
 from dtpg.model.envelopes import as_plain
@@ -115,7 +115,8 @@ def erase_tenant(
     """Terminate and delete all that the tenant has, in steps that each commit by themselves.
 
     An activity that another instance has called for it fails. Entities belong to no tenant, and
-    keep their state.
+    keep their state. The result is incomplete while objects that nothing refers to remain in a
+    payload store that this client does not reach.
     """
     fields = {"tenant": limits.checked_name("tenant", tenant)}
     return (yield from _purge("erase_tenant", fields, timeout))
@@ -130,8 +131,13 @@ def _purge(
         deleted, after = yield from request(operation, after=after, **fields)
         total += deleted
         if after is None or time.monotonic() >= deadline:
-            yield Collect(deletes=True)
-            return PurgeInstancesResult(total, after is None)
+            break
+    collected = yield Collect(deletes=True)
+    is_complete = after is None
+    if is_complete and operation == "erase_tenant":
+        [(has_leftovers,)] = yield Query("select dtpg.has_undeleted_payloads($1)", (collected,))
+        is_complete = not has_leftovers
+    return PurgeInstancesResult(total, is_complete)
 
 
 def _text(reason: str | None) -> str | None:

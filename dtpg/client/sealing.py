@@ -60,8 +60,7 @@ class ClientSealing:
             return self._seal(*step) if self.sealer.is_on else step.fields
         if isinstance(step, Open):
             return self._open(step)
-        self._collect(step)
-        return None
+        return self._collect(step)
 
     def _seal(self, operation: str, fields: dict[str, Any]) -> dict[str, Any]:
         def seal_patiently(text: str | None) -> str | None:
@@ -128,18 +127,21 @@ class ClientSealing:
                 retries = retries or Retries(self._timeout, patience)
                 time.sleep(retries.pause_after(error))
 
-    def _collect(self, step: Collect) -> None:
+    def _collect(self, step: Collect) -> str | None:
         """The request has succeeded, and any worker that has the store finishes what fails here."""
         if (store := self.sealer.store) is None:
-            return
+            return None
         try:
             store.settle(step.settled)
             if step.deletes:
+                store.resume_deletions()
                 store.collect()
             else:
                 store.release_settled()
         except DtpgError as error:
             logger.warning("Stored payloads are left for a worker to delete. %s", error)
+            return None
+        return store.location
 
 
 def _described(message: str, field: str) -> str:

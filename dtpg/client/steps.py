@@ -81,7 +81,10 @@ class Open(NamedTuple):
 
 
 class Collect(NamedTuple):
-    """Tell the payload store of references that have committed or never will."""
+    """Tell the payload store of references that have committed or never will.
+
+    Gives the store's location, or None if the client has no store or could not reach it.
+    """
 
     settled: Sequence[Reference] = ()
     deletes: bool = False

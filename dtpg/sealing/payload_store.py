@@ -135,6 +135,10 @@ class PayloadStore:
         """Do ahead of time what the hub's first upload would have to."""
         self._catalog.start_counting()
 
+    def resume_deletions(self) -> None:
+        """Have the next collection include what a process with another store has put off."""
+        self._catalog.resume_deletions(self.location)
+
     def collect(self) -> None:
         """Delete every object that nothing refers to."""
         self.release_settled()

@@ -60,6 +60,9 @@ class Catalog:
             "set transaction isolation level read committed; select * from dtpg.unwanted_payloads()"
         )
 
+    def resume_deletions(self, location: str) -> None:
+        self._rows("select dtpg.resume_deletions($1)", location)
+
     def forget(self, deleted: list[str], elsewhere: list[str]) -> None:
         self._rows("select dtpg.forget_payloads($1, $2)", as_json(deleted), as_json(elsewhere))
 

@@ -14,6 +14,7 @@ from (values
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{worker, client}', '{count_references, reserve_payload, confirm_payload, release_payloads}'),
     ('{worker, client}', '{has_payloads_in, unwanted_payloads, forget_payloads}'),
+    ('{client}', '{resume_deletions, has_undeleted_payloads}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client}', '{raise_or_start, debounce}'),

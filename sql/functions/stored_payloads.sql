@@ -221,3 +221,27 @@ begin
     update dtpg.stored_payloads set delete_at = dtpg.now() + interval '1 hour'
     where name = any (v_names) and delete_at is not null;
 end $$;
+
+-- Objects that were left to the store at p_location need not wait their hour for a caller that has it.
+create function dtpg.resume_deletions(p_location text) returns void language plpgsql security definer as $$
+begin
+    update dtpg.stored_payloads set delete_at = dtpg.now() where ctid = any (array(
+        select ctid from dtpg.stored_payloads where delete_at > dtpg.now() and is_uploaded and location = p_location
+        for update skip locked));
+end $$;
+
+-- Whether objects that nothing refers to are left to another process. p_collected is the store that
+-- the caller has just cleared of them, if any. Those that have become unwanted since then do not count.
+create function dtpg.has_undeleted_payloads(p_collected text) returns boolean language plpgsql security definer as $$
+begin
+    if p_collected is null and exists (select from dtpg.stored_payloads) then
+        perform pg_advisory_xact_lock(hashtext('dtpg collecting'), 0);
+        perform dtpg.apply_reference_changes();
+        if exists (select from dtpg.stored_payloads
+                   where reference_count <= 0 and delete_at is null and is_uploaded and not dtpg.may_be_needed(name)) then
+            return true;
+        end if;
+    end if;
+    return exists (select from dtpg.stored_payloads
+                   where delete_at is not null and is_uploaded and location is distinct from p_collected);
+end $$;

@@ -193,3 +193,22 @@ def test_its_stored_payloads_go_and_one_that_another_tenant_has_too_stays(hub, t
 def test_it_needs_a_tenant(tenant):
     with pytest.raises(dtpg.InvalidArgumentError, match="tenant"):
         dtpg.Client("postgresql:///unused").erase_tenant(tenant)
+
+
+@pytest.mark.parametrize("store", ["none", "another", "away"])
+def test_the_command_fails_until_the_stored_payloads_are_gone(
+    hub, cli, tmp_path, monkeypatch, store
+):
+    folder = Folder(tmp_path / "store")
+    with dtpg.Client(hub.url, payload_store=folder.url) as client:
+        client.schedule_new_orchestration("Unhosted", input="o" * 300_000, tenant="gone")
+    away = folder.path.rename(tmp_path / "away")
+    if store != "none":
+        url = folder.url if store == "away" else Folder(tmp_path / "another").url
+        monkeypatch.setenv("DTPG_PAYLOAD_STORE", url)
+    for _ in range(2):
+        assert "objects remain" in cli("tenants", "erase", "gone", "--yes", code=1).stderr
+    away.rename(folder.path)
+    monkeypatch.setenv("DTPG_PAYLOAD_STORE", folder.url)
+    cli("tenants", "erase", "gone", "--yes")
+    assert folder.names() == []
