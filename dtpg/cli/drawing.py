@@ -127,14 +127,20 @@ def _is_unhosted(wait: Wait) -> bool:
     return wait.live_workers == 0 and wait.state == "pending"
 
 
+def _is_own_turn(wait: Wait) -> bool:
+    return wait.kind == "orchestration" and wait.instance_id is None
+
+
 def _subject(wait: Wait) -> str:
-    if wait.kind == "orchestration" and wait.instance_id is None:
+    if _is_own_turn(wait):
         return "its next turn"
     return f"{wait.kind} {wait.instance_id or output.routed(wait.name, wait.version)}".rstrip()
 
 
 def _wait_in_words(wait: Wait) -> str:
     state = "held back by a limit" if wait.state == "limited" else wait.state
+    if _is_own_turn(wait) and state == "running":
+        state = "with a worker"  # which may only be keeping it for a result that is about to come
     parts = [f"{state} for {output.age(wait.since)}"]
     if wait.attempt and wait.attempt > 1:
         parts.append(f"attempt {wait.attempt}")

@@ -5906,7 +5906,10 @@ comment on function dtpg.raise_or_start is 'Raises an event to a live orchestrat
 create or replace function dtpg.waits_of(p_key bigint, p_execution integer, p_events jsonb, p_updated_at timestamptz)
 returns table (waits json) language sql stable as $$
     select json_agg(w order by w.since) from (
-        (select kind::text, name, nullif(version, '') as version, created_at as since,
+        (select kind::text, name, nullif(version, '') as version,
+                -- A sticky instance keeps one claimed item through many turns.
+                case when task = 0 and worker_id is not null then greatest(created_at, p_updated_at)
+                     else created_at end as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
                      when exists (select from dtpg._limits) and dtpg.is_gated(history)
@@ -7670,6 +7673,30 @@ begin
     where name = any (v_names) and delete_at is not null;
 end $$;
 
+-- Objects that were left to the store at p_location need not wait their hour for a caller that has it.
+create or replace function dtpg.resume_deletions(p_location text) returns void language plpgsql security definer as $$
+begin
+    update dtpg.stored_payloads set delete_at = dtpg.now() where ctid = any (array(
+        select ctid from dtpg.stored_payloads where delete_at > dtpg.now() and is_uploaded and location = p_location
+        for update skip locked));
+end $$;
+
+-- Whether objects that nothing refers to are left to another process. p_collected is the store that
+-- the caller has just cleared of them, if any. Those that have become unwanted since then do not count.
+create or replace function dtpg.has_undeleted_payloads(p_collected text) returns boolean language plpgsql security definer as $$
+begin
+    if p_collected is null and exists (select from dtpg.stored_payloads) then
+        perform pg_advisory_xact_lock(hashtext('dtpg collecting'), 0);
+        perform dtpg.apply_reference_changes();
+        if exists (select from dtpg.stored_payloads
+                   where reference_count <= 0 and delete_at is null and is_uploaded and not dtpg.may_be_needed(name)) then
+            return true;
+        end if;
+    end if;
+    return exists (select from dtpg.stored_payloads
+                   where delete_at is not null and is_uploaded and location is distinct from p_collected);
+end $$;
+
 -- sql/functions/stuck.sql
 
 -- Only a worker can know which of its slots are held by code that it cannot stop, so it reports them.
@@ -8587,6 +8614,7 @@ from (values
     ('{worker, client}', '{send_notifications, flush_on_commit}'),
     ('{worker, client}', '{count_references, reserve_payload, confirm_payload, release_payloads}'),
     ('{worker, client}', '{has_payloads_in, unwanted_payloads, forget_payloads}'),
+    ('{client}', '{resume_deletions, has_undeleted_payloads}'),
     ('{client}', '{submit, request, request_in_transaction, join_flood}'),
     ('{client}', '{start_orchestration, raise_event, signal_entity}'),
     ('{client}', '{raise_or_start, debounce}'),

@@ -5,7 +5,10 @@
 create function dtpg.waits_of(p_key bigint, p_execution integer, p_events jsonb, p_updated_at timestamptz)
 returns table (waits json) language sql stable as $$
     select json_agg(w order by w.since) from (
-        (select kind::text, name, nullif(version, '') as version, created_at as since,
+        (select kind::text, name, nullif(version, '') as version,
+                -- A sticky instance keeps one claimed item through many turns.
+                case when task = 0 and worker_id is not null then greatest(created_at, p_updated_at)
+                     else created_at end as since,
                 case when worker_id is not null then 'running'
                      when position is null then 'delayed'
                      when exists (select from dtpg._limits) and dtpg.is_gated(history)

@@ -4,6 +4,8 @@ from datetime import timedelta
 
 import pytest
 
+from dtpg.model.exchange import Slots
+
 HOSTILE = "[red]a[/]:smile:\x1b[2J\x9b\u202e\rb"
 
 
@@ -120,3 +122,14 @@ def test_a_bulk_purge_deletes_only_what_matches_past_one_step(cli, hub):
     }
     assert statuses(cli) == {"live": "pending", "terminated": "terminated"}
     assert "--all" in cli.error("purge", code=2)
+
+
+def test_show_counts_a_sticky_claim_from_the_last_turn(cli, hub, direct):
+    worker = direct.worker(orchestration=["flow"])
+    hub.start("flow", instance_id="a")
+    [claim] = worker.claim(worker.cursors("orchestration", "flow"), Slots(orchestration=1))
+    hub.rows("update dtpg.work_items set created_at = created_at - interval '9 hours'")
+    assert not worker.turn(claim, sticky=True).rejected
+    state = hub.state("a")
+    assert [wait.since for wait in state.waiting_on] == [state.last_updated_at]
+    assert "its next turn: with a worker for" in cli("show", "a").stdout
