@@ -3857,8 +3857,11 @@ end $$;
 create or replace function dtpg.rewind_instance(p_key bigint, p_reason text) returns void language plpgsql as $$
 begin
     update dtpg._instances
-    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, unread_events = null,
-        updated_at = dtpg.now()
+    set status = 'running', failure = null, rewind = null, rewinds = rewinds + 1, updated_at = dtpg.now(),
+        -- The next turn counts them again, but a promised one must be found even if that never comes.
+        unread_events = case when has_promised_events then (
+            select jsonb_object_agg(name, count)
+            from (select name, count(*) from dtpg.unread_history(p_key) group by name) u) end
     where key = p_key;
     perform dtpg.take_back_dead_letters(p_key);
     perform dtpg.record_event(p_key, 'ExecutionRewound', p_reason);

@@ -200,3 +200,18 @@ def test_an_event_that_a_failed_instance_had_buffered_applies_once_after_a_rewin
         hub.client.rewind_orchestration("a")
     assert hub.output("a") == 1
     assert hub.is_empty("_dead_letters", "promised_events")
+
+
+def test_a_buffered_event_is_a_dead_letter_again_if_its_rewind_is_terminated(hub):
+    async def flow(ctx, _):
+        await ctx.create_timer(timedelta(0))
+        raise ValueError("before the event")
+
+    with hub.serve(flow):
+        hub.client.raise_or_start(flow, "a", "hook", data=1)
+        hub.wait("a")
+    hub.client.rewind_orchestration("a")
+    assert hub.client.dead_letters() == []
+    hub.client.raise_or_start(flow, "a", "hook", data=2)
+    hub.client.terminate_orchestration("a")
+    assert [letter.serialized_payload for letter in hub.client.dead_letters()] == ["1", "2"]
