@@ -194,7 +194,11 @@ def test_a_value_that_looks_like_an_envelope_stays_that_value(hub, keyed, keys):
     assert hub.state(idle).suspended_reason.strip() == envelope
 
 
-@pytest.mark.parametrize("keys", ["", KEY[:-3], f"{KEY},", [KEY, "hunter2"], [KEY.encode()], 7])
+@pytest.mark.parametrize(
+    "keys",
+    ["", KEY[:-3], f"{KEY},", [KEY, "hunter2"], [KEY.encode()], 7],
+    ids=lambda keys: type(keys).__name__,
+)
 def test_a_malformed_key_is_refused_without_being_shown(keys):
     for make in (dtpg.Client, lambda *url, **given: dtpg.Worker(*url, **given).start()):
         with pytest.raises(dtpg.ConfigurationError, match="dtpg keygen") as caught:
