@@ -1,7 +1,7 @@
 # Everything is installed inside the checkout: uv in .tools, the environment in .venv.
 
 PYTHON ?= python3
-PYTEST_ARGS ?= -n 3
+PYTEST_ARGS ?= -n 4
 POSTGRES_FOLDER ?= .tools
 UV_VERSION := 0.14.0
 export UV_CACHE_DIR ?= $(CURDIR)/.tools/cache

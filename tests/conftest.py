@@ -36,3 +36,9 @@ def _no_configured_database(pytestconfig):
 def _no_dotenv(tmp_path, monkeypatch):
     """Run each test in an empty folder, out of reach of the checkout's .env."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def dtpg_server_url(server_url):
+    """For every test, since the plugin makes its template once, on the first server."""
+    return server_url

@@ -82,11 +82,6 @@ def words_in_code(*pages):
     return set(re.findall(r"\w+", " ".join(spans)))
 
 
-@pytest.fixture(scope="session")
-def dtpg_server_url(server_url):
-    return server_url
-
-
 def test_the_readme_example_prints_what_it_says(url, tmp_path):
     result = subprocess.run(
         [sys.executable, write_module(README, tmp_path)],

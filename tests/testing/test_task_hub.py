@@ -8,11 +8,6 @@ import dtpg
 from dtpg.store.sandbox import changed_url
 
 
-@pytest.fixture(scope="session")
-def dtpg_server_url(server_url):
-    return server_url
-
-
 @dataclass
 class Reminder:
     days_waited: int

@@ -37,7 +37,7 @@ class Faults:
         self._recruits = {role: self._spawn(role, proxy.url) for role in roles}
         self._busy = self._spawn(BUSY, changed_url(server.url, application_name=BUSY))
         if sealing.is_on():
-            keyless = {sealing.KEYS: ""}
+            keyless = {sealing.KEYS: None}
             self.veterans["keyless"] = self._spawn("orchestrator", proxy.url, "old", keyless)
         self.struck = Counter()
         self.exited = []
@@ -186,12 +186,15 @@ class Faults:
         eventually(lambda: all(map(has_ended, children)))
 
     def _spawn(self, role, url, site="new", variables=None):
+        env = (
+            os.environ
+            | (sealing.rotated() if site == "new" else variables or {})
+            | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": "", "DTPG_LABELS": f"site={site}"}
+        )
         with (self._folder / f"{role}.log").open("a") as log:
             return subprocess.Popen(
                 [sys.executable, _PROGRAM, role],
-                env=os.environ
-                | (sealing.rotated() if site == "new" else variables or {})
-                | {"DTPG_DATABASE_URL": url, "DTPG_LISTEN_URL": "", "DTPG_LABELS": f"site={site}"},
+                env={name: value for name, value in env.items() if value is not None},
                 cwd=self._folder,
                 stdout=log,
                 stderr=log,
