@@ -1,6 +1,7 @@
 """Calls a batch activity's code once for many attempts, and gives each its own outcome."""
 
 import logging
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,6 +45,21 @@ class BatchContext:
         return all(item.cancelled for item in self.items)
 
 
+class _Inputs(list[Any]):
+    """The code's list. It notes a sorting, which results written over it would hide."""
+
+    was_reordered = False
+
+    def sort(self, **options: Any) -> None:
+        before = self.copy()
+        super().sort(**options)
+        self.was_reordered |= any(map(operator.is_not, before, self))
+
+    def reverse(self) -> None:
+        super().reverse()
+        self.was_reordered |= any(map(operator.is_not, reversed(self), self))
+
+
 class BatchAttempt(Attempt, kw_only=True, eq=False):
     """A batch as one attempt, which an executor runs as it would any other.
 
@@ -55,7 +71,7 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
     """Takes the outcome of an item."""
     inputs: dict[Attempt, Any] = msgspec.field(default_factory=dict)
     """The items of the present call, which are fewer than all if the batch was split."""
-    given: list[Any] = msgspec.field(default_factory=list)
+    given: _Inputs = msgspec.field(default_factory=_Inputs)
     """The list of those inputs that the code has, and may change."""
     results: list[Any] = msgspec.field(default_factory=list)
     """What the present call has returned: a value or an exception for each of `inputs`."""
@@ -89,7 +105,7 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
 
     def arguments(self, resources: Any) -> tuple[Any, Any]:
         items = (ActivityContext(one.invocation, one.control, resources) for one in self.inputs)
-        self.given = list(self.inputs.values())
+        self.given = _Inputs(self.inputs.values())
         return BatchContext(items), self.given
 
     def returned(self, result: object) -> Outcome:
@@ -100,7 +116,7 @@ class BatchAttempt(Attempt, kw_only=True, eq=False):
         if len(result) != count:
             problem = f"returned {len(result)} results for {count} inputs"
             return self.failure(ValueError(f"{subject} {problem}. {advice}"))
-        if result is not self.given and self._were_inputs_reordered():
+        if self.given.was_reordered if result is self.given else self._were_inputs_reordered():
             problem = "reordered its list of inputs, so callers could get each other's results"
             return self.failure(ValueError(f"{subject} {problem}. Sort a copy. {advice}"))
         self.results = list(result)
