@@ -54,6 +54,7 @@ begin
     foreach v_cursor in array coalesce(p_cursors, '{}') loop
         continue when v_cursor.queue_id = any (p_except);
         select * into v_queue from dtpg.queues where id = v_cursor.queue_id;
+        continue when not found;  -- the queues of a pinned worker are deleted once it has gone
         perform dtpg.notify(dtpg.channel(v_queue.kind, v_queue.name), concat_ws(
             ' ', v_queue.id, v_cursor.position, dtpg.is_new(v_queue.kind, v_queue.history), v_queue.is_suspect));
     end loop;

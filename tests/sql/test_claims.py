@@ -143,3 +143,12 @@ def test_a_start_is_announced_only_while_a_client_listens_for_starts(direct, hub
     assert not is_announced()
     hub.client.wait_for_orchestration_start(direct.schedule("Ship"))
     assert eventually(is_announced)
+
+
+def test_a_cursor_of_a_deleted_queue_is_announced_to_nobody(hub):
+    collected = hub.value(
+        """select current_setting('dtpg.notifications')
+           from set_config('dtpg.notifications', ';', true) opened,
+           lateral dtpg.announce(array[(length(opened), 1)::dtpg.queue_cursor])"""
+    )
+    assert collected == ";"
